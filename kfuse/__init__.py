@@ -1,0 +1,1 @@
+"""kfuse fuses hand-written GPU kernels at run time without changing a bit of their results."""

@@ -1,0 +1,1 @@
+"""The devices, `cuda`, `cpu` and `sim`, behind one interface."""

@@ -1,0 +1,111 @@
+"""The interface that every device implements."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Dim3, Kernel
+from kfuse.fusion.target import Target
+from kfuse.ir.model import Module
+
+ALLOCATION_ALIGNMENT = 256
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the assembler made of a kernel."""
+
+    ptx: str
+    registers: int
+    shared_bytes: int
+    """Static shared memory."""
+    local_bytes: int
+    """The stack frame of one thread, spills included."""
+    spilled_bytes: int = 0
+
+
+@dataclass(eq=False)
+class Executable:
+    """A kernel as machine code. Each device adds its own handle."""
+
+    name: str
+    resources: Resources | None
+    """None on the CPU."""
+
+
+class Marker:
+    """A point in a stream. This one has been passed already, as on a device whose calls return when they are done."""
+
+    @property
+    def done(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+
+class Stream(ABC):
+    """Runs what it is given in order. A fault is a `DeviceError`, from the call that finds it."""
+
+    handle: int | None = None
+    """The CUDA stream."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """Return the address of at least one byte of fresh memory, aligned to `ALLOCATION_ALIGNMENT`."""
+
+    @abstractmethod
+    def free(self, address: int) -> None:
+        """Give memory back once the work submitted so far is done. Finalisers call this, on any thread."""
+
+    @abstractmethod
+    def upload(self, address: int, source: Bytes) -> None:
+        """Copy contiguous host memory, which the caller may change as soon as this returns."""
+
+    @abstractmethod
+    def download(self, target: Bytes, address: int) -> None:
+        """Copy into contiguous host memory, and wait for it."""
+
+    @abstractmethod
+    def clear(self, address: int, nbytes: int) -> None:
+        """Set memory to zero."""
+
+    @abstractmethod
+    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+        """Run a kernel, and count it. `arguments` are packed as `ir.types.lay_out` says; the grid is not empty."""
+
+    def discard(self, address: int, nbytes: int) -> None:  # noqa: B027
+        """Learn that nobody will read what these bytes hold."""
+
+    def mark(self) -> Marker:
+        return Marker()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for everything submitted."""
+
+
+class Device(ABC):
+    """There is one object for each device in a process."""
+
+    name: str
+    """What selects it, such as `cuda:0`, `cpu` or `sim:sm_90`."""
+    description: str
+    target: Target
+    ordinal: int | None = None
+    """The GPU's number, or None if the device's memory is the host's."""
+
+    @abstractmethod
+    def stream(self, handle: int | None = None) -> Stream:
+        """Return the default stream, or wrap a CUDA stream."""
+
+    @abstractmethod
+    def compile(self, module: Module) -> Executable:
+        """Compile and load a module that has one kernel, whose parameters are scalars. The module is not changed."""
+
+    def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
+        """Load the PTX of a kernel that cannot be lifted. It takes the author's arguments as they are."""
+        raise reason

@@ -1,0 +1,30 @@
+"""The errors that kfuse raises."""
+
+
+class Error(Exception):
+    """The base of every kfuse error."""
+
+
+class CompileError(Error):
+    """A program cannot be compiled. `log` is the compiler's output; `file` and `line` say where, if it told."""
+
+    def __init__(self, message: str, *, log: str = "", file: str | None = None, line: int | None = None) -> None:
+        super().__init__(message)
+        self.log = log
+        self.file = file
+        self.line = line
+
+
+class LaunchError(Error):
+    """A command was given something that it cannot take. Nothing was recorded, and the queue stays usable."""
+
+
+class DeviceError(Error):
+    """A device is missing, or failed."""
+
+
+class UnknownKernelError(LaunchError, KeyError):
+    """A program has no kernel of this name."""
+
+    def __str__(self) -> str:  # KeyError would print the message's repr
+        return str(self.args[0])

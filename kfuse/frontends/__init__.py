@@ -1,0 +1,1 @@
+"""CUDA C++, PTX and LLVM IR become kernels that hold normalised LLVM IR."""
