@@ -1,0 +1,97 @@
+"""How device functions take their arguments and give their results.
+
+Everything goes by value, in integers: a call through a `.callprototype` then agrees with its target whatever types the
+two declare, and NVPTX gives an external function the `.param`s that it had.
+"""
+
+from collections.abc import Sequence
+
+from kfuse.frontends.ptx.datatypes import TYPES, DataType
+from kfuse.frontends.ptx.frame import Frame
+from kfuse.frontends.ptx.syntax import Declaration, Name, Operand, PtxFunction
+from kfuse.ir.model import Function, Parameter
+from kfuse.ir.types import I1, I32, I64, PTR, VOID, Array, Int, Struct, Type, Vector
+from kfuse.ir.values import Value, undefined
+
+ATTRIBUTES = ("convergent", "nounwind")  # any function may hold a barrier
+
+_SYSTEM_CALLS: dict[str, tuple[Type, tuple[Type, ...]]] = {
+    "vprintf": (I32, (PTR, PTR)),
+    "__assertfail": (VOID, (PTR, PTR, I32, PTR, I64)),
+}
+
+
+def signature(function: PtxFunction) -> Function:
+    """Return the declaration of a `.func` or a `.callprototype`."""
+    results = tuple(map(_passed_type, function.results))
+    returned = VOID if not results else results[0] if len(results) == 1 else Struct(results)
+    taken = tuple(map(_passed_type, function.parameters))
+    if function.body is None and function.name in _SYSTEM_CALLS:
+        system_returned, system_taken = _SYSTEM_CALLS[function.name]
+        if (returned, taken) == (system_returned, tuple(I64 if of == PTR else of for of in system_taken)):
+            taken = system_taken
+    parameters = [Parameter(of, f"argument.{number}") for number, of in enumerate(taken)]
+    return Function(function.name, returned, parameters, attributes=ATTRIBUTES)
+
+
+def fetch(frame: Frame, operand: Operand, of: Type) -> Value:
+    """Return a `.param` variable, a register or a constant in the type in which it is passed."""
+    if of == PTR:
+        return frame.builder.cast("inttoptr", fetch(frame, operand, I64), PTR)
+    if found := _param_variable(frame, operand, of):
+        return frame.builder.load(of, *found)
+    return frame.read(operand, _register_type(frame, of))
+
+
+def deposit(frame: Frame, operand: Operand, value: Value) -> None:
+    """Put a value that was passed into a `.param` variable or a register."""
+    if found := _param_variable(frame, operand, value.type):
+        frame.builder.store(value, *found)
+    else:
+        _register_type(frame, value.type)
+        frame.write(operand, value)
+
+
+def deposit_results(frame: Frame, operands: Sequence[Operand], returned: Value) -> None:
+    for number, operand in enumerate(operands):
+        deposit(frame, operand, returned if len(operands) == 1 else frame.builder.extract(returned, number))
+
+
+def leave(frame: Frame) -> None:
+    """Return from the function, with whatever its results now hold."""
+    if frame.function is None:
+        raise frame.error("inline assembly cannot return from its function")
+    builder = frame.builder
+    values = [fetch(frame, Name(result.name), _passed_type(result)) for result in frame.function.results]
+    if len(values) <= 1:
+        builder.ret(*values)
+        return
+    returned: Value = undefined(builder.function.return_type)
+    for number, value in enumerate(values):
+        returned = builder.insert(returned, value, number)
+    builder.ret(returned)
+
+
+def _passed_type(declaration: Declaration) -> Type:
+    if not declaration.is_array and declaration.lanes == 1:
+        return I1 if declaration.type == "pred" else Int(8 * declaration.size)
+    # Words as wide as the alignment keep that alignment, and keep pointers in one piece.
+    size = declaration.size
+    width = min(declaration.align, size & -size or 1, 16)
+    return Array(size // width, Vector(2, I64) if width == 16 else Int(8 * width))
+
+
+def _param_variable(frame: Frame, operand: Operand, of: Type) -> tuple[Value, int] | None:
+    """Return the address and alignment of the `.param` variable that an operand names, if it names one."""
+    variable = frame.find(operand.text) if isinstance(operand, Name) else None
+    if not isinstance(operand, Name) or not isinstance(variable, Declaration) or variable.space != "param":
+        return None
+    if variable.size != of.size:
+        raise frame.error(f"{operand.text} has {variable.size} bytes, but {of.size} are passed")
+    return frame.storage(variable, operand.text), variable.align
+
+
+def _register_type(frame: Frame, of: Type) -> DataType:
+    if not isinstance(of, Int):
+        raise frame.error("an array or a vector must be passed in a .param variable")
+    return TYPES["pred" if of == I1 else f"b{of.bits}"]

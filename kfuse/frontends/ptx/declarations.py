@@ -1,0 +1,139 @@
+"""Parses the declarations of registers, parameters and variables, with their initialisers."""
+
+import math
+from dataclasses import replace
+
+from kfuse.frontends.ptx.constants import read_constant, read_count, read_integer
+from kfuse.frontends.ptx.datatypes import OPAQUE_TYPES, TYPES
+from kfuse.frontends.ptx.syntax import Declaration, Number, Reference
+from kfuse.frontends.ptx.tokens import Tokens
+
+SPACES = frozenset({".reg", ".param", ".local", ".shared", ".global", ".const", ".tex"})
+_LANES = {".v2": 2, ".v4": 4, ".v8": 8}
+_BYTE_MASKS = {0xFF << 8 * byte: byte for byte in range(8)}
+_LARGEST = 2**48
+
+Elements = dict[int, Number | Reference]
+
+
+def read_parameter(tokens: Tokens) -> Declaration:
+    if tokens.peek() not in (".param", ".reg"):
+        raise tokens.expected("a parameter")
+    return _declarator(tokens, _qualifiers(tokens))
+
+
+def read_declarations(tokens: Tokens, *, is_extern: bool = False) -> list[Declaration]:
+    """Read one statement, which may declare several names."""
+    common = replace(_qualifiers(tokens), is_extern=is_extern)
+    declarations = tokens.separated(lambda: _declarator(tokens, common))
+    tokens.expect(";")
+    return declarations
+
+
+def read_offset(tokens: Tokens) -> int:
+    """Read what is added to a name, if anything is."""
+    return read_integer(tokens) if tokens.peek() in ("+", "-") else 0
+
+
+def skip_attributes(tokens: Tokens) -> None:
+    """Skip the `(.managed)` or `(.unified(1, 2))` after `.attribute`: all memory is alike to a lifted kernel."""
+    tokens.expect("(")
+    while not tokens.accept(")"):
+        if tokens.take() == "(":
+            tokens.skip_past(")")
+
+
+def _qualifiers(tokens: Tokens) -> Declaration:
+    common = Declaration(tokens.line, tokens.take()[1:], type="")
+    while tokens.at_directive():
+        word = tokens.peek()
+        if tokens.accept(".align"):
+            align = read_count(tokens)
+            if align.bit_count() != 1 or align > 2**30:
+                raise tokens.error(f"{align} is not a possible alignment")
+            if not common.is_pointer:  # after `.ptr` it describes what is pointed at
+                common.explicit_align = align
+        elif tokens.accept(".attribute"):
+            skip_attributes(tokens)
+        elif word == ".ptr" or (common.is_pointer and word in SPACES):
+            common.is_pointer = bool(tokens.take())
+        elif word in _LANES:
+            common.lanes = _LANES[tokens.take()]
+        elif not common.type and (word[1:] in TYPES or word[1:] in OPAQUE_TYPES):
+            common.type = tokens.take()[1:]
+        else:
+            break
+    if not common.type:
+        raise tokens.expected("a type")
+    return common
+
+
+def _declarator(tokens: Tokens, common: Declaration) -> Declaration:
+    declaration = replace(common, line=tokens.line, name=tokens.name())
+    if tokens.accept("<"):
+        declaration.count = read_count(tokens)
+        tokens.expect(">")
+    while tokens.accept("["):
+        declaration.dimensions += (0 if tokens.peek() == "]" else read_integer(tokens),)
+        tokens.expect("]")
+    if min(declaration.dimensions, default=0) < 0 or declaration.size > _LARGEST:
+        raise tokens.error(f"{declaration.name} has an impossible size")
+    if tokens.accept("="):
+        _initialize(tokens, declaration)
+    return declaration
+
+
+def _initialize(tokens: Tokens, declaration: Declaration) -> None:
+    if declaration.space not in ("global", "const"):
+        raise tokens.error(f"a .{declaration.space} variable cannot have an initialiser")
+    if declaration.type in OPAQUE_TYPES:
+        tokens.skip_past("}")
+        return
+    shape = declaration.dimensions + (declaration.lanes,) * (declaration.lanes > 1)
+    declaration.initializer = {}
+    length = _elements(tokens, shape, 0, declaration.initializer)
+    if declaration.dimensions[:1] == (0,):
+        declaration.dimensions = (length, *declaration.dimensions[1:])
+
+
+def _elements(tokens: Tokens, shape: tuple[int, ...], start: int, elements: Elements) -> int:
+    """Read a value of this shape into `elements` from position `start`, and return how many items it lists."""
+    if not shape:
+        elements[start] = _element(tokens)
+        return 1
+    tokens.expect("{")
+    length, stride = 0, math.prod(shape[1:])
+    while not tokens.accept("}"):
+        if length:
+            tokens.expect(",")
+        if length == shape[0] > 0:
+            raise tokens.error(f"more than {length} values in an initialiser")
+        _elements(tokens, shape[1:], start + length * stride, elements)
+        length += 1
+    return length
+
+
+def _element(tokens: Tokens) -> Number | Reference:
+    if tokens.peek()[:1].isdigit() and tokens.peek(1) == "(":
+        return _masked(tokens)
+    if not tokens.at_name() or tokens.peek() == "WARP_SZ":
+        return read_constant(tokens)
+    name = tokens.take()
+    if name != "generic" or not tokens.accept("("):
+        return Reference(name, read_offset(tokens))
+    name = tokens.name()
+    tokens.expect(")")
+    return Reference(name, read_offset(tokens), is_generic=True)
+
+
+def _masked(tokens: Tokens) -> int | Reference:
+    byte = _BYTE_MASKS.get(read_count(tokens))
+    if byte is None:
+        raise tokens.error("a mask must select one byte")
+    tokens.expect("(")
+    value = _element(tokens) if tokens.at_name() else read_integer(tokens)
+    tokens.expect(")")
+    if isinstance(value, Reference):
+        return replace(value, byte=byte)
+    assert isinstance(value, int)
+    return value >> 8 * byte & 0xFF

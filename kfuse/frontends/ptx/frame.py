@@ -1,0 +1,246 @@
+"""What the names in one function stand for, and how its operands are read and written.
+
+Each register is an alloca, made on first use. Registers hold addresses as integers.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kfuse.errors import CompileError
+from kfuse.frontends.ptx.constants import bits_of
+from kfuse.frontends.ptx.datatypes import PRED, TYPES, DataType
+from kfuse.frontends.ptx.special_registers import read_special_register
+from kfuse.frontends.ptx.syntax import (
+    SINK,
+    Address,
+    Declaration,
+    Group,
+    Label,
+    Name,
+    Operand,
+    PtxFunction,
+    PtxModule,
+    Real,
+    Scope,
+    Targets,
+    error_at,
+)
+from kfuse.frontends.semantics import reinterpret
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import Block
+from kfuse.ir.types import GENERIC, I1, I8, I64, LOCAL, Array, Float, Int, Pointer, Type
+from kfuse.ir.values import Local, Value, float_from_bits, integer
+
+Meaning = Declaration | Label | Targets | PtxFunction
+M = TypeVar("M", bound=Meaning)
+
+_SELECTORS = {letter: lane for letters in ("xyzw", "rgba") for lane, letter in enumerate(letters)}
+
+
+@dataclass(frozen=True)
+class Register:
+    slot: Local
+    type: DataType
+
+
+class Frame:
+    """`link` gives the address of a function or variable that lives outside the frame.
+
+    `function` is None in inline assembly, which has no function of its own to return from.
+    """
+
+    def __init__(
+        self,
+        builder: Builder,
+        ptx: PtxModule,
+        function: PtxFunction | None,
+        link: Callable[[Declaration | PtxFunction], Value],
+    ) -> None:
+        self.builder = builder
+        self.ptx = ptx
+        self.function = function
+        self.link = link
+        self.line = function.line if function else 1
+        self._names: ChainMap[str, Meaning] = ChainMap()
+        self._slots: dict[tuple[Declaration, str], Local] = {}
+        self._blocks: dict[Label, Block] = {}
+
+    def error(self, message: str) -> CompileError:
+        return error_at(self.ptx.file, self.line, message)
+
+    # Names
+
+    @contextmanager
+    def entering(self, scope: Scope) -> Iterator[None]:
+        """Open a scope. Its labels are visible at once, its other names from their declaration on."""
+        self._names = self._names.new_child()
+        for statement in scope.statements:
+            if isinstance(statement, Label | Targets | PtxFunction):
+                self.declare(statement)
+        yield
+        self._names = self._names.parents
+
+    def declare(self, item: Meaning) -> None:
+        is_range = isinstance(item, Declaration) and item.count is not None
+        key = item.name + "<>" * is_range
+        if key in self._names.maps[0]:
+            raise error_at(self.ptx.file, item.line, f"{item.name} is declared twice")
+        self._names[key] = item
+
+    def find(self, name: str) -> Meaning | None:
+        stem = name.rstrip("0123456789")
+        number = name[len(stem) :]
+        for names in self._names.maps:
+            if name in names:
+                return names[name]
+            run = names.get(stem + "<>")
+            if isinstance(run, Declaration) and 0 < len(number) < 20 and int(number) < (run.count or 0):
+                return run
+        return self.ptx.find(name)
+
+    def resolve(self, operand: Operand, kind: type[M], what: str) -> M:
+        if not isinstance(operand, Name):
+            raise self.error(f"expected {what}")
+        found = self.find(operand.text)
+        if not isinstance(found, kind):
+            raise self.error(f"{operand.text} is not {what if found else 'declared'}")
+        return found
+
+    def block(self, label: Label) -> Block:
+        """Return the block that starts at a label. It joins the function when the label is reached."""
+        if label not in self._blocks:
+            self._blocks[label] = Block(self.builder.fresh(label.name.lstrip("$%")))
+        return self._blocks[label]
+
+    # Registers
+
+    def register(self, name: str) -> Register | None:
+        """Return the scalar register, or the lane of a vector register, that has this name."""
+        base, _, selector = name.partition(".")
+        found = self.find(base)
+        if not isinstance(found, Declaration) or found.space != "reg":
+            return None
+        if found.is_array or found.type not in TYPES:
+            raise self.error(f"{base} cannot be a register")
+        if found.lanes > 1:
+            if _SELECTORS.get(selector, found.lanes) >= found.lanes:
+                raise self.error(f"{name} is not one lane of a vector")
+            base = f"{base}.{_SELECTORS[selector]}"
+        elif selector:
+            return None
+        return Register(self._slot(found, base, TYPES[found.type].ir), TYPES[found.type])
+
+    @property
+    def carry(self) -> Local:
+        """The carry flag. The whole function has one, as a chain may span several pieces of inline assembly."""
+        for instruction in self.builder.function.blocks[0].instructions:
+            if instruction.opcode == "alloca" and (instruction.name or "").startswith("ptx.carry"):
+                return instruction.result
+        return self.builder.alloca(I1, hint="ptx.carry")
+
+    def lanes(self, operand: Operand) -> tuple[Operand, ...] | None:
+        """Return the elements of a vector operand, or None if it is not one."""
+        if isinstance(operand, Group):
+            return operand.items
+        found = self.find(operand.text) if isinstance(operand, Name) else None
+        if isinstance(operand, Name) and isinstance(found, Declaration) and found.space == "reg" and found.lanes > 1:
+            return tuple(Name(f"{operand.text}.{letter}") for letter in "xyzw"[: found.lanes])
+        return None
+
+    def read(self, operand: Operand, of: DataType) -> Value:
+        """Return an operand as a value of type `of`. A wider register gives its low bits."""
+        if isinstance(operand, int | Real):
+            bits = bits_of(operand, of)
+            if isinstance(of.ir, Float):
+                return float_from_bits(of.ir, bits)
+            return self.builder.cast("bitcast", integer(Int(of.bits), bits), of.ir)
+        if not isinstance(operand, Name) or operand.prefix not in ("", "!" * (of == PRED)):
+            raise self.error(f"expected a .{of.name} register or constant")
+        value = self.value(operand, Int(of.bits))
+        if (value.type == I1) != (of == PRED) or value.type.size < of.ir.size:
+            raise self.error(f"{operand.text} cannot be read as .{of.name}")
+        value = reinterpret(self.builder, value, of.ir)
+        return self.builder.binary("xor", value, 1) if operand.prefix else value
+
+    def value(self, name: Name, address_type: Type = I64) -> Value:
+        """Return what a name holds in its own type; for a variable or a function, its address as an integer."""
+        builder = self.builder
+        if register := self.register(name.text):
+            value = builder.load(register.type.ir, register.slot)
+        elif special := read_special_register(builder, name.text):
+            value = special
+        else:
+            return builder.cast("ptrtoint", self._address_in_own_space(name), address_type)
+        if name.index or (name.offset and not isinstance(value.type, Int)):
+            raise self.error(f"{name.text} is not an address")
+        return builder.binary("add", value, name.offset) if name.offset else value
+
+    def write(self, operand: Operand, value: Value, *, signed: bool = False) -> None:
+        """Put a value in a register, extending it if that is wider."""
+        if operand == SINK:
+            return
+        register = self.register(operand.text) if isinstance(operand, Name) and operand == Name(operand.text) else None
+        if register is None:
+            self.resolve(operand, Declaration, "a register")
+            raise self.error("the destination is not a register")
+        if (value.type == I1) != (register.type == PRED) or register.type.ir.size < value.type.size:
+            raise self.error(f"the result does not fit a .{register.type.name} register")
+        self.builder.store(reinterpret(self.builder, value, register.type.ir, signed=signed), register.slot)
+
+    # Memory
+
+    @property
+    def parameter_space(self) -> int:
+        """Where the address of a parameter points. PTX copies those of a `.func` to local memory."""
+        return GENERIC if self.function and self.function.is_kernel else LOCAL
+
+    def pointer(self, operand: Operand, space: int) -> Value:
+        """Return the pointer through which an instruction of this address space reaches `[operand]`."""
+        base = operand.base if isinstance(operand, Address) and not operand.others else operand
+        if isinstance(base, Name) and not self.register(base.text):
+            pointer = self._address(base)
+            is_on_stack = pointer.type == Pointer(GENERIC)
+            if not (space == GENERIC or pointer.type == Pointer(space) or (is_on_stack and space == LOCAL)):
+                raise self.error(f"{base.text} is in another state space")
+            return pointer if is_on_stack else self.builder.cast("addrspacecast", pointer, Pointer(space))
+        if base is operand or not isinstance(base, Name | int):
+            raise self.error("expected an address in brackets")
+        address = self.value(base) if isinstance(base, Name) else integer(I64, base)
+        return self.builder.cast("inttoptr", reinterpret(self.builder, address, I64), Pointer(space))
+
+    def storage(self, variable: Declaration, name: str) -> Local:
+        """Return the alloca of a `.local` or `.param` variable."""
+        of = Array(variable.size, I8) if variable.is_array or variable.lanes > 1 else self._scalar(variable)
+        return self._slot(variable, name, of)
+
+    def place(self, variable: Declaration, pointer: Local) -> None:
+        """Say that a variable already has storage."""
+        self._slots[variable, variable.name] = pointer
+
+    def _scalar(self, variable: Declaration) -> Type:
+        if variable.type not in TYPES:
+            raise self.error(f"{variable.name} is a .{variable.type}, which is not supported")
+        return TYPES[variable.type].ir
+
+    def _slot(self, declaration: Declaration, name: str, of: Type) -> Local:
+        if (declaration, name) not in self._slots:
+            self._slots[declaration, name] = self.builder.alloca(of, declaration.align, name.lstrip("%") or "slot")
+        return self._slots[declaration, name]
+
+    def _address(self, name: Name) -> Value:
+        found = self.find(name.text)
+        if isinstance(found, PtxFunction) and found is self.ptx.find(name.text):
+            return self.link(found)
+        variable = self.resolve(name, Declaration, "a value")
+        start = self.storage(variable, name.text) if variable.space in ("local", "param") else self.link(variable)
+        return self.builder.offset(start, name.offset + name.index * variable.element_size)
+
+    def _address_in_own_space(self, name: Name) -> Value:
+        address, found = self._address(name), self.find(name.text)
+        if isinstance(found, Declaration) and found.space in ("local", "param"):
+            space = LOCAL if found.space == "local" else self.parameter_space
+            return self.builder.cast("addrspacecast", address, Pointer(space))
+        return address

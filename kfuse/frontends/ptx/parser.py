@@ -1,0 +1,252 @@
+"""Parses PTX by recursive descent. It checks the grammar only: names and instructions are checked on lifting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kfuse.frontends.ptx.constants import read_constant, read_count, read_integer
+from kfuse.frontends.ptx.declarations import SPACES, read_declarations, read_offset, read_parameter, skip_attributes
+from kfuse.frontends.ptx.syntax import (
+    Address,
+    Declaration,
+    Group,
+    Instruction,
+    Label,
+    Name,
+    Operand,
+    Pair,
+    PtxFunction,
+    PtxModule,
+    Scope,
+    Statement,
+    Targets,
+    error_at,
+)
+from kfuse.frontends.ptx.tokens import END, Tokens
+
+_LINKAGES = frozenset({".visible", ".extern", ".weak", ".common"})
+_FUNCTION_DIRECTIVES = {  # the most numbers that each takes
+    ".maxntid": 3,
+    ".reqntid": 3,
+    ".minnctapersm": 1,
+    ".maxnctapersm": 1,
+    ".maxnreg": 1,
+    ".reqnctapercluster": 3,
+    ".maxclusterrank": 1,
+    ".explicitcluster": 0,
+    ".blocksareclusters": 0,
+    ".noreturn": 0,
+    ".abi_preserve": 1,
+    ".abi_preserve_control": 1,
+}
+_DEEPEST_SCOPE = 200
+
+
+def parse_ptx(text: str, file: str | None = None) -> PtxModule:
+    """Return the tree of a whole PTX file. Raises `CompileError`, with the line, if it is malformed."""
+    module = PtxModule(file)
+    with _reading(text, file) as tokens:
+        tokens.expect(".version")
+        if not tokens.peek().replace(".", "", 1).isdigit():
+            raise tokens.expected("a version number")
+        tokens.take()
+        while tokens.peek() != END:
+            _module_statement(tokens, module)
+    return module
+
+
+def parse_statements(text: str, file: str) -> Scope:
+    """Return the tree of a piece of a function's body."""
+    with _reading(text, file) as tokens:
+        return _scope(tokens, END, depth=0)
+
+
+@contextmanager
+def _reading(text: str, file: str | None) -> Iterator[Tokens]:
+    tokens = Tokens(text, file)
+    try:
+        yield tokens
+    except RecursionError:
+        raise tokens.error("brackets are nested too deeply") from None
+
+
+def _module_statement(tokens: Tokens, module: PtxModule) -> None:
+    if _skip_annotation(tokens):
+        return
+    if tokens.accept(".target"):
+        tokens.separated(tokens.name)
+    elif tokens.accept(".address_size"):
+        if not tokens.accept("64"):
+            raise tokens.error("only 64-bit addresses are supported")
+    elif tokens.accept(".alias"):
+        alias = tokens.name()
+        tokens.expect(",")
+        module.aliases[alias] = tokens.name()
+        tokens.expect(";")
+    else:
+        linkage = tokens.take() if tokens.peek() in _LINKAGES else ""
+        if tokens.peek() in (".entry", ".func"):
+            _add_function(module, _function(tokens))
+        elif tokens.peek() in SPACES:
+            for declaration in read_declarations(tokens, is_extern=linkage == ".extern"):
+                _add_variable(module, declaration)
+        else:
+            raise tokens.expected("a function or a variable")
+
+
+def _add_function(module: PtxModule, function: PtxFunction) -> None:
+    earlier = module.functions.get(function.name)
+    if function.name in module.variables or (earlier and earlier.body and function.body):
+        raise error_at(module.file, function.line, f"{function.name} is defined twice")
+    if not earlier or function.body:
+        module.functions[function.name] = function
+
+
+def _add_variable(module: PtxModule, variable: Declaration) -> None:
+    earlier = module.variables.get(variable.name)
+    if variable.name in module.functions or (earlier and not earlier.is_extern and not variable.is_extern):
+        raise error_at(module.file, variable.line, f"{variable.name} is defined twice")
+    if not earlier or not variable.is_extern:
+        module.variables[variable.name] = variable
+
+
+def _skip_annotation(tokens: Tokens) -> bool:
+    """Skip debug information or a pragma, if one is next. Neither changes what a kernel computes."""
+    if tokens.peek() in (".loc", ".file", "@@"):
+        tokens.skip_line()
+    elif tokens.accept(".section"):
+        tokens.skip_past("}")
+    elif tokens.accept(".pragma"):
+        while tokens.peek().startswith('"') or tokens.peek() == ",":
+            tokens.take()
+        tokens.expect(";")
+    else:
+        return False
+    return True
+
+
+def _function(tokens: Tokens) -> PtxFunction:
+    is_kernel = tokens.take() == ".entry"
+    if tokens.accept(".attribute"):
+        skip_attributes(tokens)
+    function = _signature(tokens, is_kernel)
+    if not tokens.accept(";"):
+        tokens.expect("{")
+        function.body = _scope(tokens, "}", depth=0)
+    return function
+
+
+def _signature(tokens: Tokens, is_kernel: bool) -> PtxFunction:
+    results = [] if is_kernel else _parameters(tokens)
+    function = PtxFunction(tokens.line, tokens.name(), is_kernel, results, _parameters(tokens), directives={})
+    while tokens.at_directive():
+        if _skip_annotation(tokens):
+            continue
+        most = _FUNCTION_DIRECTIVES.get(tokens.peek())
+        if most is None:
+            raise tokens.expected("a function's body")
+        directive = tokens.take()[1:]
+        function.directives[directive] = tuple(tokens.separated(lambda: read_count(tokens))) if most else ()
+        if len(function.directives[directive]) > most:
+            raise tokens.error(f"too many numbers after .{directive}")
+    return function
+
+
+def _parameters(tokens: Tokens) -> list[Declaration]:
+    return tokens.until(")", lambda: read_parameter(tokens)) if tokens.accept("(") else []
+
+
+def _scope(tokens: Tokens, closer: str, depth: int) -> Scope:
+    if depth > _DEEPEST_SCOPE:  # the lifter recurses as deeply
+        raise tokens.error("brackets are nested too deeply")
+    statements: list[Statement] = []
+    while tokens.peek() != closer:
+        if tokens.at_name() and tokens.peek(1) == ":":
+            statements.append(_labelled(tokens))
+        elif tokens.at_name() or tokens.peek() == "@":
+            statements.append(_instruction(tokens))
+        elif tokens.accept("{"):
+            statements.append(_scope(tokens, "}", depth + 1))
+        elif tokens.peek() in SPACES or tokens.peek() == ".extern":
+            is_extern = tokens.accept(".extern")
+            statements += read_declarations(tokens, is_extern=is_extern)
+        elif not (_skip_annotation(tokens) or tokens.accept(";")):
+            raise tokens.expected("an instruction")
+    if closer != END:
+        tokens.take()
+    return Scope(statements)
+
+
+def _labelled(tokens: Tokens) -> Label | Targets | PtxFunction:
+    line, name = tokens.line, tokens.take()
+    tokens.expect(":")
+    if tokens.accept(".branchtargets") or tokens.accept(".calltargets"):
+        runs = tokens.separated(lambda: _target_names(tokens))
+        tokens.expect(";")
+        return Targets(line, name, tuple(target for run in runs for target in run))
+    if tokens.accept(".callprototype"):
+        prototype = _signature(tokens, is_kernel=False)
+        tokens.expect(";")
+        prototype.name = name
+        return prototype
+    return Label(line, name)
+
+
+def _target_names(tokens: Tokens) -> list[str]:
+    name = tokens.name()
+    if not tokens.accept("<"):
+        return [name]
+    count = read_count(tokens)
+    if not 0 < count <= 2**16:
+        raise tokens.error(f"{count} is not a possible number of labels")
+    tokens.expect(">")
+    return [f"{name}{number}" for number in range(count)]
+
+
+def _instruction(tokens: Tokens) -> Instruction:
+    line, guard = tokens.line, None
+    if tokens.accept("@"):
+        prefix = "!" * tokens.accept("!")
+        guard = Name(tokens.name(), prefix=prefix)
+    mnemonic = tokens.name()
+    while tokens.at_directive():
+        mnemonic += tokens.take()
+    operand = _call_operand if mnemonic.partition(".")[0] == "call" else _operand
+    return Instruction(line, mnemonic, tuple(tokens.until(";", lambda: operand(tokens))), guard)
+
+
+def _call_operand(tokens: Tokens) -> Operand:
+    return Group(tuple(tokens.until(")", lambda: _operand(tokens)))) if tokens.accept("(") else _operand(tokens)
+
+
+def _operand(tokens: Tokens) -> Operand:
+    first = _single_operand(tokens)
+    return Pair(first, _single_operand(tokens)) if tokens.accept("|") else first
+
+
+def _single_operand(tokens: Tokens) -> Operand:
+    if _at_symbol(tokens):
+        return _name(tokens)
+    if tokens.accept("{"):
+        return Group(tuple(tokens.until("}", lambda: _operand(tokens))))
+    if tokens.accept("["):
+        base = _name(tokens) if _at_symbol(tokens) else read_integer(tokens)
+        others = tokens.separated(lambda: _operand(tokens)) if tokens.accept(",") else []
+        tokens.expect("]")
+        tokens.accept(".unified")
+        return Address(base, tuple(others))
+    if tokens.peek() in ("!", "-") and _at_symbol(tokens, 1):
+        prefix = tokens.take()
+        return Name(tokens.take(), prefix=prefix)
+    return read_constant(tokens)
+
+
+def _at_symbol(tokens: Tokens, ahead: int = 0) -> bool:
+    return tokens.at_name(ahead) and tokens.peek(ahead) != "WARP_SZ"
+
+
+def _name(tokens: Tokens) -> Name:
+    text, index = tokens.take(), 0
+    if tokens.accept("["):
+        index = read_integer(tokens)
+        tokens.expect("]")
+    return Name(text, read_offset(tokens), index)

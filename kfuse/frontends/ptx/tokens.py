@@ -1,0 +1,108 @@
+"""Splits PTX into tokens, and steps through them."""
+
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from kfuse.errors import CompileError
+from kfuse.frontends.ptx.syntax import error_at
+
+T = TypeVar("T")
+
+_TOKEN = re.compile(
+    r"""
+      (?:[A-Za-z_$]|%(?=[\w$]))[\w$]*(?:\.\w+(?:::\w+)*)*  # a name or a mnemonic, with its dotted suffixes
+    | \n | //[^\n]* | /\*.*?(?:\*/|\Z)
+    | \.[A-Za-z_]\w*(?:::\w+)*                             # a directive
+    | (?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][-+]?\d+)?      # a decimal float
+    | \d\w*                                                # any other number
+    | "(?:[^"\\\n]|\\.)*"
+    | << | >> | <= | >= | == | != | && | \|\| | @@ | [^\s\0]
+    """,
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+_NAME = re.compile(r"[A-Za-z_$]|%.")
+END = ""
+
+
+class Tokens:
+    def __init__(self, text: str, file: str | None) -> None:
+        self.file = file
+        self._texts: list[str] = []
+        self._lines: list[int] = []
+        self._position = 0
+        line = 1
+        for token in _TOKEN.findall(text):
+            if token == "\n":
+                line += 1
+            elif token.startswith("/*"):
+                if not token[2:].endswith("*/"):
+                    raise error_at(file, line, "this comment never ends")
+                line += token.count("\n")
+            elif not token.startswith("//"):
+                self._texts.append(token)
+                self._lines.append(line)
+        self._texts += [END, END]
+        self._lines += [self._lines[-1] if self._lines else 1] * 2
+
+    @property
+    def line(self) -> int:
+        return self._lines[self._position]
+
+    def peek(self, ahead: int = 0) -> str:
+        return self._texts[self._position + ahead]
+
+    def at_name(self, ahead: int = 0) -> bool:
+        return _NAME.match(self.peek(ahead)) is not None
+
+    def at_directive(self) -> bool:
+        return self.peek().startswith(".") and self.peek()[1:2].isidentifier()
+
+    def take(self) -> str:
+        token = self._texts[self._position]
+        if token == END:
+            raise self.error("the text ends too early")
+        self._position += 1
+        return token
+
+    def accept(self, token: str) -> bool:
+        found = self._texts[self._position] == token
+        self._position += found
+        return found
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise self.expected(repr(token))
+
+    def name(self) -> str:
+        if not self.at_name():
+            raise self.expected("a name")
+        return self.take()
+
+    def separated(self, item: Callable[[], T]) -> list[T]:
+        """Read one or more items with commas between them."""
+        items = [item()]
+        while self.accept(","):
+            items.append(item())
+        return items
+
+    def until(self, closer: str, item: Callable[[], T]) -> list[T]:
+        """Read any number of items with commas between them, and then `closer`."""
+        items = [] if self.peek() == closer else self.separated(item)
+        self.expect(closer)
+        return items
+
+    def skip_line(self) -> None:
+        line = self.line
+        while self.peek() != END and self.line == line:
+            self._position += 1
+
+    def skip_past(self, closer: str) -> None:
+        while self.take() != closer:
+            pass
+
+    def error(self, message: str) -> CompileError:
+        return error_at(self.file, self.line, message)
+
+    def expected(self, what: str) -> CompileError:
+        return self.error(f"expected {what}, found {repr(self.peek()) if self.peek() else 'the end of the text'}")

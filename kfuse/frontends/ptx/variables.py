@@ -1,0 +1,94 @@
+"""Lifts `.global`, `.const` and `.shared` variables."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kfuse.frontends.ptx.constants import bits_of
+from kfuse.frontends.ptx.datatypes import TYPES
+from kfuse.frontends.ptx.syntax import Declaration, PtxFunction, PtxModule, Reference, error_at
+from kfuse.ir.model import Variable
+from kfuse.ir.types import CONSTANT, GLOBAL, I8, I64, LOCAL, PTR, SHARED, Array, Pointer, Struct
+from kfuse.ir.values import Aggregate, Expression, Literal, Symbol, Value, integer, quote, undefined, zero
+
+ADDRESS_SPACES = {"global": GLOBAL, "const": CONSTANT, "shared": SHARED, "local": LOCAL}
+
+
+def lift_variables(ptx: PtxModule) -> dict[str, Variable]:
+    """Return the `.global` and `.const` variables at module scope, but for textures and surfaces."""
+    return {
+        name: lift_variable(ptx, declaration)
+        for name, declaration in ptx.variables.items()
+        if declaration.space in ("global", "const") and declaration.type in TYPES
+    }
+
+
+def lift_variable(ptx: PtxModule, declaration: Declaration) -> Variable:
+    """Return a variable as an array of bytes; or, if addresses stand among them, as a packed struct."""
+    space = _symbol(ptx, declaration.name, declaration, declaration.line).type
+    assert isinstance(space, Pointer)
+    variable = Variable(declaration.name, Array(declaration.size, I8), space=space.space, align=declaration.align)
+    if declaration.is_extern:
+        return variable
+    if variable.space == SHARED:
+        return replace(variable, initializer=undefined(variable.type), linkage="internal")
+    initializer = _initializer(ptx, declaration) if declaration.initializer else zero(variable.type)
+    return replace(variable, type=initializer.type, initializer=initializer, externally_initialized=True)
+
+
+def _symbol(ptx: PtxModule, name: str, item: Declaration | PtxFunction | None, line: int) -> Symbol:
+    if item is None:
+        raise error_at(ptx.file, line, f"{name} is not declared")
+    if isinstance(item, PtxFunction):
+        return Symbol(PTR, item.name)
+    if item.type not in TYPES:
+        raise error_at(ptx.file, line, f"{name} is a .{item.type}, which is not supported")
+    if item.space not in ("global", "const", "shared"):
+        raise error_at(ptx.file, line, f"{name} is a .{item.space} variable outside a function")
+    return Symbol(Pointer(ADDRESS_SPACES[item.space]), name)
+
+
+def _initializer(ptx: PtxModule, declaration: Declaration) -> Value:
+    of = TYPES[declaration.type]
+    data = bytearray(declaration.size)
+    for position, element in declaration.initializer.items():
+        if not isinstance(element, Reference):
+            start = position * of.ir.size
+            data[start : start + of.ir.size] = bits_of(element, of).to_bytes(of.ir.size, "little")
+    fields, end = [], 0
+    for start, reference in _references(ptx, declaration):
+        fields += [_bytes(data[end:start]), _address(ptx, reference, declaration.line)]
+        end = start + PTR.size
+    if not fields:
+        return _bytes(data)
+    fields = [field for field in (*fields, _bytes(data[end:])) if field.type.size]
+    return Aggregate(Struct(tuple(field.type for field in fields), packed=True), tuple(fields))
+
+
+def _references(ptx: PtxModule, declaration: Declaration) -> Iterator[tuple[int, Reference]]:
+    """Yield each address with the byte where it starts. In an array of bytes, eight masks spell one address."""
+    elements, size = declaration.initializer, TYPES[declaration.type].ir.size
+    for position, element in elements.items():
+        if not isinstance(element, Reference):
+            continue
+        if element.byte is None:
+            is_whole = size == PTR.size
+        else:
+            start = position - element.byte
+            is_whole = size == 1 and all(elements.get(start + n) == replace(element, byte=n) for n in range(PTR.size))
+        if not is_whole:
+            raise error_at(ptx.file, declaration.line, f"{declaration.name} holds only part of an address")
+        if not element.byte:
+            yield position * size, element
+
+
+def _address(ptx: PtxModule, reference: Reference, line: int) -> Value:
+    address: Value = _symbol(ptx, reference.name, ptx.find(reference.name), line)
+    if reference.is_generic and address.type != PTR:
+        address = Expression(PTR, "addrspacecast", (address,))
+    if reference.offset:
+        address = Expression(address.type, "getelementptr", (address, integer(I64, reference.offset)), I8)
+    return address
+
+
+def _bytes(data: bytearray) -> Value:
+    return Literal(Array(len(data), I8), "c" + quote(bytes(data)))
