@@ -1,0 +1,95 @@
+"""The cpu device: kernels compiled for the host, with their blocks spread over its cores."""
+
+import functools
+import math
+import os
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+
+from kfuse.backends.device import Device, Executable, Stream
+from kfuse.backends.host.executable import HostExecutable
+from kfuse.backends.host.memory import HostStream, Pool
+from kfuse.backends.host.records import Launch
+from kfuse.errors import DeviceError
+from kfuse.frontends.kernel import Dim3
+from kfuse.fusion.target import CPU
+from kfuse.ir import jit
+from kfuse.ir.model import Module
+
+_SECONDS_PER_CORE = 100e-6
+"""The least work that is worth waking another thread for."""
+_CHUNKS_PER_CORE = 16
+"""Enough to even out the load, and few enough that each core streams through long runs of memory."""
+
+
+def _count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), "kfuse-cpu")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # the child has none of the parent's threads
+
+
+class _CpuExecutable(HostExecutable):
+    seconds_per_thread = 1.0
+    """What the last launch took on one core. Size alone cannot tell, since a thread may loop for long."""
+
+
+class CpuStream(HostStream):
+    def __init__(self) -> None:
+        self._pool = Pool()
+
+    def allocate(self, nbytes: int) -> int:
+        return self._pool.take(nbytes)
+
+    def free(self, address: int) -> None:
+        self._pool.give(address)
+
+    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+        assert isinstance(executable, _CpuExecutable)
+        launch = executable.prepare(grid, block, shared_bytes, arguments)
+        threads = launch.blocks * math.prod(block)
+        cores = min(launch.blocks, int(threads * executable.seconds_per_thread / _SECONDS_PER_CORE))
+        cores = min(cores, _count_cores()) if cores > 1 else 1
+        start = time.thread_time()  # which, unlike the wall clock, leaves out the wait for helpers
+        if cores == 1:
+            executable.work(launch)
+        else:
+            _work_together(executable, launch, cores)
+        executable.seconds_per_thread = (time.thread_time() - start) * cores / threads
+
+
+def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> None:
+    launch.chunk = max(1, launch.blocks // (cores * _CHUNKS_PER_CORE))
+    helping: list[Future[None]] = []
+    try:
+        with suppress(RuntimeError):  # no thread can start, as at exit: this one then does it all
+            helping.extend(_helpers().submit(executable.work, launch) for _ in range(cores - 1))
+        executable.work(launch)
+    finally:
+        helping = [future for future in helping if not future.cancel()]
+        wait(helping)
+    for future in helping:
+        future.result()
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    target = CPU
+
+    def __init__(self) -> None:
+        self.description = f"{jit.processor_name()}, {_count_cores()} cores"
+        self._stream = CpuStream()
+
+    def stream(self, handle: int | None = None) -> Stream:
+        if handle is not None:
+            raise DeviceError("the cpu device cannot use a CUDA stream")
+        return self._stream
+
+    def compile(self, module: Module) -> Executable:
+        return _CpuExecutable(module)

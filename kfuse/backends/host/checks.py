@@ -1,0 +1,139 @@
+"""sim's check of every memory access: the calls in a kernel, and the function that they call.
+
+To find read-only loads of written bytes, each byte of an allocation has a mark, which holds the number of the last
+launch that wrote it or loaded it so, and which of the two it did. A mark has room for `_ERA` launches; an allocation's
+marks are wiped when it is first marked in a new era.
+"""
+
+import itertools
+
+from kfuse.backends.host.code import Cell, Code, Term, rewrite
+from kfuse.backends.host.faults import SPACE_SHIFT, Access, fail
+from kfuse.backends.host.intrinsics import in_local_memory, in_shared_memory
+from kfuse.backends.host.records import HINTS, THREAD, WORKER, Extent, Fault, Record, launch_of, thread_of, worker_of
+from kfuse.backends.host.shared_memory import BULK_INTRINSICS, host_address
+from kfuse.ir.model import MEMORY, Instruction, Module, Variable
+from kfuse.ir.types import GENERIC, I8, I32, I64, LOCAL, PTR, SHARED, VOID, Array, Pointer, Struct
+from kfuse.ir.values import FALSE, Aggregate, Expression, Value, integer
+
+CHECK, VARIABLES = "kfuse.check", "kfuse.variables"
+_ERA = 127
+
+
+def check_accesses(module: Module) -> None:
+    """Call `CHECK` before every access but those to a whole alloca, which are a lifted kernel's registers."""
+    has_read_only = any(item.invariant for function in module.functions.values() for item in function.instructions())
+    write = Access.WRITE | Access.MARKED if has_read_only else Access.WRITE
+    sites = itertools.count()
+
+    def check(code: Code, pointer: Value, size: Value, alignment: int, access: int) -> None:
+        assert isinstance(pointer.type, Pointer)
+        address = code.term(host_address(code, pointer)).bits
+        constants = (access | pointer.type.space << SPACE_SHIFT, alignment, next(sites) % HINTS)
+        code.call(VOID, CHECK, WORKER, THREAD, address, size, *(integer(I32, number) for number in constants))
+
+    def lower(code: Code, instruction: Instruction) -> None:
+        if instruction.opcode in MEMORY and instruction.address not in allocas:
+            read = Access.READ_ONLY | Access.MARKED if instruction.invariant else 0
+            size = integer(I64, instruction.accessed_type.size)
+            check(
+                code, instruction.address, size, instruction.align or 1, read if instruction.opcode == "load" else write
+            )
+            instruction.invariant = False
+        elif instruction.callee_name.startswith(BULK_INTRINSICS):
+            target, source, length = instruction.operands[:3]
+            check(code, target, code.resize(length, I64), 1, write)
+            if isinstance(source.type, Pointer):
+                check(code, source, code.resize(length, I64), 1, 0)
+        code.emit(instruction)
+
+    for function in module.functions.values():
+        allocas = {instruction.result for instruction in function.instructions() if instruction.opcode == "alloca"}
+        rewrite(function, lower)
+
+
+def list_variables(module: Module) -> int:
+    """Add `VARIABLES`, an `Extent` for each of the module's variables, and return how many there are."""
+    of = Struct((I64, I64, I64))
+    extents = []
+    for variable in module.variables.values():
+        variable.constant = False  # a stray store must not hit a protected page
+        start = Expression(I64, "ptrtoint", (variable.symbol,))
+        extents.append(Aggregate(of, (start, integer(I64, variable.type.stride), integer(I64, 0))))
+    extents.append(Aggregate(of, (integer(I64, 0),) * 3))  # an empty array would have no address
+    table = Aggregate(Array(len(extents), of), tuple(extents))
+    module.add(Variable(VARIABLES, table.type, table))
+    return len(extents)
+
+
+def build_check(module: Module) -> None:
+    context = {WORKER.name: PTR, THREAD.name: PTR}
+    code = Code.define(module, CHECK, **context, address=I64, size=I64, access=I32, alignment=I32, site=I32)
+    _Check(code).build()
+
+
+class _Check:
+    def __init__(self, code: Code) -> None:
+        self.code, self.worker = code, worker_of(code)
+        self.launch = launch_of(self.worker)
+        self.address, self.size, self.access, self.alignment, self.site = code.arguments[2:]
+
+    def build(self) -> None:
+        code, first, last = self.code, self.address, self.address + self.size - 1
+        with code.when(self.size.equals(0)):
+            code.ret()
+        with code.when((first & (self.alignment.to(I64) - 1)).differs(0)):
+            self._fail(Fault.MISALIGNED)
+        space = self.access >> SPACE_SHIFT
+        with code.when(space.differs(SHARED) & space.differs(LOCAL)):
+            self._return_if_allocated()
+            variables = Record(Extent, self.launch["variables"])
+            with (
+                code.count(self.launch["variable_count"]) as index,
+                code.when(self._within(variables.neighbour(index))),
+            ):
+                code.ret()
+        for number, holds in ((SHARED, in_shared_memory), (LOCAL, in_local_memory)):
+            with code.when((space.equals(number) | space.equals(GENERIC)) & holds(code, first) & holds(code, last)):
+                code.ret()
+        self._fail(Fault.OUT_OF_BOUNDS)
+
+    def _fail(self, fault: Fault) -> None:
+        fail(self.worker, thread_of(self.code)["rank"], fault, self.address, self.size, self.access, self.alignment)
+        self.code.unreachable()
+
+    def _within(self, extent: Record) -> Term:
+        offset = self.address - extent["start"]
+        return (offset < extent["size"]) & (self.size <= extent["size"] - offset)
+
+    def _return_if_allocated(self) -> None:
+        """Try the allocation that this access hit last, then search. The table starts with an empty extent at 0."""
+        code, table = self.code, Record(Extent, self.launch["allocations"])
+        count, hint = self.launch["allocation_count"].to(I32), self.worker.cell(("hints", self.site))
+        low = code.variable(I32, hint.value.where(hint.value < count, 0))
+        with code.when(~self._within(table.neighbour(low.value))):
+            low.value, high = 0, code.variable(I32, count)
+            with code.repeat(lambda: high.value - low.value > 1):
+                middle = (low.value + high.value) >> 1
+                below = table.neighbour(middle)["start"] <= self.address
+                low.value, high.value = middle.where(below, low.value), high.value.where(below, middle)
+            hint.value = low.value
+        allocation = table.neighbour(low.value)
+        with code.when(self._within(allocation)):
+            with code.when((self.access & Access.MARKED).differs(0)):
+                self._mark(allocation)
+            code.ret()
+
+    def _mark(self, allocation: Record) -> None:
+        code, number, length = self.code, self.launch["number"], allocation["size"]
+        with code.when(allocation["marks_era"].differs(number / _ERA + 1)):
+            allocation["marks_era"] = number / _ERA + 1
+            all_marks = (allocation["start"] + length).cast("inttoptr", PTR)
+            code.call(VOID, "llvm.memset.p0.i64", all_marks, integer(I8, 0), length, FALSE)
+        mine = (number % _ERA + 1).to(I8) << 1 | (self.access & Access.WRITE).to(I8)
+        marks = (self.address + length).cast("inttoptr", PTR)
+        with code.count(self.size) as index:
+            mark = Cell(marks + index, I8)
+            with code.when(mark.value.equals(mine ^ 1)):
+                self._fail(Fault.READ_ONLY_CONFLICT)
+            mark.value = mine

@@ -1,0 +1,102 @@
+"""A kernel as host code, and running its blocks on the calling thread."""
+
+import ctypes
+import math
+import threading
+
+from kfuse.backends.device import Executable, Resources
+from kfuse.backends.host import runtime
+from kfuse.backends.host.checks import VARIABLES
+from kfuse.backends.host.faults import describe_fault
+from kfuse.backends.host.lowering import ENTRY, Form, lower
+from kfuse.backends.host.memory import aligned_bytes
+from kfuse.backends.host.records import MAX_THREADS, Launch, Worker
+from kfuse.counters import COUNTERS
+from kfuse.errors import CompileError, DeviceError
+from kfuse.frontends.kernel import Dim3
+from kfuse.fusion.target import CPU
+from kfuse.ir import jit
+from kfuse.ir.model import Module
+
+_PAGE = 4096
+
+
+class _Scratch:
+    """One host thread's worker, with the memory that it lends to each block."""
+
+    def __init__(self) -> None:
+        self.worker = Worker()
+        self._shared = aligned_bytes(CPU.shared_bytes, _PAGE)
+        self._frames = aligned_bytes(0)
+        self.worker.shared = self._shared.ctypes.data
+
+    def reserve_frames(self, nbytes: int) -> None:
+        if nbytes > self._frames.size:
+            self._frames = aligned_bytes(nbytes, _PAGE)
+            self.worker.frames = self._frames.ctypes.data
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = _Scratch()
+
+
+_PER_THREAD = _PerThread()
+
+
+class HostExecutable(Executable):
+    """If `checked`, the code is sim's: quick to compile, and it checks every access."""
+
+    def __init__(self, module: Module, resources: Resources | None = None, *, checked: bool = False) -> None:
+        super().__init__(module.entry.name, resources)
+        try:
+            lowered = lower(module, checked=checked)
+            if checked:
+                machine_code = jit.compile_quickly(lowered.module)
+            else:
+                machine_code = jit.compile_optimized(lowered.module, vectorize=lowered.form is Form.LOOPS)
+            exports = (ENTRY, VARIABLES) if checked else (ENTRY,)
+            self._library = jit.Library(machine_code, exports, runtime.symbols(checked=checked))
+        except (CompileError, jit.LinkError) as error:
+            raise CompileError(f"{self.name} cannot run without a GPU: {error}") from None
+        self._static_shared = lowered.static_shared
+        self._work = runtime.work_function()
+        self._template = template = Launch(variable_count=lowered.variable_count)
+        template.variables = self._library[VARIABLES] if checked else None
+        if lowered.form is Form.LOOPS:
+            template.run_block = self._library[ENTRY]
+        else:
+            template.run_block, template.start_thread = runtime.scheduler(hostile=checked), self._library[ENTRY]
+        if lowered.form is Form.COROUTINE:
+            start = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_void_p)(template.start_thread)
+            worker = Worker(launch=ctypes.addressof(template))
+            template.frame_bytes = start(ctypes.addressof(worker), None)
+        COUNTERS.compiles += 1
+
+    def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
+        """Return a launch that is ready for `work`, and count it."""
+        total_shared = self._static_shared + shared_bytes
+        if total_shared > CPU.shared_bytes:
+            raise DeviceError(
+                f"{self.name} needs {total_shared} bytes of shared memory; the limit is {CPU.shared_bytes}"
+            )
+        if not 0 < math.prod(block) <= MAX_THREADS:
+            raise DeviceError(f"{self.name} cannot run in blocks of {block} threads; the limit is {MAX_THREADS} in all")
+        launch = Launch.from_buffer_copy(self._template)
+        launch.nctaid_x, launch.nctaid_y, launch.nctaid_z = grid
+        launch.ntid_x, launch.ntid_y, launch.ntid_z = block
+        launch.dynamic_shared, launch.total_shared, launch.arguments = shared_bytes, total_shared, arguments
+        launch.blocks = launch.chunk = math.prod(grid)
+        COUNTERS.device_launches += 1
+        return launch
+
+    def work(self, launch: Launch) -> None:
+        """Run blocks until none is left. Any number of threads may work on one launch."""
+        scratch = _PER_THREAD.scratch
+        if launch.frame_bytes:
+            scratch.reserve_frames(launch.frame_bytes * launch.ntid_x * launch.ntid_y * launch.ntid_z)
+        worker = scratch.worker
+        worker.launch = ctypes.addressof(launch)
+        self._work(ctypes.addressof(worker))
+        if worker.fault:
+            raise DeviceError(describe_fault(self.name, launch, worker))

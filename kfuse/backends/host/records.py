@@ -1,0 +1,171 @@
+"""The structures that Python, the runtime and lowered kernels share."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from ctypes import c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from kfuse.backends.host.code import Cell, Code, Operand, Term
+from kfuse.ir.types import I32, I64, PTR, Type
+from kfuse.ir.values import Local, Value
+
+WARP_SIZE = 32
+MAX_THREADS = 1024
+BARRIERS = 16
+HINTS = 64
+POISON = 0x7FFB
+"""Repeated, these 16 bits are a NaN in every float format, a huge integer and an impossible address."""
+
+WORKER, THREAD = Local(PTR, "kfuse.worker"), Local(PTR, "kfuse.thread")
+"""The first two parameters of every lowered function."""
+
+
+class State(enum.IntEnum):
+    """Why a thread gave control back to the scheduler."""
+
+    READY = 0  # only to let others run
+    EXITED = 1
+    MEETING = 2  # waits for other lanes of its warp
+    SYNCING = 3  # at a barrier, which it will wait for
+    ARRIVING = 4  # at a barrier, which it will not wait for
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    TRAP = enum.auto()
+    ASSERTION = enum.auto()  # details: text, file, line, function
+    DEADLOCK = enum.auto()
+    STACK_OVERFLOW = enum.auto()
+    MISALIGNED = enum.auto()  # details, here and below: address, size, `Access`, alignment
+    OUT_OF_BOUNDS = enum.auto()
+    READ_ONLY_CONFLICT = enum.auto()
+
+
+def _fields(of: type, names: str) -> list[tuple[str, type]]:
+    return [(name, of) for name in names.split()]
+
+
+class Launch(ctypes.Structure):
+    """One launch, shared by the workers that run it."""
+
+    _fields_ = (
+        *_fields(c_uint32, "nctaid_x nctaid_y nctaid_z ntid_x ntid_y ntid_z dynamic_shared total_shared"),
+        ("arguments", ctypes.c_char_p),
+        ("run_block", c_void_p),  # void (worker)
+        ("start_thread", c_void_p),  # i64 (worker, thread), if `run_block` is the scheduler
+        *_fields(c_uint64, "frame_bytes blocks"),
+        *_fields(c_uint64, "chunk next_turn"),  # workers take `chunk` turns at a time
+        # The rest is for sim. Turn `t` runs block `(t + block_shift) * block_stride % blocks`.
+        *_fields(c_uint64, "seed block_shift block_stride"),
+        *_fields(c_void_p, "allocations variables"),  # arrays of `Extent`, the first of them sorted
+        *_fields(c_uint64, "allocation_count variable_count number"),
+    )
+
+
+class Extent(ctypes.Structure):
+    """Memory that sim lets a kernel touch. An allocation is followed by as many bytes of marks."""
+
+    _fields_ = (*_fields(c_uint64, "start size"), ("marks_era", c_uint64))
+
+
+class Thread(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint32, "tid_x tid_y tid_z rank state"),
+        ("needed", c_uint32),  # the lanes that a meeting waits for, or the thread count of a barrier (0 for all)
+        ("key", c_uint64),  # equal among the lanes of one meeting; or the number of a barrier
+        ("offered", c_uint64),  # what the thread brings to a meeting or a barrier
+        ("shown", c_uint64),  # what it brought to its last meeting: peers read this while `offered` changes
+        *_fields(c_uint32, "peers ballot"),  # who came to that meeting, and which of them did not offer zero
+        ("frame", c_void_p),
+    )
+
+
+class Warp(ctypes.Structure):
+    _fields_ = (
+        ("lanes", c_uint32 * len(State)),  # a mask for each state; lanes that do not exist have exited
+        *_fields(c_uint32, "parked barrier"),  # the lanes that have been counted at a barrier, and its number
+        *_fields(c_uint32, "votes voters"),  # the outcome of the last barrier
+    )
+
+
+class Barrier(ctypes.Structure):
+    _fields_ = (*_fields(c_uint32, "arrived needed votes voters"),)
+
+
+class Worker(ctypes.Structure):
+    """What one host thread needs to run blocks, one at a time."""
+
+    _fields_ = (
+        *_fields(c_void_p, "launch shared frames"),
+        *_fields(c_uint64, "stack_top random"),
+        *_fields(c_uint32, "ctaid_x ctaid_y ctaid_z live_warps fault faulty_rank"),
+        ("details", c_uint64 * 4),
+        ("escape", c_uint64 * 64),  # a jmp_buf
+        ("hints", c_uint32 * HINTS),  # the allocation that each access hit last
+        ("barriers", Barrier * BARRIERS),
+        ("warps", Warp * (MAX_THREADS // WARP_SIZE)),
+        ("order", c_uint32 * MAX_THREADS),
+        ("threads", Thread * MAX_THREADS),
+    )
+
+
+_SCALARS: dict[type, Type] = {c_uint32: I32, c_uint64: I64, c_void_p: PTR, ctypes.c_char_p: PTR}
+Key = str | tuple[str, Value | int]
+
+
+class Record:
+    """One of the structures above, as generated code sees it: `record["field"]`, or `record["array", index]`."""
+
+    def __init__(self, layout: type[ctypes.Structure], address: Term) -> None:
+        self.layout, self.address, self.code = layout, address, address.code
+
+    def __getitem__(self, key: Key) -> Term:
+        return self.cell(key).value
+
+    def __setitem__(self, key: Key, value: Operand) -> None:
+        self.cell(key).value = value
+
+    def cell(self, key: Key) -> Cell:
+        address, of = self.locate(key)
+        return Cell(address, _SCALARS[of])
+
+    def fixed(self, key: Key) -> Term:
+        """Read a field that does not change while a block runs, which lets LLVM hoist the load out of loops."""
+        cell = self.cell(key)
+        return self.code.term(self.code.load(cell.type, cell.address, invariant=True))
+
+    def part(self, array: str, index: Value | int) -> Record:
+        address, of = self.locate((array, index))
+        return Record(of, address)
+
+    def neighbour(self, distance: Term) -> Record:
+        """Return the record that stands a signed `distance` further on in the same array."""
+        return Record(self.layout, self.address + distance.to(I64, signed=True) * ctypes.sizeof(self.layout))
+
+    def locate(self, key: Key) -> tuple[Term, type]:
+        name, index = (key, None) if isinstance(key, str) else key
+        of: Any = next(field[1] for field in self.layout._fields_ if field[0] == name)
+        address = self.address + getattr(self.layout, name).offset
+        if index is None:
+            return address, of
+        element = of._type_
+        position = index if isinstance(index, int) else self.code.term(index).to(I64)
+        return address + position * ctypes.sizeof(element), element
+
+
+def worker_of(code: Code) -> Record:
+    return Record(Worker, code.term(WORKER))
+
+
+def thread_of(code: Code) -> Record:
+    return Record(Thread, code.term(THREAD))
+
+
+def launch_of(worker: Record) -> Record:
+    return Record(Launch, worker.fixed("launch"))
+
+
+def threads_per_block(launch: Record) -> Term:
+    return launch.fixed("ntid_x") * launch.fixed("ntid_y") * launch.fixed("ntid_z")

@@ -1,0 +1,104 @@
+"""The native code that all kernels share. Each piece is built on first use, and stays loaded."""
+
+import ctypes
+import functools
+import time
+from collections.abc import Callable
+
+from kfuse.backends.host.checks import CHECK, build_check
+from kfuse.backends.host.code import Cell, Code, Term
+from kfuse.backends.host.intrinsics import NOW, PRINT, stack_pointer
+from kfuse.backends.host.narrow_floats import build_conversions
+from kfuse.backends.host.printf import VPRINTF
+from kfuse.backends.host.records import Fault, Record, Worker, launch_of
+from kfuse.backends.host.scheduler import SCHEDULE, build_scheduler
+from kfuse.ir import jit
+from kfuse.ir.model import Instruction, Module
+from kfuse.ir.types import I32, I64, PTR, VOID, Array
+from kfuse.ir.values import TRUE, integer
+
+_WORK = "kfuse.work"
+_LIBRARIES: list[jit.Library] = []
+
+
+def _load(module: Module) -> dict[str, int]:
+    library = jit.Library(jit.compile_optimized(module), module.functions, {})
+    _LIBRARIES.append(library)
+    return {name: library[name] for name in module.functions}
+
+
+@functools.cache
+def _core() -> dict[str, int]:
+    module = Module()
+    _build_work(module)
+    _build_now(module)
+    build_conversions(module)
+    return _load(module) | {PRINT: ctypes.cast(VPRINTF, ctypes.c_void_p).value or 0}
+
+
+@functools.cache
+def _checker() -> dict[str, int]:
+    module = Module()
+    build_check(module)
+    return _load(module)
+
+
+def symbols(*, checked: bool) -> dict[str, int]:
+    """Return the addresses of what a lowered kernel may call."""
+    return _core() | {CHECK: _checker()[CHECK]} if checked else _core()
+
+
+@functools.cache
+def scheduler(*, hostile: bool) -> int:
+    module = Module()
+    build_scheduler(module, hostile=hostile)
+    return _load(module)[SCHEDULE]
+
+
+@functools.cache
+def work_function() -> Callable[[int], None]:
+    """Return the function that, given a `Worker`, runs blocks until none is left or one fails. It releases the GIL."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_core()[_WORK])
+
+
+def _build_work(module: Module) -> None:
+    code = Code.define(module, _WORK, worker=PTR)
+    worker = Record(Worker, code.arguments[0])
+    launch = launch_of(worker)
+    blocks, chunk, next_turn = launch["blocks"], launch["chunk"], launch.cell("next_turn").address
+
+    def update_next_turn(operation: str, operand: Term) -> Term:
+        update = Instruction("atomicrmw", I64, operands=[next_turn, operand], predicate=operation, ordering="monotonic")
+        return code.term(code.emit(update))
+
+    worker["fault"], worker["stack_top"], worker["random"] = Fault.NONE, stack_pointer(code), launch["seed"]
+    escaped = code.call(I32, "_setjmp", worker.locate("escape")[0], attributes=("returns_twice",))
+    with code.when(code.compare("ne", escaped, 0)):
+        update_next_turn("xchg", blocks)  # the other workers stop too
+        code.ret()
+    with code.repeat(lambda: TRUE):
+        first = update_next_turn("add", chunk)
+        with code.when(first >= blocks):
+            code.ret()
+        with code.count((blocks - first).apply("umin", chunk)) as index:
+            _enter_block(worker, launch, first + index)
+            code.call(VOID, launch["run_block"], worker.address)
+    code.unreachable()
+
+
+def _enter_block(worker: Record, launch: Record, turn: Term) -> None:
+    block = worker.code.variable(I64, turn)
+    with worker.code.when(launch["block_stride"].differs(0)):
+        block.value = (turn + launch["block_shift"]) * launch["block_stride"] % launch["blocks"]
+    width, height = launch["nctaid_x"].to(I64), launch["nctaid_y"].to(I64)
+    row = block.value / width
+    worker["ctaid_x"] = (block.value % width).to(I32)
+    worker["ctaid_y"], worker["ctaid_z"] = (row % height).to(I32), (row / height).to(I32)
+
+
+def _build_now(module: Module) -> None:
+    """Every clock of the device counts nanoseconds."""
+    code = Code.define(module, NOW, I64)
+    timespec = code.term(code.alloca(Array(2, I64)))
+    code.call(I32, "clock_gettime", integer(I32, time.CLOCK_MONOTONIC), timespec)
+    code.ret(Cell(timespec, I64).value * 10**9 + Cell(timespec + 8, I64).value)

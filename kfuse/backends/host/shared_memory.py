@@ -1,0 +1,100 @@
+"""Lowers shared memory. A pointer into it becomes an offset from the worker's buffer, so it fits 32 bits as on a GPU.
+
+Pointers into the other address spaces are host addresses already.
+"""
+
+from kfuse.backends.host.code import Code, rewrite
+from kfuse.backends.host.records import worker_of
+from kfuse.errors import CompileError
+from kfuse.ir.model import MEMORY, Function, Instruction, Module
+from kfuse.ir.types import I32, I64, PTR, SHARED, Pointer, round_up, scalar_type
+from kfuse.ir.values import Aggregate, Expression, Symbol, Value, integer, leaves, undefined
+
+_SHARED_POINTER = Pointer(SHARED)
+BULK_INTRINSICS = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
+
+
+def place_shared_variables(module: Module) -> int:
+    """Replace shared variables with their offsets, and return the offset of dynamic shared memory."""
+    shared = [variable for variable in module.variables.values() if variable.space == SHARED]
+    offsets, end = {}, 0
+    for variable in shared:
+        if variable.initializer is not None:
+            offsets[variable.name] = round_up(end, variable.align or variable.type.align)
+            end = offsets[variable.name] + variable.type.stride
+    end = round_up(end, max((max(item.align or 0, 16) for item in shared if item.initializer is None), default=1))
+
+    def place(value: Value) -> Value:
+        if isinstance(value, Symbol) and value.type == _SHARED_POINTER:
+            return Expression(value.type, "inttoptr", (integer(I64, offsets.get(value.name, end)),))
+        return value
+
+    for variable in shared:
+        del module.variables[variable.name]
+    for variable in module.variables.values():
+        if variable.initializer and _mentions_shared(variable.initializer):
+            raise CompileError(f"the host cannot emulate {variable.name}, which holds the address of a shared variable")
+    for function in module.functions.values() if shared else ():
+        _expand_constants(function)
+        function.map_uses(place)
+    return end
+
+
+def _mentions_shared(constant: Value) -> bool:
+    return any(leaf.type == _SHARED_POINTER for leaf in leaves(constant))
+
+
+def _expand_constants(function: Function) -> None:
+    """Compute in the entry block the constants built on a shared address, whose generic form is no constant here."""
+    entry, instructions, code = function.blocks[0], list(function.instructions()), Code(function)
+    rest, entry.instructions, code.block = entry.instructions, [], entry
+
+    def expand(value: Value) -> Value:
+        if not isinstance(value, Expression | Aggregate) or not _mentions_shared(value):
+            return value
+        operands = [expand(operand) for operand in value.operands]
+        if isinstance(value, Expression):
+            return code.emit(Instruction(value.opcode, value.type, operands=operands, element=value.element))
+        whole: Value = undefined(value.type)
+        for index, operand in enumerate(operands):
+            whole = code.insert(whole, operand, index)
+        return whole
+
+    for instruction in instructions:
+        instruction.operands = [expand(operand) for operand in instruction.operands]
+    entry.instructions += rest
+
+
+def lower_shared_pointers(function: Function) -> None:
+    """Add the buffer's address wherever a shared pointer is accessed or made generic, and take it off on the way in."""
+
+    def lower(code: Code, instruction: Instruction) -> Value | None:
+        operands = instruction.operands
+        if instruction.opcode == "addrspacecast":
+            if _SHARED_POINTER in (scalar_type(operands[0].type), scalar_type(instruction.type)):
+                return _convert(code, instruction)
+        elif instruction.opcode in MEMORY:
+            instruction.address = host_address(code, instruction.address)
+        elif instruction.callee_name.startswith(BULK_INTRINSICS):
+            instruction.operands = [host_address(code, operand) for operand in operands]
+            instruction.callee = Symbol(PTR, instruction.callee_name.replace(f".p{SHARED}", ".p0"))
+        code.emit(instruction)
+        return None
+
+    rewrite(function, lower)
+
+
+def _convert(code: Code, cast: Instruction) -> Value:
+    (pointer,) = cast.operands
+    if not isinstance(cast.type, Pointer):
+        raise CompileError("the host cannot emulate addrspacecast on a vector of shared pointers")
+    if pointer.type == _SHARED_POINTER:
+        return code.cast("addrspacecast", host_address(code, pointer), cast.type)
+    return (code.term(pointer).bits - worker_of(code).fixed("shared").bits).cast("inttoptr", cast.type)
+
+
+def host_address(code: Code, pointer: Value) -> Value:
+    if pointer.type != _SHARED_POINTER:
+        return pointer
+    offset = code.term(pointer).bits.to(I32).to(I64, signed=True)  # 32-bit address arithmetic wraps
+    return worker_of(code).fixed("shared") + offset

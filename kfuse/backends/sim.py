@@ -1,0 +1,148 @@
+"""The sim device: the GPU's own PTX, lifted again and run on the host so that a mistake cannot pass by luck.
+
+Blocks and threads run in a shuffled order, memory that holds nothing is poisoned, and every access is checked.
+"""
+
+import bisect
+import ctypes
+import math
+import random
+import threading
+from array import array
+from collections import deque
+
+from kfuse.backends import nvptx
+from kfuse.backends.device import Bytes, Device, Executable, Stream
+from kfuse.backends.host.executable import HostExecutable
+from kfuse.backends.host.memory import HostStream, Pool, bytes_at
+from kfuse.backends.host.records import POISON, Extent, Launch
+from kfuse.errors import DeviceError
+from kfuse.frontends.kernel import Dim3
+from kfuse.frontends.ptx import lift_kernel, parse_ptx
+from kfuse.fusion.target import GPU
+from kfuse.ir.model import Module
+
+ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+"""Those that both LLVM and CUDA 13's assembler know."""
+_EXTENT_WORDS = ctypes.sizeof(Extent) // 8
+
+
+def _poison(address: int, nbytes: int) -> None:
+    if nbytes:
+        memory, (low, high), odd = bytes_at(address, nbytes), POISON.to_bytes(2, "little"), address % 2
+        memory[:odd], memory[-1] = high, low if (address + nbytes) % 2 else high
+        memory[odd : nbytes - (nbytes - odd) % 2].view("<u2")[:] = POISON
+
+
+class _Allocations:
+    """The live allocations, as the sorted array of `Extent` that kernels search."""
+
+    def __init__(self) -> None:
+        self._starts = [0]
+        self._extents = array("Q", [0] * _EXTENT_WORDS)
+
+    def add(self, address: int, nbytes: int) -> None:
+        index = bisect.bisect(self._starts, address)
+        self._starts.insert(index, address)
+        self._extents[index * _EXTENT_WORDS : index * _EXTENT_WORDS] = array("Q", bytes(Extent(address, nbytes)))
+
+    def remove(self, address: int) -> None:
+        index = bisect.bisect_left(self._starts, address)
+        del self._starts[index], self._extents[index * _EXTENT_WORDS : (index + 1) * _EXTENT_WORDS]
+
+    def require(self, action: str, address: int, nbytes: int) -> None:
+        first = (bisect.bisect(self._starts, address) - 1) * _EXTENT_WORDS
+        start, size = self._extents[first : first + 2]
+        if nbytes and address + nbytes > start + size:
+            raise DeviceError(f"{action} of {nbytes} bytes at {address:#x}, outside every live allocation")
+
+    def show_to(self, launch: Launch) -> None:
+        launch.allocations, launch.allocation_count = self._extents.buffer_info()[0], len(self._starts)
+
+
+class SimStream(HostStream):
+    def __init__(self) -> None:
+        self._pool, self._allocations = Pool(), _Allocations()
+        self._random, self._launches = random.Random(0), 0
+        self._lock = threading.Lock()
+        self._freed: deque[int] = deque()  # a finaliser may run while its own thread holds the lock
+
+    def _reclaim(self) -> None:
+        while self._freed:
+            address = self._freed.popleft()
+            self._allocations.remove(address)
+            self._pool.give(address)
+
+    def _require(self, action: str, address: int, nbytes: int) -> None:
+        with self._lock:
+            self._reclaim()
+            self._allocations.require(action, address, nbytes)
+
+    def allocate(self, nbytes: int) -> int:
+        nbytes = max(nbytes, 1)
+        with self._lock:
+            self._reclaim()
+            address = self._pool.take(2 * nbytes)  # the marks that follow it also keep its neighbours away
+            self._allocations.add(address, nbytes)
+        _poison(address, nbytes)
+        return address
+
+    def free(self, address: int) -> None:
+        self._freed.append(address)
+
+    def upload(self, address: int, source: Bytes) -> None:
+        self._require("upload", address, source.nbytes)
+        super().upload(address, source)
+
+    def download(self, target: Bytes, address: int) -> None:
+        self._require("download", address, target.nbytes)
+        super().download(target, address)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self._require("clearing", address, nbytes)
+        super().clear(address, nbytes)
+
+    def discard(self, address: int, nbytes: int) -> None:
+        self._require("discarding", address, nbytes)
+        _poison(address, nbytes)
+
+    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+        assert isinstance(executable, HostExecutable)
+        with self._lock:
+            self._reclaim()
+            launch = executable.prepare(grid, block, shared_bytes, arguments)
+            self._launches += 1
+            launch.number = self._launches
+            self._allocations.show_to(launch)
+            self._shuffle(launch)
+            executable.work(launch)
+
+    def _shuffle(self, launch: Launch) -> None:
+        """Any stride that shares no factor with the number of blocks visits each of them once."""
+        launch.seed, launch.block_shift = self._random.getrandbits(64), self._random.randrange(launch.blocks)
+        longest = max(1, min(launch.blocks, 2**63 // launch.blocks))  # its product with a turn must fit 64 bits
+        while math.gcd(stride := self._random.randint(1, longest), launch.blocks) != 1:
+            pass
+        launch.block_stride = stride
+
+
+class SimDevice(Device):
+    target = GPU
+
+    def __init__(self, architecture: str = "sm_90") -> None:
+        if architecture not in ARCHITECTURES:
+            raise DeviceError(f"sim knows no architecture {architecture!r}; choose from {', '.join(ARCHITECTURES)}")
+        self.architecture = architecture
+        self.name = f"sim:{architecture}"
+        self.description = f"an {architecture} GPU, simulated on the host"
+        self._stream = SimStream()
+
+    def stream(self, handle: int | None = None) -> Stream:
+        if handle is not None:
+            raise DeviceError("the sim device cannot use a CUDA stream")
+        return self._stream
+
+    def compile(self, module: Module) -> Executable:
+        name, ptx = module.entry.name, nvptx.emit_ptx(module, self.architecture)
+        _, resources = nvptx.assemble(ptx, name, self.architecture)
+        return HostExecutable(lift_kernel(parse_ptx(ptx), name), resources, checked=True)
