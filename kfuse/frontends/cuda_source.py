@@ -1,0 +1,57 @@
+"""CUDA C++ becomes PTX, together with what PTX forgets: the declared type of each kernel's parameters."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from kfuse.errors import CompileError
+from kfuse.frontends.names import demangle, split_call
+from kfuse.frontends.nvrtc import Output, Unit, compile_unit
+
+# An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
+_PROBE = "kfuse_type_of"
+_PROBE_SOURCE = f"\n\ntemplate <class T> __device__ char {_PROBE};\n"
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_PLAIN_KERNEL = re.compile(r'^extern\s+"C"\s+__global__\s+void\s+(\w+)\s*\(', re.MULTILINE)
+
+
+class CudaSource:
+    def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
+        self._unit = unit
+        self._output = self._compile(instantiate)
+        self.ptx, self.log = self._output.ptx, self._output.log
+        self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
+        """The symbol of each instantiation, as the user spelled it."""
+
+    def declared_types(self, symbol: str) -> tuple[str, ...] | None:
+        """Return the parameter types of an `extern "C"` kernel, if they can be found."""
+        probe = _probe_for(symbol)
+        mangled = self._output.symbols.get(probe) or self._late_probes.get(probe)
+        text = demangle(mangled or "").removesuffix(">").rstrip()
+        return split_call(text)[1] if text.endswith(")") else None
+
+    def _compile(self, instantiate: Sequence[str]) -> Output:
+        """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
+        if spotted := _PLAIN_KERNEL.findall(_COMMENT.sub("", self._unit.source)):
+            try:
+                return self._probe(spotted, instantiate)
+            except CompileError:
+                pass  # either a guess was wrong, or the user should see the error without the probes
+        return compile_unit(self._unit, instantiate)
+
+    @functools.cached_property
+    def _late_probes(self) -> dict[str, str]:
+        symbols = re.findall(r"\.entry\s+(?!_Z)(\w+)", self.ptx)
+        try:
+            return self._probe(symbols, (), check_only=True).symbols
+        except CompileError:  # a kernel in a namespace has no global name
+            return {}
+
+    def _probe(self, symbols: Iterable[str], instantiate: Sequence[str], *, check_only: bool = False) -> Output:
+        unit = replace(self._unit, source=self._unit.source + _PROBE_SOURCE)
+        return compile_unit(unit, [*instantiate, *map(_probe_for, dict.fromkeys(symbols))], check_only=check_only)
+
+
+def _probe_for(symbol: str) -> str:
+    return f"&{_PROBE}<decltype(&{symbol})>"

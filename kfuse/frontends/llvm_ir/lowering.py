@@ -1,0 +1,67 @@
+"""The steps from an author's LLVM IR to what the PTX lifter would have made of it."""
+
+from collections.abc import Callable
+from functools import partial
+
+from kfuse.frontends.llvm_ir import arithmetic, libdevice, refusals, selection, warp
+from kfuse.frontends.normalize.attributes import drop_hints, mark_for_inlining
+from kfuse.frontends.ptx import lift_assembly
+from kfuse.ir import llvm
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import Instruction, Module
+from kfuse.ir.rewriting import DELETE, prologue, rewrite, substitute
+from kfuse.ir.types import I1, I8, VOID
+from kfuse.ir.values import Value
+
+Rule = Callable[[Builder, Instruction], Value | None]
+
+
+def lower_kernel(module: Module, symbol: str, *, reflects_flush: bool) -> Module:
+    """Lower a module that holds one kernel and what it reaches. Nothing is left that LLVM could abort on."""
+    refusals.check_interface(module, symbol)
+    flushes = (module.entry.attribute("denormal-fp-math-f32") or "").startswith("preserve-sign")
+    _widen_booleans(module)
+    _apply(module, arithmetic.split_vectors, libdevice.call_for_maths)
+    libdevice.link(module)
+    _apply(module, partial(libdevice.answer_reflection, module, flushes or reflects_flush), arithmetic.define_results)
+
+    # Inlining prunes the paths of libdevice that reflection ruled out, and brings multiplies and adds together.
+    for function in module.functions.values():
+        drop_hints(function)
+    mark_for_inlining(module)
+    module = llvm.run_passes(module, "always_inliner", "sroa", "simplify_cfg").reachable_from(symbol)
+
+    for function in module.functions.values():
+        drop_hints(function)
+        if function.blocks:
+            arithmetic.choose_fused_multiply_adds(function)
+    refusals.check_code(module)
+    if flushes:
+        _apply(module, arithmetic.split_float_vectors)
+    _apply(module, warp.map_warp_intrinsic, partial(selection.select_instruction, flushes), _lift_assembly)
+    return module
+
+
+def _apply(module: Module, *rules: Rule) -> None:
+    for rule in rules:
+        for function in module.functions.values():
+            if function.blocks:
+                rewrite(function, rule)
+
+
+def _widen_booleans(module: Module) -> None:
+    """A `bool` is passed as a byte."""
+    replaced: dict[Value, Value] = {}
+    with prologue(module.entry) as builder:
+        for parameter in module.entry.parameters:
+            if parameter.type == I1:
+                flag, parameter.type, parameter.attributes = parameter.value, I8, ()
+                replaced[flag] = builder.compare("ne", parameter.value, 0)
+    substitute(module.entry, replaced)
+
+
+def _lift_assembly(builder: Builder, call: Instruction) -> Value | None:
+    if call.assembly is None:
+        return None
+    value = lift_assembly(builder, call)
+    return DELETE if call.type == VOID else value

@@ -1,0 +1,94 @@
+"""Refuses IR on which LLVM would end the process, or which no device could link."""
+
+import re
+from collections.abc import Iterator
+
+from kfuse.errors import CompileError
+from kfuse.frontends.names import demangle
+from kfuse.ir.model import MEMORY, Instruction, Module
+from kfuse.ir.printer import print_instruction
+from kfuse.ir.types import CONSTANT, GENERIC, GLOBAL, I1, I8, I16, I32, I64, I128, LOCAL, SHARED, Int, Pointer, Struct
+from kfuse.ir.values import Assembly, Symbol
+
+_SPACES = (GENERIC, GLOBAL, SHARED, CONSTANT, LOCAL)
+_RUNTIME = ("vprintf", "__assertfail", "malloc", "free")
+_SCOPES = ("singlethread", "block", "cluster", "device")
+_CONSTRAINT = re.compile(r"=?&?[bchrlfdqni]|\d+|~\{\w+\}")
+
+
+def check_interface(module: Module, symbol: str) -> None:
+    problems = [f"refers to the kernel {demangle(other.name)}" for other in module.kernels if other.name != symbol]
+    for parameter in module.functions[symbol].parameters:
+        of = parameter.type
+        is_odd_pointer = isinstance(of, Pointer) and of.space not in (GENERIC, GLOBAL) and not parameter.byval
+        if is_odd_pointer or (isinstance(of, Int) and of not in (I1, I8, I16, I32, I64, I128)):
+            problems.append(f"has a parameter of type {of}, which a launch cannot pass")
+    _refuse(symbol, problems)
+
+
+def check_code(module: Module) -> None:
+    problems = [
+        f"has the variable {variable.name} in address space {variable.space}"
+        for variable in module.variables.values()
+        if variable.space not in _SPACES or variable.space == LOCAL
+    ]
+    problems += [
+        f"gives the shared variable {variable.name} an initial value"
+        for variable in module.variables.values()
+        if variable.space == SHARED and str(variable.initializer) not in ("None", "undef", "poison", "zeroinitializer")
+    ]
+    for function in module.functions.values():
+        for instruction in function.instructions():
+            problems += _undefined(module, instruction)
+            problems += [f"{problem}: {print_instruction(instruction)[:160]}" for problem in _problems(instruction)]
+    _refuse(module.entry.name, problems)
+
+
+def _refuse(symbol: str, problems: list[str]) -> None:
+    if problems:
+        listing = "".join(f"\n  it {problem}" for problem in dict.fromkeys(problems))
+        raise CompileError(f"the kernel {demangle(symbol)} cannot run on a GPU:{listing}")
+
+
+def _undefined(module: Module, instruction: Instruction) -> Iterator[str]:
+    for value in instruction.uses():
+        if isinstance(value, Symbol) and value.name not in module.variables:
+            function = module.functions.get(value.name)
+            if not (function and function.blocks) and not value.name.startswith("llvm.") and value.name not in _RUNTIME:
+                yield f"calls {demangle(value.name)}, which is not defined; link its definition into the module"
+
+
+def _problems(instruction: Instruction) -> Iterator[str]:
+    types = (instruction.type, *(operand.type for operand in instruction.operands))
+    spaces = [of.space for of in types if isinstance(of, Pointer)]
+    if any(space not in _SPACES for space in spaces):
+        yield "uses an address space that NVPTX lacks"
+    if instruction.opcode == "addrspacecast" and spaces and GENERIC not in spaces:
+        yield "casts between two address spaces that share no memory"
+    if instruction.opcode in MEMORY - {"load"} and instruction.address.type == Pointer(CONSTANT):
+        yield "writes to constant memory"
+    if instruction.ordering:
+        yield from _atomic_problems(instruction)
+    if instruction.assembly:
+        yield from _assembly_problems(instruction, instruction.assembly)
+
+
+def _atomic_problems(instruction: Instruction) -> Iterator[str]:
+    scope = re.match(r'syncscope\("(.*)"\)', instruction.ordering)
+    if scope and scope[1] not in _SCOPES:
+        yield "uses a scope that NVPTX lacks"
+    if instruction.opcode != "fence":
+        size = instruction.accessed_type.size
+        if size > 8:
+            yield "has an atomic access of more than 8 bytes"
+        elif (instruction.align or size) < size:
+            yield "has a misaligned atomic access"
+
+
+def _assembly_problems(call: Instruction, code: Assembly) -> Iterator[str]:
+    constraints = [constraint for constraint in code.constraints.split(",") if constraint]
+    if not all(map(_CONSTRAINT.fullmatch, constraints)):
+        yield "has inline assembly with a constraint that NVPTX lacks"
+    count = len(call.operands) + (len(call.type.fields) if isinstance(call.type, Struct) else call.name is not None)
+    if any(int(number) >= count for number in re.findall(r"\$\{?(\d+)", code.template.replace("$$", ""))):
+        yield "has inline assembly that names an operand it is not given"

@@ -1,0 +1,104 @@
+"""The kernels of a module of LLVM IR."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Body, Dim3, Kernel, Kind, Parameter, Variable
+from kfuse.frontends.llvm_ir.lowering import lower_kernel
+from kfuse.frontends.names import signature_of
+from kfuse.frontends.normalize import normalize
+from kfuse.frontends.normalize.structs import alignment_of
+from kfuse.frontends.parameters import declared_pointers, with_declared_types
+from kfuse.ir import isolated, llvm, model
+from kfuse.ir.model import NVPTX_TRIPLE, Function, Module
+from kfuse.ir.reader import read_printed
+from kfuse.ir.types import BF16, I1, I64, Float, Int, Pointer
+
+_BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_FLUSH_FLAG = re.compile(r'^!\d+ = !\{i32 \d+, !"nvvm-reflect-ftz", i32 1\}', re.MULTILINE)
+
+
+def is_bitcode(data: object) -> bool:
+    return isinstance(data, bytes | bytearray | memoryview) and bytes(data[:4]) in _BITCODE_MARKS
+
+
+class LlvmSource:
+    def __init__(self, source: str | bytes, file: str | None = None) -> None:
+        """`source` is text, or else bitcode."""
+        printed = _printed(source, file)
+        self._module = read_printed(printed)
+        self._module.triple = NVPTX_TRIPLE
+        self._reflects_flush = _FLUSH_FLAG.search(printed) is not None
+        self._variables: dict[str, Variable] = {}
+        if not self._module.kernels:
+            message = 'has no kernel; mark one with `ptx_kernel`, or with "kernel" in !nvvm.annotations'
+            raise CompileError(f"{file or 'the LLVM IR'} {message}", file=file)
+
+    @property
+    def symbols(self) -> Iterable[str]:
+        return [function.name for function in self._module.kernels]
+
+    def kernel(self, symbol: str, name: str) -> Kernel:
+        function, module = self._module.functions[symbol], self._module.reachable_from(symbol)
+        makes_pointers = _makes_pointers(module)
+        parameters = tuple(_describe(parameter, makes_pointers) for parameter in function.parameters)
+        parameters = with_declared_types(parameters, signature_of(symbol).types)
+
+        def body() -> Body:
+            lowered = lower_kernel(module.copy(), symbol, reflects_flush=self._reflects_flush)
+            return normalize(lowered, self._variables, declared_pointers(parameters))
+
+        most = _dimensions(function, "nvvm.maxntid")
+        return Kernel(name, symbol, parameters, body, most and math.prod(most), _dimensions(function, "nvvm.reqntid"))
+
+
+def _printed(source: str | bytes, file: str | None) -> str:
+    """Return the module in the dialect of this LLVM."""
+    what = file or "the LLVM IR"
+    try:
+        if isinstance(source, str) and "Debug Info Version" in source:
+            isolated.verify(source)  # LLVM's parser aborts on an invalid module that has debug information
+        with llvm.parsed(source) as native:
+            if native.triple and not native.triple.startswith("nvptx64"):
+                raise CompileError(
+                    f"{what} is for {native.triple}, not {NVPTX_TRIPLE}; with clang, pass --cuda-device-only", file=file
+                )
+            return str(native)
+    except llvm.InvalidIRError as error:
+        log = str(error).removeprefix("LLVM IR parsing error\n").replace("<string>", file or "<source>").strip()
+        found = re.search(r"<string>:(\d+):", str(error))
+        line = int(found[1]) if found else None
+        raise CompileError(
+            f"{what} is not valid for LLVM {llvm.version()}:\n{log}", log=log, file=file, line=line
+        ) from None
+
+
+def _makes_pointers(module: Module) -> bool:
+    return any(cast.opcode == "inttoptr" for function in module.functions.values() for cast in function.instructions())
+
+
+def _describe(parameter: model.Parameter, makes_pointers: bool) -> Parameter:
+    of = parameter.byval or parameter.type
+    if parameter.byval or not isinstance(of, Int | Float | Pointer):
+        kind = Kind.STRUCT
+    elif isinstance(of, Pointer):
+        kind = Kind.POINTER
+    elif isinstance(of, Float):
+        kind = Kind.BFLOAT if of == BF16 else Kind.FLOAT
+    elif of == I1:
+        kind = Kind.BOOL
+    else:
+        kind = Kind.WORD if of == I64 and makes_pointers else Kind.INTEGER
+    return Parameter(parameter.name, kind, of.stride, alignment_of(parameter), str(of))
+
+
+def _dimensions(function: Function, attribute: str) -> Dim3 | None:
+    text = function.attribute(attribute)
+    if text is None:
+        return None
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*){0,2}", text):
+        raise CompileError(f'{function.name} has "{attribute}"="{text}", which is not one to three positive sizes')
+    x, y, z, *_ = [*map(int, text.split(",")), 1, 1]
+    return x, y, z

@@ -1,0 +1,83 @@
+"""Removes what the author's compiler assumed, which may be false once kernels share a body."""
+
+from kfuse.frontends.normalize.draft import Draft
+from kfuse.ir.model import Function, Instruction, Module
+from kfuse.ir.reader import FAST_MATH_FLAGS, POISON_FLAGS
+from kfuse.ir.values import Literal, Symbol, Value, undefined
+
+_HINTS = (
+    "llvm.assume",
+    "llvm.lifetime.",
+    "llvm.invariant.start",
+    "llvm.invariant.end",
+    "llvm.donothing",
+    "llvm.sideeffect",
+    "llvm.var.annotation",
+)
+_PASSING = ("byval(", "align ", "elementtype(", "signext", "zeroext")
+
+
+def strip_assumptions(draft: Draft) -> None:
+    """Drop flags, attributes and hints. Each only makes some behaviour undefined, so dropping it is always sound."""
+    for function in draft.module.functions.values():
+        function.attributes = tuple(word for word in function.attributes if _is_launch_bound(word))
+        for parameter in function.parameters:
+            kept = _how_passed(parameter.attributes, by_value=parameter.byval is not None)
+            parameter.attributes = kept if parameter.byval or not function.is_kernel else ()
+        drop_hints(function)
+        for instruction in function.instructions():
+            instruction.flags = tuple(flag for flag in instruction.flags if flag not in FAST_MATH_FLAGS | POISON_FLAGS)
+        function.map_uses(_without_poison)
+
+
+def drop_hints(function: Function) -> None:
+    for block in function.blocks:
+        block.instructions = [kept for kept in block.instructions if not kept.callee_name.startswith(_HINTS)]
+        for instruction in block.instructions:
+            if instruction.opcode == "call":
+                _strip_call(instruction)
+
+
+def mark_for_inlining(module: Module) -> None:
+    """Make every function but the entry internal, and have LLVM inline those that cannot call themselves."""
+    callees = {name: _callees(function) for name, function in module.functions.items()}
+    for function in module.functions.values():
+        if function.blocks and not function.is_kernel:
+            function.linkage = "internal"
+            function.attributes = ("convergent", "noinline" if _is_recursive(function, callees) else "alwaysinline")
+    module.entry.linkage = ""
+
+
+def _callees(function: Function) -> set[str]:
+    return {call.callee.name for call in function.instructions() if isinstance(call.callee, Symbol)}
+
+
+def _is_recursive(function: Function, callees: dict[str, set[str]]) -> bool:
+    reached, pending = set[str](), [function.name]
+    while pending:
+        new = callees.get(pending.pop(), set()) - reached
+        reached |= new
+        pending += new
+    return function.name in reached
+
+
+def _is_launch_bound(attribute: str) -> bool:
+    return attribute.startswith('"nvvm.')
+
+
+def _how_passed(attributes: tuple[str, ...], *, by_value: bool) -> tuple[str, ...]:
+    return tuple(word for word in attributes if word.startswith(_PASSING) and (by_value or "align " not in word))
+
+
+def _strip_call(call: Instruction) -> None:
+    if call.assembly is None:  # assembly has no declaration that could say what it does
+        call.attributes = tuple(word for word in call.attributes if word == "convergent")
+    is_copy = call.callee_name.startswith("llvm.mem")
+    call.argument_attributes = tuple(
+        _how_passed(words, by_value=is_copy or any(word.startswith("byval(") for word in words))
+        for words in call.argument_attributes
+    )
+
+
+def _without_poison(value: Value) -> Value:
+    return undefined(value.type) if isinstance(value, Literal) and value.text == "poison" else value

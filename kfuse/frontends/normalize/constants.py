@@ -1,0 +1,46 @@
+"""Constant expressions become instructions, so that later passes meet addresses in one form."""
+
+from dataclasses import replace
+
+from kfuse.frontends.normalize.draft import Draft
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import Function, Instruction
+from kfuse.ir.rewriting import prologue
+from kfuse.ir.values import Aggregate, Expression, Symbol, Value, leaves, undefined
+
+
+def expand_constant_expressions(draft: Draft) -> None:
+    for function in draft.module.functions.values():
+        if users := [user for user in function.instructions() if any(map(_is_computed, user.operands))]:
+            _expand_in(function, users)
+
+
+def _is_computed(value: Value) -> bool:
+    if isinstance(value, Aggregate):
+        return any(isinstance(leaf, Symbol) for leaf in leaves(value))
+    return isinstance(value, Expression)
+
+
+def _expand_in(function: Function, users: list[Instruction]) -> None:
+    expanded: dict[Value, Value] = {}
+
+    def expand(builder: Builder, value: Value) -> Value:
+        if not isinstance(value, Expression | Aggregate) or not _is_computed(value):
+            return value
+        if value not in expanded:
+            value_of_parts = replace(value, operands=tuple(expand(builder, part) for part in value.operands))
+            expanded[value] = _build(builder, value_of_parts)
+        return expanded[value]
+
+    with prologue(function) as builder:
+        for user in users:
+            user.operands = [expand(builder, operand) for operand in user.operands]
+
+
+def _build(builder: Builder, value: Expression | Aggregate) -> Value:
+    if isinstance(value, Expression):
+        return builder.emit(Instruction(value.opcode, value.type, operands=list(value.operands), element=value.element))
+    whole: Value = undefined(value.type)
+    for index, part in enumerate(value.operands):
+        whole = builder.insert(whole, part, index)
+    return whole

@@ -1,0 +1,82 @@
+"""The order of the passes."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Body, Field, Variable
+from kfuse.frontends.normalize.attributes import mark_for_inlining, strip_assumptions
+from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
+from kfuse.frontends.normalize.constants import expand_constant_expressions
+from kfuse.frontends.normalize.copies import expand_small_copies
+from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.pointers import type_pointers
+from kfuse.frontends.normalize.rebase import rebase_addresses
+from kfuse.frontends.normalize.structs import split_structs
+from kfuse.frontends.normalize.variables import bind_variables, classify_variables
+from kfuse.ir import llvm
+from kfuse.ir.model import Module
+from kfuse.ir.printer import print_module
+
+
+def inline(draft: Draft) -> None:
+    """Inline calls and turn registers into values, leaving the arithmetic on addresses as its author wrote it."""
+    mark_for_inlining(draft.module)
+    draft.module = llvm.run_passes(draft.module, "always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg")
+
+
+def promote_locals(draft: Draft) -> None:
+    """Turn structs and local arrays into values, which uncovers the pointers that were kept in them."""
+    if any(instruction.opcode == "alloca" for instruction in draft.entry.instructions()):
+        rebase_addresses(draft)
+        draft.module = llvm.run_passes(draft.module, "sroa")
+
+
+def simplify(draft: Draft) -> None:
+    tidy = ("instruction_combine", "simplify_cfg")
+    loop_forms = ("lower_switch", "loop_simplify", "lcssa")
+    draft.module = llvm.run_passes(draft.module, "sroa", *tidy, "loop_rotate", *tidy, *loop_forms)
+
+
+PIPELINE: tuple[Callable[[Draft], None], ...] = (
+    strip_assumptions,
+    classify_variables,  # before LLVM can fold a load from a variable that the host may write
+    inline,
+    expand_constant_expressions,
+    bind_variables,
+    expand_small_copies,
+    split_structs,
+    promote_locals,
+    type_pointers,
+    rebase_addresses,  # before instcombine, which turns sums of aligned addresses into masks
+    simplify,
+    expand_constant_expressions,
+    type_pointers,
+    rebase_addresses,  # and after it, since it reshapes getelementptr
+    drop_unused,
+    name_entry,
+)
+
+
+def normalize(module: Module, variables: dict[str, Variable], declared_pointers: Mapping[int, bool]) -> Body:
+    """Return the body of a module's one kernel. The module is used up, and `variables` gains those that it mentions."""
+    name = module.entry.name
+    draft = Draft(module, [Field(i) for i in range(len(module.entry.parameters))], variables, dict(declared_pointers))
+    for position, step in enumerate(PIPELINE):
+        try:
+            step(draft)
+        except llvm.InvalidIRError as error:
+            message = f"{name} became invalid before the pass {step.__name__} (LLVM {llvm.version()})"
+            raise CompileError(
+                f"{message}, which is a bug in kfuse:\n{error}", log=print_module(draft.module)
+            ) from None
+        _dump(draft.module, name, f"{position:02}-{step.__name__}")
+    return Body(draft.module, tuple(draft.inputs))
+
+
+def _dump(module: Module, kernel: str, step: str) -> None:
+    if folder := os.environ.get("KFUSE_DUMP"):
+        stem = "".join(character if character.isalnum() else "_" for character in kernel)[:100]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, f"{stem}.normalize.{step}.ll").write_text(print_module(module))

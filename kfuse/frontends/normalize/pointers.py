@@ -1,0 +1,95 @@
+"""Finds the parameters that are pointers, which PTX passes as 64-bit integers."""
+
+from kfuse.frontends.kernel import Field
+from kfuse.frontends.normalize.draft import Draft
+from kfuse.ir.model import Function, Instruction
+from kfuse.ir.rewriting import prologue, substitute
+from kfuse.ir.types import I64, PTR, Pointer
+from kfuse.ir.values import Integer, Local, Value
+
+_SCALING = frozenset({"mul", "shl", "sext", "zext", "udiv", "sdiv", "urem", "srem", "lshr", "ashr"})
+
+
+def type_pointers(draft: Draft) -> None:
+    """Give the type `ptr` to each parameter that is declared a pointer, or is the only possible base of an address."""
+    entry = draft.entry
+    declared = {
+        parameter.value: draft.declared_pointers[source.argument]
+        for parameter, source in zip(entry.parameters, draft.inputs, strict=True)
+        if isinstance(source, Field) and source.argument in draft.declared_pointers
+    }
+    undecided = any(parameter.type == I64 and parameter.value not in declared for parameter in entry.parameters)
+    bases = _Bases(entry, declared).certain() if undecided else set()
+    retyped = [
+        parameter
+        for parameter in entry.parameters
+        if (parameter.type == I64 and declared.get(parameter.value, parameter.value in bases))
+        or (isinstance(parameter.type, Pointer) and parameter.type != PTR)
+    ]
+    replaced: dict[Value, Value] = {}
+    with prologue(entry) as builder:
+        for parameter in retyped:
+            old, parameter.type = parameter.value, PTR
+            replaced[old] = builder.cast("ptrtoint" if old.type == I64 else "addrspacecast", parameter.value, old.type)
+    substitute(entry, replaced)
+
+
+class _Bases:
+    """Reads each address as a sum, in which one term is a pointer and the others are distances."""
+
+    def __init__(self, function: Function, declared: dict[Local, bool]) -> None:
+        self._function, self._definitions = function, function.definitions()
+        self._distances = {parameter for parameter, is_pointer in declared.items() if not is_pointer}
+        self._possible: dict[Value, bool] = {}
+
+    def certain(self) -> set[Value]:
+        """Return the values that are the only term of some address that can be a pointer."""
+        found: set[Value] = set()
+        pending = [cast.operands[0] for cast in self._function.instructions() if cast.opcode == "inttoptr"]
+        while pending:
+            value = pending.pop()
+            found.add(value)
+            if (definition := self._definition(value)) is not None:
+                terms = [term for term in _terms(definition) if self._may_be_pointer(term)]
+                if definition.opcode != "add" or len(terms) == 1:
+                    pending += [term for term in terms if term not in found]
+        return found
+
+    def _definition(self, value: Value) -> Instruction | None:
+        return self._definitions.get(value.name) if isinstance(value, Local) else None
+
+    def _may_be_pointer(self, start: Value) -> bool:
+        if start not in self._possible:
+            self._possible[start] = any(map(self._is_possible_base, self._leaves(start)))
+        return self._possible[start]
+
+    def _leaves(self, start: Value) -> list[Value]:
+        leaves, seen, pending = [], {start}, [start]
+        while pending:
+            value = pending.pop()
+            definition = self._definition(value)
+            if definition is None or not (terms := _terms(definition)):
+                leaves.append(value)
+            else:
+                pending += [term for term in terms if term not in seen]
+                seen.update(terms)
+        return leaves
+
+    def _is_possible_base(self, value: Value) -> bool:
+        if isinstance(value, Integer):
+            return value.value >= 1 << 32  # an address that is a constant of the code
+        if (definition := self._definition(value)) is not None:
+            return definition.opcode not in _SCALING
+        return isinstance(value, Local) and value not in self._distances
+
+
+def _terms(instruction: Instruction) -> list[Value]:
+    """Return the operands that an instruction can pass on as the base of an address."""
+    match instruction.opcode:
+        case "add" | "phi" | "freeze":
+            return instruction.operands
+        case "sub":
+            return instruction.operands[:1]
+        case "select":
+            return instruction.operands[1:]
+    return []

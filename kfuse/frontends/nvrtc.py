@@ -1,0 +1,122 @@
+"""CUDA C++ to PTX, in memory. NVRTC is loaded on first use."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kfuse.errors import CompileError
+
+_DEFAULT_CAPABILITY = 90
+_ARCHITECTURE = re.compile(r"--?(?:arch|gpu-architecture)\b")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Everything that one compilation reads."""
+
+    source: str
+    file: str
+    headers: Mapping[str, str]
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Output:
+    ptx: str
+    log: str
+    symbols: dict[str, str]
+    """The mangled name of each name expression."""
+
+
+def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: bool = False) -> Output:
+    api = _api()
+    options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in _toolkit_includes())]
+    options += ["--fdevice-syntax-only"] * check_only
+    with _program(unit) as program:
+        for expression in expressions:
+            api.nvrtcAddNameExpression(program, expression.encode())
+        (status,) = api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = _fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program).strip()
+        if status != api.nvrtcResult.NVRTC_SUCCESS:
+            raise _failure(unit, log or status.name)
+        lowered = {expression: api.nvrtcGetLoweredName(program, expression.encode())[1] for expression in expressions}
+        symbols = {expression: symbol.decode() for expression, symbol in lowered.items() if symbol}
+        return Output("" if check_only else _fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX, program), log, symbols)
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CompileError(f"CUDA C++ needs NVRTC: pip install 'cuda-toolkit[nvrtc]' ({error})") from None
+    return nvrtc
+
+
+@contextmanager
+def _program(unit: Unit) -> Iterator[Any]:
+    names, texts = [name.encode() for name in unit.headers], [text.encode() for text in unit.headers.values()]
+    file = unit.file.encode(errors="surrogateescape")
+    status, program = _api().nvrtcCreateProgram(unit.source.encode(), file, len(names), texts, names)
+    if status != _api().nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC cannot take {unit.file}: {status.name}", file=unit.file)
+    try:
+        yield program
+    finally:
+        _api().nvrtcDestroyProgram(program)
+
+
+def _fetch(get_size: Any, get: Any, program: Any) -> str:
+    buffer = bytearray(get_size(program)[1] or 0)
+    if buffer:
+        get(program, buffer)
+    return buffer.rstrip(b"\0").decode(errors="replace")
+
+
+def _failure(unit: Unit, log: str) -> CompileError:
+    found = re.search(r"^(.+?)\((\d+)\): (?:catastrophic )?error", log, re.MULTILINE)
+    file, line = (found[1], int(found[2])) if found else (unit.file, None)
+    return CompileError(f"{unit.file} does not compile:\n{log}", log=log, file=file, line=line)
+
+
+def _default_options(given: Sequence[str]) -> list[str]:
+    return [] if any(map(_ARCHITECTURE.match, given)) else [f"-arch=compute_{_capability()}"]
+
+
+@functools.cache
+def _capability() -> int:
+    """Return the newest compute capability that NVRTC knows and the first GPU runs."""
+    supported: list[int] = sorted(_api().nvrtcGetSupportedArchs()[1])
+    wanted = _first_gpu_capability() or _DEFAULT_CAPABILITY
+    return max((capability for capability in supported if capability <= wanted), default=supported[0])
+
+
+def _first_gpu_capability() -> int | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    failed = (  # none of these calls creates a context
+        driver.cuInit(0)
+        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
+    )
+    return None if failed else 10 * major.value + minor.value
+
+
+@functools.cache
+def _toolkit_includes() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folders = [find_nvidia_header_directory("cudart"), find_nvidia_header_directory("cccl")]
+    if folders[0] is None or not Path(folders[0], "crt").is_dir():
+        folders.append(find_nvidia_header_directory("nvcc"))  # slow, and seldom a folder of its own
+    return tuple(dict.fromkeys(folder for folder in folders if folder))

@@ -1,0 +1,195 @@
+"""A compiled source file, and the kernels in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from kfuse.errors import CompileError, UnknownKernelError
+from kfuse.frontends import sources
+from kfuse.frontends.cuda_source import CudaSource
+from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
+from kfuse.frontends.names import canonical, demangle, signature_of
+from kfuse.frontends.nvrtc import Unit
+from kfuse.frontends.ptx_source import PtxSource
+
+_EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")
+
+
+class Source(Protocol):
+    """What a front end makes of a file."""
+
+    @property
+    def symbols(self) -> Iterable[str]: ...
+
+    def kernel(self, symbol: str, name: str) -> Kernel: ...
+
+
+class Program:
+    """Kernels compiled from CUDA C++, LLVM IR or PTX. `program["name"]` gives one, ready for `Queue.launch`."""
+
+    def __init__(self, source: Source, *, log: str = "", instances: Mapping[str, str] | None = None) -> None:
+        self._kernels = _Kernels(source, instances or {})
+        self.log = log
+        """The compiler's warnings."""
+
+    @classmethod
+    def from_cuda(
+        cls,
+        source: str | bytes,
+        *,
+        headers: Mapping[str, str | bytes] | None = None,
+        options: Iterable[str] = (),
+        instantiate: Iterable[str] = (),
+    ) -> Program:
+        """Compile CUDA C++. `headers` maps names to text; `instantiate` lists templates, such as `"scale<float>"`."""
+        return cls._compile(source, "<source>", headers, _strings(options, "options"), instantiate)
+
+    @classmethod
+    def from_llvm(cls, text_or_bitcode: str | bytes) -> Program:
+        """Read LLVM IR for NVPTX, in an old or a new dialect."""
+        return cls(_llvm_source(text_or_bitcode, None))
+
+    @classmethod
+    def from_ptx(cls, text: str | bytes) -> Program:
+        """Read PTX from any producer."""
+        return cls(PtxSource(_text(text, "the PTX", None)))
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        headers: Mapping[str, str | bytes] | None = None,
+        options: Iterable[str] = (),
+        instantiate: Iterable[str] = (),
+    ) -> Program:
+        """Read a `.cu`, `.ll`, `.bc` or `.ptx` file. The keywords are those of `from_cuda`, and only for `.cu`."""
+        if not isinstance(path, str | os.PathLike):
+            raise CompileError(f"the path must be a str or a Path, not {type(path).__name__}")
+        path = Path(path)
+        file, extension = str(path), path.suffix.lower()
+        if extension not in _EXTENSIONS:
+            raise _unknown_extension(file, extension)
+        data = sources.read_bytes(path)
+        if extension == ".cu":
+            beside = f"-I{path.absolute().parent}"
+            return cls._compile(data, file, headers, (beside, *_strings(options, "options")), instantiate)
+        if headers or options or instantiate:
+            raise CompileError(f"headers, options and instantiate are only for CUDA C++, and {file} is not", file=file)
+        return cls(PtxSource(_text(data, file, file), file) if extension == ".ptx" else _llvm_source(data, file))
+
+    @classmethod
+    def _compile(
+        cls, source: object, file: str, headers: object, options: tuple[str, ...], instantiate: object
+    ) -> Program:
+        if not isinstance(headers, Mapping | None):
+            raise CompileError(f"headers must map names to text, and not be a {type(headers).__name__}")
+        names = _strings(list(headers or ()), "the names of headers")
+        texts = {name: sources.decode((headers or {})[name], f"the header {name}", name) for name in names}
+        unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
+        cuda = CudaSource(unit, _strings(instantiate, "instantiate"))
+        return cls(PtxSource(cuda.ptx, declared_types=cuda.declared_types), log=cuda.log, instances=cuda.instances)
+
+    @property
+    def kernels(self) -> Mapping[str, Kernel]:
+        """Every kernel, by its name in the source. An overloaded name is followed by its parameter types."""
+        return self._kernels
+
+    def __getitem__(self, name: str) -> Kernel:
+        """Return a kernel by its name in the source, such as `ns::scale<float>`, or by its mangled name."""
+        return self._kernels[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._kernels
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def __repr__(self) -> str:
+        return f"<kfuse.Program of {', '.join(self._kernels) or 'no kernels'}>"
+
+
+class _Kernels(Mapping[str, Kernel]):
+    """Finds kernels under any of their names, and makes each when it is first asked for."""
+
+    def __init__(self, source: Source, instances: Mapping[str, str]) -> None:
+        self._source = source
+        self._found: dict[str, Kernel] = {}
+        self._matches: dict[str, list[str]] = {}
+        self._names: dict[str, str] = {}
+        signatures = {symbol: signature_of(symbol) for symbol in source.symbols}
+        for symbol, signature in signatures.items():
+            for key in {symbol, canonical(signature.name), canonical(str(signature)), canonical(demangle(symbol))}:
+                self._matches.setdefault(key, []).append(symbol)
+        for symbol, signature in signatures.items():
+            unique = (name for name in (signature.name, str(signature)) if self._matches[canonical(name)] == [symbol])
+            self._names[symbol] = next(unique, symbol)
+        self._matches |= {canonical(name): [symbol] for name, symbol in instances.items() if symbol in signatures}
+
+    def __getitem__(self, name: str) -> Kernel:
+        if not isinstance(name, str):
+            raise UnknownKernelError(f"a kernel's name must be a str, not {type(name).__name__}; {self._listing()}")
+        if name not in self._found:
+            symbol = self._symbol(name)
+            if symbol not in self._found:
+                self._found.setdefault(symbol, self._source.kernel(symbol, self._names[symbol]))
+            self._found[name] = self._found[symbol]
+        return self._found[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names.values())
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _symbol(self, name: str) -> str:
+        matches = [name] if name in self._names else self._matches.get(canonical(name), [])
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            overloads = ", ".join(repr(self._names[symbol]) for symbol in matches)
+            raise UnknownKernelError(f"the kernel {name!r} is overloaded; ask for one of {overloads}")
+        advice = f"; to compile a template, pass instantiate=[{name!r}]" if "<" in name else ""
+        raise UnknownKernelError(f"there is no kernel {name!r}; {self._listing()}{advice}")
+
+    def _listing(self) -> str:
+        return f"the program has {', '.join(self) or 'no kernels'}"
+
+
+def _text(source: object, what: str, file: str | None) -> str:
+    text = sources.decode(source, what, file)
+    if not text.strip():
+        raise CompileError(f"{what} is empty", file=file)
+    if text.lower().endswith(_EXTENSIONS) and not any(character in text for character in "\n;{"):
+        raise CompileError(f"{what} is a file's name, not its text; use Program.from_file({text!r})")
+    return text
+
+
+def _llvm_source(source: str | bytes, file: str | None) -> LlvmSource:
+    if not isinstance(source, str) and is_bitcode(source):
+        return LlvmSource(bytes(source), file)
+    return LlvmSource(_text(source, file or "the LLVM IR", file), file)
+
+
+def _strings(values: object, what: str) -> tuple[str, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise CompileError(f"{what} must be a list of str, not {values!r}")
+    strings = tuple(values)
+    for value in strings:
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise CompileError(f"{what} must be a list of str, none of them empty, and not hold {value!r}")
+    return strings
+
+
+def _unknown_extension(file: str, extension: str) -> CompileError:
+    if extension in (".cubin", ".fatbin", ".o", ".so"):
+        return CompileError(f"{file} is machine code, which cannot be fused; give kfuse its source, or PTX", file=file)
+    if "\n" in file or "__global__" in file:
+        return CompileError("Program.from_file takes a path; for source text use Program.from_cuda")
+    return CompileError(
+        f"cannot tell the language of {file}: it must end in one of {', '.join(_EXTENSIONS)}", file=file
+    )

@@ -1,0 +1,56 @@
+"""Rewrites the instructions of a function one at a time."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import Block, Function, Instruction
+from kfuse.ir.types import VOID
+from kfuse.ir.values import Value, undefined
+
+DELETE = undefined(VOID)
+"""What a rule returns in place of an instruction that has no result."""
+
+
+def rewrite(function: Function, rule: Callable[[Builder, Instruction], Value | None]) -> None:
+    """Offer each instruction to `rule`, which may build code before it, edit it, or return a value to replace it."""
+    builder, replaced = Builder(function), dict[Value, Value]()
+    for block in list(function.blocks):
+        instructions, block.instructions = block.instructions, []
+        builder.block = block
+        for instruction in instructions:
+            value = rule(builder, instruction)
+            if value is None:
+                builder.emit(instruction)
+            elif instruction.name is not None:
+                replaced[instruction.result] = value
+        if builder.block is not block:  # the rule added control flow
+            _move_outgoing_edges(function, block, builder.block)
+    substitute(function, replaced)
+
+
+def _move_outgoing_edges(function: Function, old: Block, new: Block) -> None:
+    for successor in function.blocks:
+        if successor.label in new.terminator.labels:
+            for phi in successor.phis:
+                phi.labels = [new.label if label == old.label else label for label in phi.labels]
+
+
+def substitute(function: Function, replaced: Mapping[Value, Value]) -> None:
+    def final(value: Value) -> Value:
+        while value in replaced:
+            value = replaced[value]
+        return value
+
+    if replaced:
+        function.map_uses(final)
+
+
+@contextmanager
+def prologue(function: Function) -> Iterator[Builder]:
+    """Yield a builder for straight-line code that runs before anything else in the function."""
+    builder = Builder(function)
+    builder.block = first = function.blocks[0]
+    rest, first.instructions = first.instructions, []
+    yield builder
+    first.instructions += rest
