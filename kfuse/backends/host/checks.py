@@ -9,14 +9,14 @@ import itertools
 
 from kfuse.backends.host.code import Cell, Code, Term, rewrite
 from kfuse.backends.host.faults import SPACE_SHIFT, Access, fail
-from kfuse.backends.host.intrinsics import in_local_memory, in_shared_memory
+from kfuse.backends.host.intrinsics import CHECK, in_local_memory, in_shared_memory
 from kfuse.backends.host.records import HINTS, THREAD, WORKER, Extent, Fault, Record, launch_of, thread_of, worker_of
 from kfuse.backends.host.shared_memory import BULK_INTRINSICS, host_address
 from kfuse.ir.model import MEMORY, Instruction, Module, Variable
 from kfuse.ir.types import GENERIC, I8, I32, I64, LOCAL, PTR, SHARED, VOID, Array, Pointer, Struct
 from kfuse.ir.values import FALSE, Aggregate, Expression, Value, integer
 
-CHECK, VARIABLES = "kfuse.check", "kfuse.variables"
+VARIABLES = "kfuse.variables"
 _ERA = 127
 
 

@@ -122,10 +122,10 @@ class Term(Value):
 
     def apply(self, intrinsic: str, *others: Operand) -> Term:
         """Call a generic intrinsic that is overloaded on this type and returns it."""
-        return self.code.run(self.type, f"llvm.{intrinsic}.{mangled(self.type)}", self, *map(self.like, others))
+        return self.code.run(self.type, f"llvm.{intrinsic}.{_mangled(self.type)}", self, *map(self.like, others))
 
 
-def mangled(of: Type) -> str:
+def _mangled(of: Type) -> str:
     """Return a scalar type as the names of intrinsics spell it."""
     return f"{'bf' if of.name == 'bfloat' else 'f'}{of.bits}" if isinstance(of, Float) else str(of)
 

@@ -9,12 +9,12 @@ from kfuse.backends.host import approximations, rounding
 from kfuse.backends.host.code import Code, Term
 from kfuse.errors import CompileError
 from kfuse.ir.model import Instruction
-from kfuse.ir.types import BF16, F16, F32, F64, I32, I64, Int, Type
+from kfuse.ir.types import BF16, F16, F32, F64, I64, Int, Type
 from kfuse.ir.values import Value
 
 _ONE_INSTRUCTION = re.compile(r"\s*([\w.]+)\s+\$0((?:\s*,\s*\$\d+)+)\s*;\s*")
 _FLOATS: dict[str, Type] = {"f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
-_TYPE = re.compile(r"(b?f16)(?:x2)?|f32|f64|tf32|[su](?:8|16|32|64)")
+_TYPE = re.compile(r"(?:b?f16|f32)(?:x2)?|f64|tf32|[su](?:8|16|32|64)")
 _TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _MODIFIERS = frozenset(
     {*rounding.MODES, *_TO_WHOLE, "rna", "approx", "full", "ftz", "sat", "relu", "satfinite", "NaN", "xorsign", "abs"}
@@ -85,7 +85,8 @@ def _as_register(value: Term, register: Type) -> Term:
 
 
 def _packed(high: Term, low: Term, register: Type) -> Term:
-    return _as_register(high.bits.to(I32) << 16 | low.bits.to(I32), register)
+    pair = Int(16 * low.type.size)
+    return _as_register(high.bits.to(pair) << 8 * low.type.size | low.bits.to(pair), register)
 
 
 def _calculate(form: _Form, registers: list[Term], returns: Type) -> Term | None:
@@ -98,7 +99,7 @@ def _calculate(form: _Form, registers: list[Term], returns: Type) -> Term | None
         return form.finished(operation(*(form.flushed(_as_float(register, of)) for register in inputs)))
 
     if form.types[0].endswith("x2"):
-        return _packed(lane([register.bits >> 16 for register in registers]), lane(registers), returns)
+        return _packed(lane([register.bits >> 8 * of.size for register in registers]), lane(registers), returns)
     return _as_register(lane(registers), returns)
 
 

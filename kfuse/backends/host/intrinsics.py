@@ -25,7 +25,9 @@ from kfuse.ir.model import Function, Instruction
 from kfuse.ir.types import I32, I64, PTR
 from kfuse.ir.values import Symbol, Value
 
-NOW, PRINT = "kfuse.now", "kfuse.vprintf"
+CHECK, NOW, PRINT = "kfuse.check", "kfuse.now", "kfuse.vprintf"
+"""The runtime's functions."""
+
 _FENCES = ("llvm.nvvm.membar.", "llvm.nvvm.fence.sc.", "llvm.nvvm.fence.acq_rel.")
 _HINTS = ("llvm.nvvm.nanosleep", "llvm.nvvm.prefetch.", "llvm.nvvm.pm.event.")
 _TARGET_INTRINSIC = re.compile(r"llvm\.(nvvm|x86|aarch64|arm|amdgcn|r600|ppc|riscv|s390|spv|dx|wasm|hexagon|mips)\.")
@@ -43,7 +45,7 @@ def lower_intrinsics(function: Function, defined: Container[str]) -> None:
             return None
         instruction.attributes = ()
         if instruction.assembly is not None:
-            return emulate_assembly(code, instruction)
+            return _lower_assembly(code, instruction, instruction.assembly.template)
         if instruction.callee_name and instruction.callee_name not in defined:
             return _lower_external_call(code, instruction)
         _check_stack(code)
@@ -64,6 +66,15 @@ def _check_stack(code: Code) -> None:
 
 def stack_pointer(code: Code) -> Term:
     return code.run(PTR, "llvm.stacksave.p0").bits
+
+
+def _lower_assembly(code: Code, call: Instruction, template: str) -> Value | None:
+    mnemonic = template.strip().partition(" ")[0]
+    if test := _SPACE_TESTS.get(mnemonic.removeprefix("isspacep.")):
+        return test(code, code.term(call.operands[0]).bits)
+    if mnemonic == "nanosleep.u32" and template.count(";") == 1:  # it may sleep for no time at all
+        return call.operands[0] if call.operands else None
+    return emulate_assembly(code, call)
 
 
 def _lower_external_call(code: Code, call: Instruction) -> Value | None:
@@ -88,7 +99,7 @@ def _lower_external_call(code: Code, call: Instruction) -> Value | None:
             code.block = code.new_block("exited")
         else:
             code.emit(call)
-    elif name.startswith("llvm.") and not _TARGET_INTRINSIC.match(name):
+    elif name == CHECK or (name.startswith("llvm.") and not _TARGET_INTRINSIC.match(name)):
         call.callee = Symbol(PTR, name.replace("llvm.fmuladd.", "llvm.fma."))
         code.emit(call)
     elif not name.startswith(_HINTS):

@@ -6,7 +6,7 @@ rounding, in any mode, to a format at least two bits shorter then gives what one
 
 from collections.abc import Callable
 
-from kfuse.backends.host.code import Term, mangled
+from kfuse.backends.host.code import Term
 from kfuse.ir.model import Instruction
 from kfuse.ir.types import BF16, F16, F32, F64, I32, I64, VOID, Type
 from kfuse.ir.values import integer
@@ -66,7 +66,11 @@ def from_integer(value: Term, to: Type, mode: str, *, signed: bool) -> Term:
 
 
 def to_integer(value: Term, to: Type, *, signed: bool) -> Term:
-    return value.code.run(to, f"llvm.fpto{'s' if signed else 'u'}i.sat.{to}.{mangled(value.type)}", value)
+    """Round towards zero and saturate, with zero for a NaN. `llvm.fptosi.sat` does the same, but a lane at a time."""
+    end = 1 << (8 * to.size - signed)
+    lowest = -end if signed else 0
+    whole = value.cast("fptosi" if signed else "fptoui", to)
+    return whole.where(value > lowest, lowest).unless(value >= end, end - 1).unless(value.is_nan, 0)
 
 
 _OPERATIONS: dict[str, Callable[..., Term]] = {

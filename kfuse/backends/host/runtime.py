@@ -5,9 +5,9 @@ import functools
 import time
 from collections.abc import Callable
 
-from kfuse.backends.host.checks import CHECK, build_check
+from kfuse.backends.host.checks import build_check
 from kfuse.backends.host.code import Cell, Code, Term
-from kfuse.backends.host.intrinsics import NOW, PRINT, stack_pointer
+from kfuse.backends.host.intrinsics import CHECK, NOW, PRINT, stack_pointer
 from kfuse.backends.host.narrow_floats import build_conversions
 from kfuse.backends.host.printf import VPRINTF
 from kfuse.backends.host.records import Fault, Record, Worker, launch_of
