@@ -13,12 +13,13 @@ from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 _PROBE = "kfuse_type_of"
 _PROBE_SOURCE = f"\n\ntemplate <class T> __device__ char {_PROBE};\n"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
 _PLAIN_KERNEL = re.compile(r'^extern\s+"C"\s+__global__\s+void\s+(\w+)\s*\(', re.MULTILINE)
 
 
 class CudaSource:
     def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
-        self._unit = unit
+        self._unit, self._code = unit, _COMMENT.sub("", unit.source)
         self._output = self._compile(instantiate)
         self.ptx, self.log = self._output.ptx, self._output.log
         self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
@@ -31,9 +32,16 @@ class CudaSource:
         text = demangle(mangled or "").removesuffix(">").rstrip()
         return split_call(text)[1] if text.endswith(")") else None
 
+    def parameter_names(self, name: str) -> list[str]:
+        """Return the names of a kernel's parameters, for messages, if the text plainly has one definition of it."""
+        function = re.escape(name.partition("<")[0].partition("(")[0].rpartition("::")[2])
+        found = re.findall(rf"\b{function}\s*(\([^(){{}};#]*\))\s*\{{", self._code)
+        declarations = split_call(found[0])[1] if len(found) == 1 else ()
+        return [match[1] for declaration in declarations if (match := _DECLARED_NAME.search(declaration))]
+
     def _compile(self, instantiate: Sequence[str]) -> Output:
         """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
-        if spotted := _PLAIN_KERNEL.findall(_COMMENT.sub("", self._unit.source)):
+        if spotted := _PLAIN_KERNEL.findall(self._code):
             try:
                 return self._probe(spotted, instantiate)
             except CompileError:

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from kfuse.errors import CompileError
 
 _DEFAULT_CAPABILITY = 90
 _ARCHITECTURE = re.compile(r"--?(?:arch|gpu-architecture)\b")
+_MAY_LOOP = re.compile(r'\b(?:for|while)\b|#\s*include\s*"')
+_TO_OPTIMIZER, _UNROLL = "-Xnvvm=-Xopt", "-Xnvvm=-unroll-runtime"
+_REJECTED = re.compile(r"-Xnvvm|-Xopt|unroll-runtime")
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,51 @@ class Output:
     """The mangled name of each name expression."""
 
 
+class _RolledLoops:
+    """Keeps NVRTC from unrolling loops whose trip count is unknown, which would hide them from fusion.
+
+    The setting is one of LLVM's globals inside NVRTC. It outlasts the compilation, and would change what CuPy and Numba
+    get, so the last compilation to finish sets it back by compiling nothing.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @contextmanager
+    def options(self, architecture: Sequence[str]) -> Iterator[list[str]]:
+        with self._lock:
+            self._users += 1
+        try:
+            yield [_TO_OPTIMIZER, f"{_UNROLL}=false"]
+        finally:
+            with self._lock, suppress(CompileError):
+                self._users -= 1
+                if not self._users:
+                    _compile(Unit("", "reset", {}, ()), [*architecture, "--no-cache", _TO_OPTIMIZER, f"{_UNROLL}=true"])
+
+
+_rolled_loops = _RolledLoops()
+
+
 def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: bool = False) -> Output:
-    api = _api()
+    """Compile a unit. With `check_only`, stop after the C++ front end, which is enough to get the symbols."""
     options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in _toolkit_includes())]
-    options += ["--fdevice-syntax-only"] * check_only
+    if check_only:
+        return _compile(unit, [*options, "--fdevice-syntax-only"], expressions)
+    if any(map(_MAY_LOOP.search, (unit.source, *unit.headers.values()))):
+        with _rolled_loops.options(_architecture_options(options)) as rolled:
+            try:
+                output = _compile(unit, [*options, *rolled], expressions)
+                if output.ptx and not _REJECTED.search(output.log):
+                    return output
+            except CompileError as error:
+                if not _REJECTED.search(error.log):  # the setting is undocumented, so any release may lack it
+                    raise
+    return _compile(unit, options, expressions)
+
+
+def _compile(unit: Unit, options: Sequence[str], expressions: Sequence[str] = ()) -> Output:
+    api = _api()
     with _program(unit) as program:
         for expression in expressions:
             api.nvrtcAddNameExpression(program, expression.encode())
@@ -46,7 +91,7 @@ def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: boo
             raise _failure(unit, log or status.name)
         lowered = {expression: api.nvrtcGetLoweredName(program, expression.encode())[1] for expression in expressions}
         symbols = {expression: symbol.decode() for expression, symbol in lowered.items() if symbol}
-        return Output("" if check_only else _fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX, program), log, symbols)
+        return Output(_fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX, program), log, symbols)
 
 
 @functools.cache
@@ -88,6 +133,12 @@ def _failure(unit: Unit, log: str) -> CompileError:
 
 def _default_options(given: Sequence[str]) -> list[str]:
     return [] if any(map(_ARCHITECTURE.match, given)) else [f"-arch=compute_{_capability()}"]
+
+
+def _architecture_options(options: Sequence[str]) -> list[str]:
+    """Return the options that choose the architecture, whose value may be an option of its own."""
+    pairs = zip(["", *options], options, strict=False)
+    return [option for before, option in pairs if _ARCHITECTURE.match(option) or _ARCHITECTURE.fullmatch(before)]
 
 
 @functools.cache

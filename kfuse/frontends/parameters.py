@@ -31,6 +31,12 @@ def with_declared_types(parameters: Sequence[Parameter], types: Sequence[str] | 
     )
 
 
+def with_names(parameters: Sequence[Parameter], names: Sequence[str]) -> tuple[Parameter, ...]:
+    if len(names) != len(parameters):
+        return tuple(parameters)
+    return tuple(replace(parameter, name=name) for parameter, name in zip(parameters, names, strict=True))
+
+
 def _kind(parameter: Parameter, spelling: str) -> Kind:
     if spelling in _KINDS:
         return _KINDS[spelling]

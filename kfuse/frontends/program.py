@@ -92,7 +92,7 @@ class Program:
         texts = {name: sources.decode((headers or {})[name], f"the header {name}", name) for name in names}
         unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
         cuda = CudaSource(unit, _strings(instantiate, "instantiate"))
-        return cls(PtxSource(cuda.ptx, declared_types=cuda.declared_types), log=cuda.log, instances=cuda.instances)
+        return cls(PtxSource(cuda.ptx, cuda=cuda), log=cuda.log, instances=cuda.instances)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:

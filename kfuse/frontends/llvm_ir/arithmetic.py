@@ -7,15 +7,17 @@ from kfuse.frontends.llvm_ir.libdevice import needs_library
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import BINARY, Function, Instruction
 from kfuse.ir.rewriting import rewrite
-from kfuse.ir.types import F32, Float, Int, Type, Vector, scalar_type
+from kfuse.ir.types import F32, Vector, scalar_type
 from kfuse.ir.values import FALSE, Local, Symbol, Value, undefined
 
 _SHIFTS, _DIVISIONS = ("shl", "lshr", "ashr"), ("udiv", "sdiv", "urem", "srem")
 _CONVERSIONS = ("fptosi", "fptoui")
 _POISON_ON_REQUEST = ("llvm.ctlz.", "llvm.cttz.", "llvm.abs.")
 _SETTLED = {"fmuladd": "fma", "minnum": "minimumnum", "maxnum": "maximumnum"}
-_FLUSHING = ("fma", "sqrt", "fabs", "minimumnum", "maximumnum", "minimum", "maximum", "floor", "ceil", "trunc", "rint")
-_FLUSHING += ("nearbyint", "roundeven", "round", "canonicalize")
+_FLUSHING = frozenset(
+    {"fma", "sqrt", "minimumnum", "maximumnum", "minimum", "maximum", "canonicalize"}
+    | {"floor", "ceil", "trunc", "rint", "nearbyint", "round", "roundeven"}
+)
 
 
 def intrinsic_family(instruction: Instruction) -> str:
@@ -31,10 +33,11 @@ def define_results(builder: Builder, instruction: Instruction) -> Value | None:
     if opcode in _DIVISIONS:
         return semantics.divide(builder, opcode, *operands)
     if opcode in _CONVERSIONS:
-        assert isinstance(instruction.type, Int)
         return semantics.float_to_int(builder, operands[0], instruction.type, signed=opcode == "fptosi")
     if instruction.callee_name.startswith(_POISON_ON_REQUEST):
         operands[1] = FALSE
+    if instruction.callee_name.startswith("llvm.expect."):
+        return operands[0]
     if (family := intrinsic_family(instruction)) in _SETTLED:
         return builder.call(instruction.type, instruction.callee_name.replace(family, _SETTLED[family]), *operands)
     return None
@@ -47,10 +50,9 @@ def can_flush(instruction: Instruction) -> bool:
     return (is_arithmetic or intrinsic_family(instruction) in _FLUSHING) and F32 in map(scalar_type, types)
 
 
-def split_vectors(builder: Builder, instruction: Instruction) -> Value | None:
-    """Do lane by lane what the later steps know only for scalars."""
-    wanted = instruction.opcode in (*_SHIFTS, *_DIVISIONS, *_CONVERSIONS) or needs_library(instruction)
-    return _lane_by_lane(builder, instruction) if wanted else None
+def split_maths_vectors(builder: Builder, instruction: Instruction) -> Value | None:
+    """Work lane by lane, since the maths library takes only scalars."""
+    return _lane_by_lane(builder, instruction) if needs_library(instruction) else None
 
 
 def split_float_vectors(builder: Builder, instruction: Instruction) -> Value | None:
@@ -89,11 +91,11 @@ def choose_fused_multiply_adds(function: Function) -> None:
 
         if not _contracts(total, "fadd", "fsub"):
             return None
-        (left, right), name = total.operands, f"llvm.fma.{_suffix(total.type)}"
+        left, right = total.operands
         if pair := factors(left):
-            return builder.call(total.type, name, *pair, negated_if_subtracted(right))
+            return semantics.intrinsic(builder, "fma", *pair, negated_if_subtracted(right))
         if pair := factors(right):
-            return builder.call(total.type, name, negated_if_subtracted(pair[0]), pair[1], left)
+            return semantics.intrinsic(builder, "fma", negated_if_subtracted(pair[0]), pair[1], left)
         return None
 
     rewrite(function, fuse)
@@ -101,10 +103,3 @@ def choose_fused_multiply_adds(function: Function) -> None:
 
 def _contracts(instruction: Instruction, *opcodes: str) -> bool:
     return instruction.opcode in opcodes and not {"contract", "fast"}.isdisjoint(instruction.flags)
-
-
-def _suffix(of: Type) -> str:
-    if isinstance(of, Vector):
-        return f"v{of.count}{_suffix(of.element)}"
-    assert isinstance(of, Float), of
-    return "bf16" if of.name == "bfloat" else f"f{of.bits}"

@@ -1,8 +1,10 @@
 """The steps from an author's LLVM IR to what the PTX lifter would have made of it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
+from kfuse.errors import CompileError
 from kfuse.frontends.llvm_ir import arithmetic, libdevice, refusals, selection, warp
 from kfuse.frontends.normalize.attributes import drop_hints, mark_for_inlining
 from kfuse.frontends.ptx import lift_assembly
@@ -21,7 +23,7 @@ def lower_kernel(module: Module, symbol: str, *, reflects_flush: bool) -> Module
     refusals.check_interface(module, symbol)
     flushes = (module.entry.attribute("denormal-fp-math-f32") or "").startswith("preserve-sign")
     _widen_booleans(module)
-    _apply(module, arithmetic.split_vectors, libdevice.call_for_maths)
+    _apply(module, arithmetic.split_maths_vectors, libdevice.call_for_maths)
     libdevice.link(module)
     _apply(module, partial(libdevice.answer_reflection, module, flushes or reflects_flush), arithmetic.define_results)
 
@@ -63,5 +65,11 @@ def _widen_booleans(module: Module) -> None:
 def _lift_assembly(builder: Builder, call: Instruction) -> Value | None:
     if call.assembly is None:
         return None
-    value = lift_assembly(builder, call)
+    try:
+        value = lift_assembly(builder, call)
+    except CompileError:  # a GPU can still run it, but nothing is known about what it does
+        constraints = ",".join(filter(None, (call.assembly.constraints, "~{memory}")))
+        call.callee = replace(call.assembly, constraints=constraints, side_effects=True)
+        call.attributes = ("convergent",)
+        return None
     return DELETE if call.type == VOID else value

@@ -26,7 +26,7 @@ _PORTABLE = re.compile(
     r"llvm\.(abs|[su](min|max|cmp)|ct(pop|lz|tz)|bswap|bitreverse|fsh[lr]|[su](add|sub|mul)\.with\.overflow"
     r"|[su](add|sub)\.sat|fpto[su]i\.sat|fma|sqrt|fabs|copysign|floor|ceil|trunc|rint|nearbyint|round|roundeven"
     r"|(min|max)imum(num)?|is\.fpclass|canonicalize|vector\.reduce\.(f?add|f?mul|and|or|xor|[su]min|[su]max)|ptrmask"
-    r"|mem(cpy|move|set)|expect|objectsize|is\.constant|stack(save|restore)|trap)(\.|$)"
+    r"|mem(cpy|move|set)|objectsize|is\.constant|stack(save|restore)|trap)(\.|$)"
     r"|llvm\.nvvm\.(read\.ptx\.sreg\.((n?tid|n?ctaid)\.[xyz]|laneid|warpsize|lanemask\.\w+)$|activemask$"
     r"|barrier\.cta\.(sync|arrive|red)\.|bar\.warp\.sync$|shfl\.sync\.\w+\.[if]32p?$|vote\.\w+\.sync$"
     r"|match\.(any\.sync\.i(32|64)|all\.sync\.i(32|64)p)$|redux\.sync\.(u?min|u?max|add|and|or|xor)$)"

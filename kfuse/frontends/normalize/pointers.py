@@ -4,7 +4,7 @@ from kfuse.frontends.kernel import Field
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.model import Function, Instruction
 from kfuse.ir.rewriting import prologue, substitute
-from kfuse.ir.types import I64, PTR, Pointer
+from kfuse.ir.types import GLOBAL, I64, PTR, Pointer
 from kfuse.ir.values import Integer, Local, Value
 
 _SCALING = frozenset({"mul", "shl", "sext", "zext", "udiv", "sdiv", "urem", "srem", "lshr", "ashr"})
@@ -45,7 +45,8 @@ class _Bases:
     def certain(self) -> set[Value]:
         """Return the values that are the only term of some address that can be a pointer."""
         found: set[Value] = set()
-        pending = [cast.operands[0] for cast in self._function.instructions() if cast.opcode == "inttoptr"]
+        casts = (cast for cast in self._function.instructions() if cast.opcode == "inttoptr")
+        pending = [cast.operands[0] for cast in casts if cast.type in (PTR, Pointer(GLOBAL))]
         while pending:
             value = pending.pop()
             found.add(value)

@@ -73,7 +73,7 @@ class _Rebaser:
         return undefined(PTR) if is_undefined(value) else self._builder.cast("addrspacecast", self._address(value), PTR)
 
     def _relate(self, instruction: Instruction) -> None:
-        """Compare or subtract the offsets of two addresses in one object. No object wraps around, so they are signed."""
+        """Compare or subtract two addresses in one object by their offsets, which are signed: no object wraps."""
         left, right = map(self._provenance.based, instruction.operands)
         if left is not None and left == right:
             instruction.operands = [self._offset(operand) for operand in instruction.operands]

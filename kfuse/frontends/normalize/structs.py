@@ -42,10 +42,7 @@ def _rebuild(draft: Draft, parameter: Parameter, argument: int) -> None:
         for start, of in _cover(whole.size, fields + _scalars_of(whole, 0)):
             value = draft.add_input(of, builder.fresh(f"{parameter.name}.{start}"), Field(argument, start))
             builder.store(value, builder.offset(slot, start))
-        if parameter.byval:
-            rebuilt = builder.cast("addrspacecast", slot, parameter.type)
-        else:
-            rebuilt = builder.load(whole, slot)
+        rebuilt = builder.cast("addrspacecast", slot, parameter.type) if parameter.byval else builder.load(whole, slot)
     substitute(draft.entry, {parameter.value: rebuilt})
 
 
@@ -60,8 +57,9 @@ def alignment_of(parameter: Parameter) -> int:
 def _loaded_fields(function: Function, struct: Value) -> list[tuple[int, Type]]:
     offsets = {struct: 0}
     for step in function.instructions():
-        if step.opcode == "getelementptr" and step.element == I8 and step.operands[0] == struct:
-            offsets |= {step.result: index.value for index in step.operands[1:] if isinstance(index, Integer)}
+        is_field = step.opcode == "getelementptr" and step.element == I8 and step.operands[0] == struct
+        if is_field and isinstance(index := step.operands[-1], Integer):
+            offsets[step.result] = index.value
     loads = (load for load in function.instructions() if load.opcode == "load" and load.address in offsets)
     return [scalar for load in loads for scalar in _scalars_of(load.type, offsets[load.address])]
 

@@ -66,6 +66,7 @@ def _move_constant_memory_to_global(module: Module) -> None:
         for parameter in function.parameters:
             parameter.type = moved(parameter.type)
         for instruction in function.instructions():
+            instruction.invariant |= instruction.opcode == "load" and instruction.address.type == Pointer(CONSTANT)
             instruction.type, instruction.operands = moved(instruction.type), list(map(retyped, instruction.operands))
 
 
