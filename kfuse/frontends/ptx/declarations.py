@@ -11,7 +11,7 @@ from kfuse.frontends.ptx.tokens import Tokens
 SPACES = frozenset({".reg", ".param", ".local", ".shared", ".global", ".const", ".tex"})
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _BYTE_MASKS = {0xFF << 8 * byte: byte for byte in range(8)}
-_LARGEST = 2**48
+_LARGEST, _LARGEST_INITIALIZED = 2**48, 2**31
 
 Elements = dict[int, Number | Reference]
 
@@ -94,6 +94,8 @@ def _initialize(tokens: Tokens, declaration: Declaration) -> None:
     length = _elements(tokens, shape, 0, declaration.initializer)
     if declaration.dimensions[:1] == (0,):
         declaration.dimensions = (length, *declaration.dimensions[1:])
+    if declaration.size > _LARGEST_INITIALIZED:
+        raise tokens.error(f"{declaration.name} is too large to have an initialiser")
 
 
 def _elements(tokens: Tokens, shape: tuple[int, ...], start: int, elements: Elements) -> int:

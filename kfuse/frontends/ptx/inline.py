@@ -43,8 +43,9 @@ def lift_assembly(builder: Builder, call: model.Instruction) -> Value | None:
         frame = Frame(builder, PtxModule(_FILE), None, _refuse_variable)
         results = call.type.fields if isinstance(call.type, Struct) else () if call.type == VOID else (call.type,)
         spellings, outputs = _bind_operands(frame, call, len(results))
-        scope = parse_statements(_substitute(frame, call.assembly.template, spellings), _FILE)
-        _check_self_contained(frame, scope)
+        text = _substitute(frame, call.assembly.template, spellings)
+        scope = parse_statements(text, _FILE)
+        _check_self_contained(frame, scope, text)
         lift_scope(frame, scope)
         if builder.block.is_terminated:
             builder.block = builder.new_block("unreached")
@@ -130,8 +131,13 @@ def _substitute(frame: Frame, template: str, spellings: list[str]) -> str:
     return _PLACEHOLDER.sub(spell, template)
 
 
-def _check_self_contained(frame: Frame, scope: Scope) -> None:
-    """Refuse registers declared outside braces: later assembly may use them, and needs their declaration kept."""
+def _check_self_contained(frame: Frame, scope: Scope, text: str) -> None:
+    """Refuse to take away a register that is declared, outside braces, for later assembly to use.
+
+    One that is also written and read here is taken for a temporary.
+    """
     for statement in scope.statements:
         if isinstance(statement, Declaration):
-            raise frame.error(f"{statement.name} is declared outside braces")
+            number = r"\d*" if statement.count else ""
+            if len(re.findall(rf"(?<![\w.%$]){re.escape(statement.name)}{number}(?![\w$])", text)) < 3:
+                raise frame.error(f"{statement.name} is declared for other inline assembly")

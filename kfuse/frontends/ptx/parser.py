@@ -207,7 +207,7 @@ def _instruction(tokens: Tokens) -> Instruction:
     if tokens.accept("@"):
         prefix = "!" * tokens.accept("!")
         guard = Name(tokens.name(), prefix=prefix)
-    mnemonic = tokens.name()
+    mnemonic = tokens.name(dotted=True)
     while tokens.at_directive():
         mnemonic += tokens.take()
     operand = _call_operand if mnemonic.partition(".")[0] == "call" else _operand

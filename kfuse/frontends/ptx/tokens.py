@@ -74,8 +74,8 @@ class Tokens:
         if not self.accept(token):
             raise self.expected(repr(token))
 
-    def name(self) -> str:
-        if not self.at_name():
+    def name(self, *, dotted: bool = False) -> str:
+        if not self.at_name() or ("." in self.peek() and not dotted):
             raise self.expected("a name")
         return self.take()
 

@@ -34,7 +34,7 @@ _CLASSES = {  # as masks of `llvm.is.fpclass`; PTX counts zero as normal
     "normal": 0x168,
     "subnormal": 0x090,
 }
-_SMALLEST_NORMAL = {"f32": Real(0x0080_0000, 32), "f16": 0x0400, "f16x2": 0x0400_0400}
+_SMALLEST_NORMAL: dict[str, Operand] = {"f32": Real(0x0080_0000, 32), "f16": 0x0400, "f16x2": 0x0400_0400}
 
 
 @rule("setp", f"{BITS} {INTEGERS}", allows=_INTEGER_MODIFIERS)
