@@ -18,6 +18,7 @@ _SIMPLE_TYPES: dict[str, Type] = {
     str(simple): simple
     for simple in (types.VOID, types.TOKEN, types.METADATA, types.F16, types.BF16, types.F32, types.F64)
 }
+_OTHER_TYPES = frozenset({"ptr", "[", "<", "{", "fp128", "ppc_fp128", "x86_fp80", "x86_amx", "target"})
 _INT_TYPE = re.compile(r"i\d+\Z")
 _CONSTANT_WORDS = frozenset({"true", "false", "null", "none", "undef", "poison", "zeroinitializer", "splat", "asm"})
 _EXPRESSIONS = CASTS | BINARY | {"getelementptr"}
@@ -39,7 +40,7 @@ class Scope:
 class Tokens:
     def __init__(self, line: str, scope: Scope) -> None:
         self.line, self.scope = line, scope
-        self._rest = [token for token in reversed(_TOKEN.findall(line)) if token[0] != ";"]
+        self._rest: list[str] = [token for token in reversed(_TOKEN.findall(line)) if token[0] != ";"]
 
     def peek(self, ahead: int = 0) -> str:
         return self._rest[-1 - ahead] if ahead < len(self._rest) else ""
@@ -75,7 +76,7 @@ class Tokens:
 
     def at_type(self) -> bool:
         token = self.peek()
-        return token in _SIMPLE_TYPES or token in ("ptr", "[", "<", "{") or token[0] == "%" or _is_int_type(token)
+        return token in _SIMPLE_TYPES or token in _OTHER_TYPES or token[0] == "%" or _is_int_type(token)
 
     def type(self) -> Type:
         token = self.take()

@@ -10,12 +10,12 @@ from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module, Variable
 from kfuse.ir.reader import read_printed
-from kfuse.ir.types import F32, F64, I32, Float, member_type
+from kfuse.ir.types import F32, F64, I32, I64, Float, Int, member_type
 from kfuse.ir.values import Literal, Local, Symbol, Value, integer, leaves, undefined, unquote
 
 # The intrinsics that NVPTX has no instruction for.
 _MATHS = re.compile(
-    r"llvm\.(a?(?:sin|cos|tan)|(?:sin|cos|tan)h|atan2|exp(?:2|10)?|log(?:2|10)?|powi?|ldexp|sincos|frexp|modf)\."
+    r"llvm\.(a?(sin|cos|tan)|(sin|cos|tan)h|atan2|sincos|exp(2|10)?|log(2|10)?|powi?|ldexp|frexp|modf|ll?r(ound|int))\."
 )
 _REFLECTION = ("__nvvm_reflect", "llvm.nvvm.reflect")
 _ANSWERS = {b"__CUDA_PREC_SQRT": 1, b"__CUDA_PREC_DIV": 1, b"__CUDA_ARCH": 750}  # the oldest GPU of CUDA 13
@@ -36,6 +36,9 @@ def call_for_maths(builder: Builder, instruction: Instruction) -> Value | None:
     def call(function: str, *extra: Value) -> Value:
         return builder.cast("fptrunc", builder.call(wide, f"__nv_{function}{suffix}", *arguments, *extra), of)
 
+    if isinstance(instruction.type, Int):
+        rounded = builder.call(I64, f"__nv_ll{name.lstrip('l')}{suffix}", *arguments)
+        return builder.resize(rounded, instruction.type, signed=True)
     if name == "sincos":
         pair = call("sin"), call("cos")
     elif name == "modf":
@@ -102,6 +105,7 @@ def _library() -> tuple[dict[str, str], str]:
         raise CompileError(f"this kernel needs libdevice: pip install 'cuda-toolkit[nvvm]' ({error})") from None
     with llvm.parsed(bitcode) as native:
         text = str(native).replace("@.str", "@__nv.str")  # clang gives a program's own strings the same names
+    text = text.replace("@llvm.tanh.f32", "@__nv_tanhf")  # what LLVM's upgrade makes of __nv_fast_tanhf
     pieces = re.finditer(r"^@([\w.]+) = .*$|^define [^@]*@([\w.]+)\(.*\n(?:.+\n|\n)*?\}$", text, re.MULTILINE)
     context = re.findall(r"^(?:%\S+ = type|attributes) .*$", text, re.MULTILINE)
     return {piece[1] or piece[2]: piece[0] for piece in pieces}, "\n".join(context)

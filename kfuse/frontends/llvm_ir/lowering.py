@@ -23,6 +23,7 @@ def lower_kernel(module: Module, symbol: str, *, reflects_flush: bool) -> Module
     refusals.check_interface(module, symbol)
     flushes = (module.entry.attribute("denormal-fp-math-f32") or "").startswith("preserve-sign")
     _widen_booleans(module)
+    _widen_scopes(module)
     _apply(module, arithmetic.split_maths_vectors, libdevice.call_for_maths)
     libdevice.link(module)
     _apply(module, partial(libdevice.answer_reflection, module, flushes or reflects_flush), arithmetic.define_results)
@@ -60,6 +61,13 @@ def _widen_booleans(module: Module) -> None:
                 flag, parameter.type, parameter.attributes = parameter.value, I8, ()
                 replaced[flag] = builder.compare("ne", parameter.value, 0)
     substitute(module.entry, replaced)
+
+
+def _widen_scopes(module: Module) -> None:
+    """LLVM 22 aborts on a fence that orders one thread only. A wider scope promises all that a narrower one does."""
+    for function in module.functions.values():
+        for instruction in function.instructions():
+            instruction.ordering = instruction.ordering.replace('"singlethread"', '"block"')
 
 
 def _lift_assembly(builder: Builder, call: Instruction) -> Value | None:

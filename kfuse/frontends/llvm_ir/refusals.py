@@ -7,21 +7,24 @@ from kfuse.errors import CompileError
 from kfuse.frontends.names import demangle
 from kfuse.ir.model import MEMORY, Instruction, Module
 from kfuse.ir.printer import print_instruction
-from kfuse.ir.types import CONSTANT, GENERIC, GLOBAL, I1, I8, I16, I32, I64, I128, LOCAL, SHARED, Int, Pointer, Struct
-from kfuse.ir.values import Assembly, Symbol
+from kfuse.ir.types import CONSTANT, GENERIC, GLOBAL, LOCAL, SHARED, VOID, Int, Pointer, scalar_type
+from kfuse.ir.values import Assembly, Integer, Symbol
 
 _SPACES = (GENERIC, GLOBAL, SHARED, CONSTANT, LOCAL)
 _RUNTIME = ("vprintf", "__assertfail", "malloc", "free")
-_SCOPES = ("singlethread", "block", "cluster", "device")
-_CONSTRAINT = re.compile(r"=?&?[bchrlfdqni]|\d+|~\{\w+\}")
+_SCOPES = ("block", "cluster", "device")
+_CONSTRAINT = re.compile(r"=?&?[bchrlfdqni]|\d+")
+_ESCAPE = re.compile(r"\$[$(|)]|\$\{:uid\}")
 
 
 def check_interface(module: Module, symbol: str) -> None:
     problems = [f"refers to the kernel {demangle(other.name)}" for other in module.kernels if other.name != symbol]
+    if module.functions[symbol].return_type != VOID:
+        problems.append("returns a value")
     for parameter in module.functions[symbol].parameters:
         of = parameter.type
         is_odd_pointer = isinstance(of, Pointer) and of.space not in (GENERIC, GLOBAL) and not parameter.byval
-        if is_odd_pointer or (isinstance(of, Int) and of not in (I1, I8, I16, I32, I64, I128)):
+        if is_odd_pointer or (isinstance(of, Int) and of.bits not in (1, 8, 16, 32, 64, 128)):
             problems.append(f"has a parameter of type {of}, which a launch cannot pass")
     _refuse(symbol, problems)
 
@@ -67,10 +70,18 @@ def _problems(instruction: Instruction) -> Iterator[str]:
         yield "casts between two address spaces that share no memory"
     if instruction.opcode in MEMORY - {"load"} and instruction.address.type == Pointer(CONSTANT):
         yield "writes to constant memory"
+    if _converts(instruction) and any(scalar_type(of).size > 8 for of in types):
+        yield "converts between a float and an integer of more than 64 bits"
     if instruction.ordering:
         yield from _atomic_problems(instruction)
     if instruction.assembly:
         yield from _assembly_problems(instruction, instruction.assembly)
+
+
+def _converts(instruction: Instruction) -> bool:
+    return instruction.opcode in ("sitofp", "uitofp") or instruction.callee_name.startswith(
+        ("llvm.fptos", "llvm.fptou")
+    )
 
 
 def _atomic_problems(instruction: Instruction) -> Iterator[str]:
@@ -86,9 +97,13 @@ def _atomic_problems(instruction: Instruction) -> Iterator[str]:
 
 
 def _assembly_problems(call: Instruction, code: Assembly) -> Iterator[str]:
-    constraints = [constraint for constraint in code.constraints.split(",") if constraint]
+    constraints = [constraint for constraint in code.constraints.split(",") if constraint and constraint[0] != "~"]
     if not all(map(_CONSTRAINT.fullmatch, constraints)):
         yield "has inline assembly with a constraint that NVPTX lacks"
-    count = len(call.operands) + (len(call.type.fields) if isinstance(call.type, Struct) else call.name is not None)
-    if any(int(number) >= count for number in re.findall(r"\$\{?(\d+)", code.template.replace("$$", ""))):
+    inputs = [constraint for constraint in constraints if constraint[0] != "="]
+    pairs = zip(inputs, call.operands, strict=False)
+    if any(constraint in "ni" and not isinstance(operand, Integer) for constraint, operand in pairs):
+        yield "gives inline assembly a variable where it needs a constant"
+    references = re.findall(r"\$(\d*)", re.sub(r"\$\{(\d+)\}", r"$\1", _ESCAPE.sub("", code.template)))
+    if any(not number or int(number) >= len(constraints) for number in references):
         yield "has inline assembly that names an operand it is not given"

@@ -25,10 +25,11 @@ _FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 _PORTABLE = re.compile(
     r"llvm\.(abs|[su](min|max|cmp)|ct(pop|lz|tz)|bswap|bitreverse|fsh[lr]|[su](add|sub|mul)\.with\.overflow"
     r"|[su](add|sub)\.sat|fpto[su]i\.sat|fma|sqrt|fabs|copysign|floor|ceil|trunc|rint|nearbyint|round|roundeven"
-    r"|(min|max)imum(num)?|is\.fpclass|canonicalize|vector\.reduce\.(f?add|f?mul|and|or|xor|[su]min|[su]max)|ptrmask"
+    r"|(min|max)imum(num)?|is\.fpclass|vector\.reduce\.(f?add|f?mul|and|or|xor|[su]min|[su]max)|ptrmask"
     r"|mem(cpy|move|set)|objectsize|is\.constant|stack(save|restore)|trap)(\.|$)"
     r"|llvm\.nvvm\.(read\.ptx\.sreg\.((n?tid|n?ctaid)\.[xyz]|laneid|warpsize|lanemask\.\w+)$|activemask$"
-    r"|barrier\.cta\.(sync|arrive|red)\.|bar\.warp\.sync$|shfl\.sync\.\w+\.[if]32p?$|vote\.\w+\.sync$"
+    r"|barrier\.cta\.(sync|arrive|red)\.|bar\.warp\.sync$|shfl\.sync\.(idx|up|down|bfly)\.[if]32p?$"
+    r"|vote\.(all|any|uni|ballot)\.sync$"
     r"|match\.(any\.sync\.i(32|64)|all\.sync\.i(32|64)p)$|redux\.sync\.(u?min|u?max|add|and|or|xor)$)"
 )
 # What selection is known to succeed on, so that it needs no process of its own. libdevice calls nothing else.
@@ -37,6 +38,7 @@ _SELECTABLE = re.compile(
     r"(\.(r[nzmp]|approx|full|ftz))*\.(f|d|f32|f64)"
     r"|(f|d|u?i|u?ll)2(f|d|h|u?i|u?ll)(\.(r[nzmp]|ftz|hi|lo))+|lohi\.i2d|prmt|(mulhi|mul24|sad)\.u?(i|ll)"
     r"|membar\.(cta|gl|sys)|read\.ptx\.sreg\.(clock|clock64|globaltimer|smid|nsmid|warpid|nwarpid))"
+    r"|llvm\.convert\.(from|to)\.fp16\.f32"
 )
 
 

@@ -3,26 +3,33 @@
 from kfuse.errors import CompileError
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction
-from kfuse.ir.types import I1, I32
+from kfuse.ir.types import I1, I32, I64, Struct
 from kfuse.ir.values import FALSE, Integer, Value, integer, undefined
 
 _SHUFFLES = ("idx", "up", "down", "bfly")
 _VOTES = ("all", "any", "uni", "ballot")
+_PAIR = Struct((I32, I1))
+_SIGNATURES = {
+    "llvm.nvvm.shfl.sync.i32": (_PAIR, I32, I32, I32, I32, I32),
+    "llvm.nvvm.vote.sync": (_PAIR, I32, I32, I1),
+    "llvm.nvvm.match.all.sync.i32": (_PAIR, I32, I32),
+    "llvm.nvvm.match.all.sync.i64": (_PAIR, I32, I64),
+}
 
 
 def map_warp_intrinsic(builder: Builder, call: Instruction) -> Value | None:
     name = call.callee_name
+    if _SIGNATURES.get(name) != (call.type, *(operand.type for operand in call.operands)):
+        return None
     if name == "llvm.nvvm.shfl.sync.i32":
         mask, _, *rest = call.operands
         return builder.call(call.type, f"llvm.nvvm.shfl.sync.{_mode(call, _SHUFFLES)}.i32p", mask, *rest)
-    if name in ("llvm.nvvm.match.all.sync.i32", "llvm.nvvm.match.all.sync.i64"):
-        return builder.call(call.type, f"{name}p", *call.operands)
     if name == "llvm.nvvm.vote.sync":
         mode, (mask, _, predicate) = _mode(call, _VOTES), call.operands
         result = builder.call(I32 if mode == "ballot" else I1, f"llvm.nvvm.vote.{mode}.sync", mask, predicate)
         ballot, answer = (result, FALSE) if mode == "ballot" else (integer(I32, 0), result)
         return builder.insert(builder.insert(undefined(call.type), ballot, 0), answer, 1)
-    return None
+    return builder.call(call.type, f"{name}p", *call.operands)
 
 
 def _mode(call: Instruction, modes: tuple[str, ...]) -> str:

@@ -1,5 +1,7 @@
 """Removes what the author's compiler assumed, which may be false once kernels share a body."""
 
+import re
+
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.model import Function, Instruction, Module
 from kfuse.ir.reader import FAST_MATH_FLAGS, POISON_FLAGS
@@ -14,13 +16,14 @@ _HINTS = (
     "llvm.sideeffect",
     "llvm.var.annotation",
 )
+_LAUNCH_BOUND = re.compile(r'"nvvm\.(maxntid|reqntid|minctasm|maxnreg|cluster_dim|maxclusterrank)"="\d+(,\d+){0,2}"')
 _PASSING = ("byval(", "align ", "elementtype(", "signext", "zeroext")
 
 
 def strip_assumptions(draft: Draft) -> None:
     """Drop flags, attributes and hints. Each only makes some behaviour undefined, so dropping it is always sound."""
     for function in draft.module.functions.values():
-        function.attributes = tuple(word for word in function.attributes if _is_launch_bound(word))
+        function.attributes = tuple(word for word in function.attributes if _LAUNCH_BOUND.fullmatch(word))
         for parameter in function.parameters:
             kept = _how_passed(parameter.attributes, by_value=parameter.byval is not None)
             parameter.attributes = kept if parameter.byval or not function.is_kernel else ()
@@ -59,10 +62,6 @@ def _is_recursive(function: Function, callees: dict[str, set[str]]) -> bool:
         reached |= new
         pending += new
     return function.name in reached
-
-
-def _is_launch_bound(attribute: str) -> bool:
-    return attribute.startswith('"nvvm.')
 
 
 def _how_passed(attributes: tuple[str, ...], *, by_value: bool) -> tuple[str, ...]:

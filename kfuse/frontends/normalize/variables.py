@@ -35,18 +35,22 @@ def classify_variables(draft: Draft) -> None:
             is_fixed = variable.constant and not variable.externally_initialized
             variable.constant = is_fixed or variable.name.startswith(_COMPILER_PREFIXES)
             variable.externally_initialized = not variable.constant
-    while holders := [variable for variable in module.variables.values() if _holds_open_address(variable, module)]:
-        for variable in holders:
-            variable.constant, variable.externally_initialized = False, True
+    for variable in [variable for variable in module.variables.values() if _needs_linking(variable, module)]:
+        variable.constant, variable.externally_initialized = False, True
     if any(variable.space == CONSTANT and not variable.constant for variable in module.variables.values()):
         _move_constant_memory_to_global(module)
 
 
-def _holds_open_address(variable: model.Variable, module: Module) -> bool:
-    if not variable.constant or variable.initializer is None:
-        return False
-    targets = (module.variables.get(leaf.name) for leaf in leaves(variable.initializer) if isinstance(leaf, Symbol))
-    return any(target is not None and target.externally_initialized for target in targets)
+def _needs_linking(constant: model.Variable, module: Module) -> bool:
+    """Whether a constant leads to a variable that will leave the module, or to itself, which NVPTX cannot emit."""
+    reached, pending = set[model.Variable](), [constant]
+    while pending:
+        initializer = pending.pop().initializer
+        names = [leaf.name for leaf in leaves(initializer) if isinstance(leaf, Symbol)] if initializer else []
+        targets = {module.variables[name] for name in names if name in module.variables} - reached
+        reached |= targets
+        pending += targets
+    return constant in reached or any(target.externally_initialized for target in reached)
 
 
 def _move_constant_memory_to_global(module: Module) -> None:
