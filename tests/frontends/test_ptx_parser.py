@@ -228,6 +228,7 @@ def test_malformed_text(text, line, message):
         ("@%r0 ret;", "cannot be read as .pred"),
         ("ld.global.v2.u32 %r0, [0];", "takes 2 elements"),
         ("ld.shared.u32 %r0, [g];", "another state space"),
+        (".shared .u32 %s; st.shared.u32 [%s], 0;", "only for a register"),
         ("call f, (%r0);", "0 parameters"),
         ("ad.s32 %r0, %r1, 1;", "ad.s32 is not supported"),
         ("wgmma.wait_group.sync.aligned 0;", "not supported"),

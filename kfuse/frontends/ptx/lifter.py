@@ -48,6 +48,9 @@ class _Linker:
                 self._link_initializer(item)
             elif item.body:
                 self._define(item)
+        for item in (kernel, *self._symbols):
+            if item.name.startswith("%"):  # LLVM ends the process when it has to print such a symbol
+                raise error_at(self.ptx.file, item.line, f"the name {item.name} is supported only for a register")
         return self.module
 
     def link(self, item: Declaration | PtxFunction) -> Symbol:

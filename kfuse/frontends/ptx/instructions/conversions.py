@@ -90,6 +90,13 @@ def _round_to_integral(op: Operation) -> Value:
     return intrinsic(op.builder, _TO_INTEGRAL[rounding], value) if rounding else value
 
 
+@rule("cvt", "s8 u8", "bf16", allows=" ".join(_TO_INTEGRAL))
+def _bfloat_to_byte(op: Operation) -> Value:
+    """Go through `.f32`: with `.bf16` the assembler insists on an 8-bit register, which LLVM cannot give."""
+    wide = op.builder.cast("fpext", op.sources(op.types[1])[0], F32)
+    return pure_assembly(op.builder, op.mnemonic.replace("bf16", "f32"), op.type.ir, wide)
+
+
 @rule("cvt", _ANY, _ANY, allows=f"{' '.join(_TO_INTEGRAL)} rn rna rz rm rp ftz sat satfinite relu")
 def _other_conversion(op: Operation) -> Value:
     """Float to integer is among these: see `semantics.float_to_int`."""

@@ -80,6 +80,8 @@ class _Template:
             name, selector = Name(base, prefix=name.prefix), name.text.removeprefix(base)  # as in `%r1.b0`
         placeholder = f"{name.prefix}${len(self.outputs) + len(self.inputs)}{selector}"
         register = frame.register(name.text)
+        if register and register.type.bits == 8:
+            raise frame.error(f"{self.op.mnemonic} is not supported on an 8-bit register")  # LLVM has none
         if is_output and register and not self.inputs:
             self.outputs.append((Name(name.text), register_type(register.type.ir)))
         else:

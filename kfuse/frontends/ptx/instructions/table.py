@@ -13,6 +13,7 @@ from kfuse.frontends.ptx.instructions import (
     floats,
     integers,
     memory,
+    video,
     warps,
 )
 from kfuse.frontends.ptx.instructions.fallback import keep_as_assembly
@@ -20,7 +21,7 @@ from kfuse.frontends.ptx.instructions.rules import Lift, Operation, form_of
 from kfuse.frontends.ptx.syntax import Instruction
 from kfuse.ir.values import TRUE
 
-_FAMILIES = (integers, bitwise, floats, comparisons, conversions, memory, atomics, warps, control)
+_FAMILIES = (integers, bitwise, video, floats, comparisons, conversions, memory, atomics, warps, control)
 TABLE = tuple(rule for family in _FAMILIES for rule in family.rule)
 
 
