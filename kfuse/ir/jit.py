@@ -2,8 +2,9 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import suppress
 from typing import Any
 
 from llvmlite import binding
@@ -13,6 +14,7 @@ from kfuse.ir.model import Module
 
 _FLUSHING_FEATURES = ("avx512bf16", "avxneconvert")  # their conversion to bfloat flushes subnormal numbers
 _library_numbers = itertools.count()
+_creating_linker = threading.Lock()
 
 
 class LinkError(RuntimeError):
@@ -28,8 +30,10 @@ class Library:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
+        with _creating_linker:  # of two made at once, one would be dropped along with its code
+            linker = _linker()
         try:
-            self._tracker = builder.link(_linker(), f"kfuse.{next(_library_numbers)}")
+            self._tracker = builder.link(linker, f"kfuse.{next(_library_numbers)}")
         except RuntimeError as error:
             raise LinkError(str(error)) from None
 
@@ -50,13 +54,7 @@ def compile_quickly(module: Module) -> bytes:
     """Return an object file in the least time: variables go to registers, coroutines are lowered, and that is all."""
     machine = _machine(0)
     with llvm.parsed(module, machine) as native:
-        options = binding.create_pipeline_tuning_options(speed_level=0)
-        with (
-            closing(binding.create_pass_builder(machine, options)) as builder,
-            closing(binding.create_new_module_pass_manager()) as manager,
-        ):
-            manager.add_sroa_pass()
-            manager.run(native, builder)
+        llvm.apply_passes(native, machine, "sroa")
         llvm.optimize(native, machine, 0)
         return bytes(machine.emit_object(native))
 
@@ -77,5 +75,7 @@ def _machine(level: int) -> llvm.Machine:
 
 @functools.cache
 def _linker() -> Any:
+    with suppress(RuntimeError):  # for 128-bit division and the like; without it, only such kernels fail to link
+        binding.load_library_permanently("libgcc_s.so.1")
     # The default linker, RuntimeDyld, cannot reach the process's symbols from the small code model.
     return binding.create_lljit_compiler(_machine(0), use_jit_link=True, suppress_errors=True)

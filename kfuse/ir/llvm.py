@@ -74,18 +74,33 @@ def read(source: str | bytes) -> Module:
 def run_passes(module: Module, *passes: str) -> Module:
     """Return an NVPTX module after the passes that llvmlite calls `add_<name>_pass`."""
     machine = nvptx_machine()
-    with parsed(module, machine) as native, _pass_builder(machine, 2) as builder:
-        with closing(binding.create_new_module_pass_manager()) as manager:
-            for name in passes:
-                getattr(manager, f"add_{name}_pass")()
-            manager.run(native, builder)
+    with parsed(module, machine) as native:
+        apply_passes(native, machine, *passes)
         return read_printed(str(native))
+
+
+def apply_passes(native: Any, machine: Machine, *passes: str) -> None:
+    """Run the named passes on a module from `parsed`."""
+    with _pass_builder(machine, 2) as builder, _freeing(binding.create_new_module_pass_manager()) as manager:
+        for name in passes:
+            getattr(manager, f"add_{name}_pass")()
+        manager.run(native, builder)
 
 
 def optimize(native: Any, machine: Machine, level: int = 3, *, vectorize: bool = False) -> None:
     """Run LLVM's standard pipeline on a module from `parsed`."""
-    with _pass_builder(machine, level, vectorize) as builder, closing(builder.getModulePassManager()) as manager:
+    with _pass_builder(machine, level, vectorize) as builder, _freeing(builder.getModulePassManager()) as manager:
         manager.run(native, builder)
+
+
+@contextmanager
+def _freeing(manager: Any) -> Iterator[Any]:
+    """In llvmlite 0.50, closing a pass manager frees nothing: one base class hides the other's `_dispose`."""
+    try:
+        yield manager
+    finally:
+        binding.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
 
 
 def _pass_builder(machine: Machine, level: int, vectorize: bool = False) -> Any:
