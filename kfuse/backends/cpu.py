@@ -56,26 +56,30 @@ class CpuStream(HostStream):
         threads = launch.blocks * math.prod(block)
         cores = min(launch.blocks, int(threads * executable.seconds_per_thread / _SECONDS_PER_CORE))
         cores = min(cores, _count_cores()) if cores > 1 else 1
-        start = time.thread_time()  # which, unlike the wall clock, leaves out the wait for helpers
-        if cores == 1:
-            executable.work(launch)
-        else:
-            _work_together(executable, launch, cores)
-        executable.seconds_per_thread = (time.thread_time() - start) * cores / threads
+        seconds = _work_together(executable, launch, cores) if cores > 1 else _timed_work(executable, launch)
+        executable.seconds_per_thread = seconds * cores / threads
 
 
-def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> None:
+def _timed_work(executable: HostExecutable, launch: Launch) -> float:
+    start = time.thread_time()  # the wall clock would count the wait for the GIL
+    executable.work(launch)
+    return time.thread_time() - start
+
+
+def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> float:
+    """Return how long this thread's own share took."""
     launch.chunk = max(1, launch.blocks // (cores * _CHUNKS_PER_CORE))
     helping: list[Future[None]] = []
     try:
         with suppress(RuntimeError):  # no thread can start, as at exit: this one then does it all
             helping.extend(_helpers().submit(executable.work, launch) for _ in range(cores - 1))
-        executable.work(launch)
+        seconds = _timed_work(executable, launch)
     finally:
         helping = [future for future in helping if not future.cancel()]
         wait(helping)
     for future in helping:
         future.result()
+    return seconds
 
 
 class CpuDevice(Device):

@@ -12,7 +12,7 @@ from array import array
 from collections import deque
 
 from kfuse.backends import nvptx
-from kfuse.backends.device import Bytes, Device, Executable, Stream
+from kfuse.backends.device import Bytes, Device, Executable, Resources, Stream
 from kfuse.backends.host.executable import HostExecutable
 from kfuse.backends.host.memory import HostStream, Pool, bytes_at
 from kfuse.backends.host.records import POISON, Extent, Launch
@@ -58,6 +58,24 @@ class _Allocations:
 
     def show_to(self, launch: Launch) -> None:
         launch.allocations, launch.allocation_count = self._extents.buffer_info()[0], len(self._starts)
+
+
+class _SimExecutable(HostExecutable):
+    def __init__(self, lifted: Module, resources: Resources) -> None:
+        super().__init__(lifted, resources, checked=True)
+        self._most, self._required = (_shape(lifted.entry.attribute(f"nvvm.{key}")) for key in ("maxntid", "reqntid"))
+
+    def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
+        """A GPU refuses a launch that breaks the kernel's bounds."""
+        if self._most and math.prod(block) > math.prod(self._most):
+            raise DeviceError(f"{self.name} allows {math.prod(self._most)} threads in a block, not {block}")
+        if self._required and block != self._required:
+            raise DeviceError(f"{self.name} needs blocks of {self._required} threads, not {block}")
+        return super().prepare(grid, block, shared_bytes, arguments)
+
+
+def _shape(bound: str | None) -> tuple[int, ...] | None:
+    return (*map(int, bound.split(",")), 1, 1)[:3] if bound else None
 
 
 class SimStream(HostStream):
@@ -107,7 +125,7 @@ class SimStream(HostStream):
         _poison(address, nbytes)
 
     def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        assert isinstance(executable, HostExecutable)
+        assert isinstance(executable, _SimExecutable)
         with self._lock:
             self._reclaim()
             launch = executable.prepare(grid, block, shared_bytes, arguments)
@@ -145,4 +163,4 @@ class SimDevice(Device):
     def compile(self, module: Module) -> Executable:
         name, ptx = module.entry.name, nvptx.emit_ptx(module, self.architecture)
         _, resources = nvptx.assemble(ptx, name, self.architecture)
-        return HostExecutable(lift_kernel(parse_ptx(ptx), name), resources, checked=True)
+        return _SimExecutable(lift_kernel(parse_ptx(ptx), name), resources)

@@ -118,6 +118,12 @@ def test_what_cannot_be_emulated_is_named(cpu, body, outside, culprit):
         Probe(cpu, "", body, outside)
 
 
+def test_division_of_128_bits_links(cpu):
+    body = "%a = load i128, ptr %x, align 8\n %b = zext i64 %by to i128\n %q = udiv i128 %a, %b\n store i128 %q, ptr %x"
+    Probe(cpu, "ptr %x, i64 %by", body)(1, 1, words := np.array([0, 3], np.uint64), np.uint64(2))
+    assert words.tolist() == [2**63, 1]
+
+
 def test_too_much_shared_memory_is_an_error(host):
     with pytest.raises(DeviceError, match="shared memory"):
         Probe(host, "", "")(1, 1, shared_bytes=1 << 20)

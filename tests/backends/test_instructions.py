@@ -1,12 +1,16 @@
 """The emulated PTX instructions, against exact rational arithmetic and their documented errors."""
 
+import ctypes
 import itertools
 import math
+import platform
 from fractions import Fraction
 
 import numpy as np
 import pytest
 from backends.harness import Probe
+
+from kfuse.backends.host import runtime
 
 REGISTERS = {"f4": ("float", "f"), "f8": ("double", "d"), "2": ("i16", "h"), "4": ("i32", "r"), "8": ("i64", "l")}
 MODES = ("rn", "rz", "rm", "rp")
@@ -151,6 +155,19 @@ def test_special_values(host, instruction, inputs, expected):
 )
 def test_conversion_to_integers_saturates(host, instruction, dtype, expected):
     assert execute(host, instruction, dtype, np.array([2.5, -2.5, 2**32, -INF, NAN], np.float32)).tolist() == expected
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="passes a half in the low bits of a float's register")
+def test_the_half_conversions_for_processors_that_have_none():
+    symbols, signature = runtime.symbols(checked=False), ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+    widen, narrow = signature(symbols["__extendhfsf2"]), signature(symbols["__truncsfhf2"])
+    codes = np.arange(1 << 16, dtype=np.uint32)
+    halves = codes.astype(np.uint16).view(np.float16).astype(np.float32)
+    assert_same(np.array([widen(code) for code in codes.view(np.float32).tolist()], np.float32), halves)
+    finite = halves[np.isfinite(halves)]
+    x = np.concatenate([finite, (finite[1:] + finite[:-1]) / 2, finite * 1.0003, [65520, -INF, NAN]], dtype=np.float32)
+    with np.errstate(over="ignore"):
+        assert_same(np.array([narrow(value) for value in x.tolist()], np.float32).view(np.float16)[::2], x)
 
 
 def test_packed_halves(host):

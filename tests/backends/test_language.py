@@ -40,7 +40,9 @@ def test_vector_types(run):
 
 def test_a_struct_by_value(run):
     source = """struct Line { char sign; double slope; short offsets[3]; };
-    KERNEL(bool negate, Line line, double* out) { out[I] = (negate ? -1 : 1) * line.sign * line.slope * I + line.offsets[I % 3]; }"""
+    KERNEL(bool negate, Line line, double* out) {
+        out[I] = (negate ? -1 : 1) * line.sign * line.slope * I + line.offsets[I % 3];
+    }"""
     layout = np.dtype([("sign", "i1"), ("slope", "f8"), ("offsets", "i2", 3)], align=True)
     run(source, 1, 10, True, np.array([(2, 0.25, (-1, 2, 3))], layout)[0], out := np.zeros(10))
     np.testing.assert_array_equal(out, -0.5 * np.arange(10) + np.resize([-1, 2, 3], 10))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from backends.harness import Probe, read
+from backends.harness import Probe, module_of, read
 
 from kfuse.backends.sim import ARCHITECTURES, SimDevice
 from kfuse.errors import DeviceError
@@ -143,6 +143,16 @@ def test_a_read_only_load_of_what_other_launches_wrote_is_fine(sim):
             probe(1, 2, idle, idle + 8)
         probe(1, 2, first + 8, first)
     assert read(stream, first, 4, np.int32).tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("bound", "bad"), [("maxntid", (33, 2, 1)), ("reqntid", (32, 1, 1))])
+def test_launch_bounds_are_enforced(sim, bound, bad):
+    module = module_of("", "")
+    module.entry.attributes += (f'"nvvm.{bound}"="64"',)
+    executable = sim.compile(module)
+    sim.stream().launch(executable, (1, 1, 1), (64, 1, 1), 0, b"")
+    with pytest.raises(DeviceError, match="64"):
+        sim.stream().launch(executable, (1, 1, 1), bad, 0, b"")
 
 
 def test_copies_are_checked_too(sim):

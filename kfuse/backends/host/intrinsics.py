@@ -30,7 +30,8 @@ CHECK, NOW, PRINT = "kfuse.check", "kfuse.now", "kfuse.vprintf"
 
 _FENCES = ("llvm.nvvm.membar.", "llvm.nvvm.fence.sc.", "llvm.nvvm.fence.acq_rel.")
 _HINTS = ("llvm.nvvm.nanosleep", "llvm.nvvm.prefetch.", "llvm.nvvm.pm.event.")
-_TARGET_INTRINSIC = re.compile(r"llvm\.(nvvm|x86|aarch64|arm|amdgcn|r600|ppc|riscv|s390|spv|dx|wasm|hexagon|mips)\.")
+_GENERIC_INTRINSIC = re.compile(r"llvm\.(?!(nvvm|masked|vp|experimental|coro|x86|aarch64|arm|amdgcn|ppc|riscv)\.)")
+"""Not those of a target, nor those that reach memory in ways that the other passes do not follow."""
 
 
 def lower_intrinsics(function: Function, defined: Container[str]) -> None:
@@ -99,7 +100,7 @@ def _lower_external_call(code: Code, call: Instruction) -> Value | None:
             code.block = code.new_block("exited")
         else:
             code.emit(call)
-    elif name == CHECK or (name.startswith("llvm.") and not _TARGET_INTRINSIC.match(name)):
+    elif name == CHECK or _GENERIC_INTRINSIC.match(name):
         call.callee = Symbol(PTR, name.replace("llvm.fmuladd.", "llvm.fma."))
         code.emit(call)
     elif not name.startswith(_HINTS):

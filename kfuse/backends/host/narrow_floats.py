@@ -10,23 +10,30 @@ from kfuse.ir.values import Value, undefined
 
 
 def emulate_narrow_float(code: Code, instruction: Instruction) -> Value | None:
-    """Emit an operation that LLVM would round twice, by way of `float`; return None for any other."""
-    of = scalar_type(instruction.type)
-    is_fma = instruction.callee_name.startswith(("llvm.fma.", "llvm.fmuladd."))
-    if of not in (F16, BF16) or not (is_fma or instruction.opcode in ("sitofp", "uitofp")):
+    """Emit an operation that LLVM would round twice, by way of `float`, or call a function for. Else return None."""
+    compute = _emulation(instruction)
+    if compute is None:
         return None
-
-    def compute(*operands: Value) -> Term:
-        if is_fma:
-            return rounding.compute("fma", "rn", *map(code.term, operands))
-        return rounding.from_integer(code.term(operands[0]), of, "rn", signed=instruction.opcode == "sitofp")
-
     if not isinstance(instruction.type, Vector):
-        return compute(*instruction.operands)
+        return compute(*map(code.term, instruction.operands))
     result: Value = undefined(instruction.type)
     for lane in range(instruction.type.count):
-        result = code.insert(result, compute(*(code.extract(vector, lane) for vector in instruction.operands)), lane)
+        operands = [code.term(code.extract(vector, lane)) for vector in instruction.operands]
+        result = code.insert(result, compute(*operands), lane)
     return result
+
+
+def _emulation(instruction: Instruction) -> Callable[..., Term] | None:
+    of, opcode = scalar_type(instruction.type), instruction.opcode
+    if of not in (F16, BF16):
+        return None
+    if instruction.callee_name.startswith(("llvm.fma.", "llvm.fmuladd.")):
+        return lambda *operands: rounding.compute("fma", "rn", *operands)
+    if opcode in ("sitofp", "uitofp") and scalar_type(instruction.operands[0].type).size <= 8:
+        return lambda whole: rounding.from_integer(whole, of, "rn", signed=opcode == "sitofp")
+    if opcode == "fptrunc" and of == BF16:
+        return lambda wide: _bfloat_bits(wide).cast("bitcast", BF16)
+    return None
 
 
 def build_conversions(module: Module) -> None:
@@ -37,9 +44,9 @@ def build_conversions(module: Module) -> None:
         code.ret(convert(code.arguments[0]).cast("bitcast", target))
 
     define("__truncsfbf2", F32, _bfloat_bits, BF16)
-    define("__truncdfbf2", F64, lambda value: _bfloat_bits(rounding.convert(value, F32, "odd")), BF16)
+    define("__truncdfbf2", F64, _bfloat_bits, BF16)
     define("__truncsfhf2", F32, _half_bits, F16)
-    define("__truncdfhf2", F64, lambda value: _half_bits(rounding.convert(value, F32, "odd")), F16)
+    define("__truncdfhf2", F64, _half_bits, F16)
     define("__extendhfsf2", F16, _from_half, F32)
 
 
@@ -49,10 +56,12 @@ def _drop_bits(bits: Term, count: int) -> Term:
 
 
 def _bfloat_bits(value: Term) -> Term:
+    value = rounding.convert(value, F32, "odd")
     return _drop_bits(value.bits, 16).unless(value.is_nan, 0x7FFF).to(I16)
 
 
 def _half_bits(value: Term) -> Term:
+    value = rounding.convert(value, F32, "odd")
     size = abs(value)
     normal = _drop_bits(size.bits - ((127 - 15) << 23), 13).apply("umin", 0x7C00)
     subnormal = (size + 0.5).bits & 0x7FF  # the last bit of 0.5 is worth that of a subnormal half
