@@ -11,10 +11,12 @@ from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
 _PROBE = "kfuse_type_of"
-_PROBE_SOURCE = f"\n\ntemplate <class T> __device__ char {_PROBE};\n"
+_PROBE_SOURCE = f"\n\ntemplate <class> __device__ char {_PROBE};\n"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
-_PLAIN_KERNEL = re.compile(r'^extern\s+"C"\s+__global__\s+void\s+(\w+)\s*\(', re.MULTILINE)
+_PLAIN_KERNEL = re.compile(
+    r'^extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\([^()]*\)\s*)?(\w+)\s*\(', re.MULTILINE
+)
 
 
 class CudaSource:

@@ -77,7 +77,12 @@ def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: boo
             except CompileError as error:
                 if not _REJECTED.search(error.log):  # the setting is undocumented, so any release may lack it
                     raise
-    return _compile(unit, options, expressions)
+    output = _compile(unit, options, expressions)
+    if not output.ptx:
+        raise CompileError(
+            f"NVRTC made no PTX of {unit.file} with the options {' '.join(unit.options)}", log=output.log
+        )
+    return output
 
 
 def _compile(unit: Unit, options: Sequence[str], expressions: Sequence[str] = ()) -> Output:

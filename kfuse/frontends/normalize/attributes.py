@@ -28,9 +28,13 @@ def strip_assumptions(draft: Draft) -> None:
             kept = _how_passed(parameter.attributes, by_value=parameter.byval is not None)
             parameter.attributes = kept if parameter.byval or not function.is_kernel else ()
         drop_hints(function)
-        for instruction in function.instructions():
-            instruction.flags = tuple(flag for flag in instruction.flags if flag not in FAST_MATH_FLAGS | POISON_FLAGS)
+        drop_flags(function, FAST_MATH_FLAGS | POISON_FLAGS)
         function.map_uses(_without_poison)
+
+
+def drop_flags(function: Function, flags: frozenset[str]) -> None:
+    for instruction in function.instructions():
+        instruction.flags = tuple(flag for flag in instruction.flags if flag not in flags)
 
 
 def drop_hints(function: Function) -> None:

@@ -2,14 +2,16 @@
 
 import re
 
-from kfuse.frontends.normalize.attributes import drop_hints
+from kfuse.frontends.normalize.attributes import drop_flags, drop_hints
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.edit import remove_dead_code
+from kfuse.ir.reader import FAST_MATH_FLAGS
 
 
 def drop_unused(draft: Draft) -> None:
     for function in draft.module.functions.values():
         drop_hints(function)  # LLVM has made new ones
+        drop_flags(function, FAST_MATH_FLAGS)  # the flags on integers stay, since LLVM has proved them
     remove_dead_code(draft.entry)
     used = {value for instruction in draft.entry.instructions() for value in instruction.uses()}
     draft.keep_inputs(lambda parameter: parameter.value in used)

@@ -14,7 +14,7 @@ from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.pointers import type_pointers
 from kfuse.frontends.normalize.rebase import rebase_addresses
 from kfuse.frontends.normalize.structs import split_structs
-from kfuse.frontends.normalize.variables import bind_variables, classify_variables
+from kfuse.frontends.normalize.variables import bind_variables, classify_variables, merge_dynamic_shared
 from kfuse.ir import llvm
 from kfuse.ir.model import Module
 from kfuse.ir.printer import print_module
@@ -41,6 +41,7 @@ def simplify(draft: Draft) -> None:
 
 PIPELINE: tuple[Callable[[Draft], None], ...] = (
     strip_assumptions,
+    merge_dynamic_shared,
     classify_variables,  # before LLVM can fold a load from a variable that the host may write
     inline,
     expand_constant_expressions,
@@ -52,6 +53,7 @@ PIPELINE: tuple[Callable[[Draft], None], ...] = (
     rebase_addresses,  # before instcombine, which turns sums of aligned addresses into masks
     simplify,
     expand_constant_expressions,
+    expand_small_copies,
     type_pointers,
     rebase_addresses,  # and after it, since it reshapes getelementptr
     drop_unused,

@@ -26,6 +26,16 @@ _COMPILER_PREFIXES = (
 )
 
 
+def merge_dynamic_shared(draft: Draft) -> None:
+    """All `extern __shared__` arrays start at one address, but LLVM takes any two variables to be disjoint."""
+    module = draft.module
+    arrays = [each for each in module.variables.values() if each.space == SHARED and each.initializer is None]
+    if len(arrays) > 1:
+        align = max(array.align or array.type.align for array in arrays)
+        module.rename_symbols({array.name: arrays[0].name for array in arrays})
+        module.variables[arrays[0].name].align = align
+
+
 def classify_variables(draft: Draft) -> None:
     """Mark what nobody can write as a private constant, and everything else in global memory as open to the host."""
     module = draft.module
