@@ -208,3 +208,14 @@ def test_atomics(run):
     assert s.tolist() == [sum(range(n)), -2 * n, 8 - n, n - 8, n]
     assert u.tolist() == [2**20 - 1, np.bitwise_xor.reduce(np.arange(n)), n % 7, -n % 7]
     assert (wide.tolist(), f[0], d[0]) == ([n << 33, n - 1 << 32], n / 2, n / 4)
+
+
+def test_atomic_float_addition_flushes_only_in_global_memory(run):
+    source = """KERNEL(float tiny, float* sums) {
+        __shared__ float shared;
+        shared = 0;
+        atomicAdd(sums, tiny), atomicAdd(&shared, tiny);
+        sums[2] = atomicAdd(sums + 1, 2.0f), sums[3] = shared;
+    }"""
+    run(source, 1, 1, 2.0**-140, sums := np.array([0, 1, 0, 0], np.float32))
+    assert sums.tolist() == [0, 3, 1, 2.0**-140]

@@ -4,7 +4,6 @@ import ctypes
 
 import numpy as np
 import pytest
-from backends.harness import compiled
 
 from kfuse.errors import DeviceError
 
@@ -99,15 +98,15 @@ def test_bfloat16(run):
     np.testing.assert_array_equal(out, to_bfloat(np.array([a, a * b, a * b + a, a + b, 1 + b, -a])))
 
 
-def test_device_and_constant_variables(queue):
-    program = compiled("""
+def test_device_and_constant_variables_last_between_launches(run):
+    source = """
     __constant__ int weights[3] = {1, 10, 100};
     __device__ int total = 5;
-    KERNEL() { atomicAdd(&total, weights[I % 3]); }""")
-    queue.launch(program["k"], 2, 3)
-    queue.copy(queue.variable(program, "weights", np.int32, (3,)), np.array([1000, 0, 0], np.int32))
-    queue.launch(program["k"], 1, 1)
-    assert queue.variable(program, "total", np.int32).numpy().item() == 5 + 222 + 1000
+    KERNEL(int* before) { *before = total; total += weights[total % 3]; }"""
+    seen = np.zeros((3, 1), np.int32)
+    for before in seen:
+        run(source, 1, 1, before)
+    assert seen.ravel().tolist() == [5, 105, 106]
 
 
 def test_printf(run, capfd):

@@ -20,10 +20,11 @@ from kfuse.backends.host.records import (
     threads_per_block,
     worker_of,
 )
+from kfuse.backends.host.rounding import flush
 from kfuse.errors import CompileError
 from kfuse.ir.model import Function, Instruction
-from kfuse.ir.types import I32, I64, PTR
-from kfuse.ir.values import Symbol, Value
+from kfuse.ir.types import F32, I1, I32, I64, PTR, SHARED, Pointer, Struct
+from kfuse.ir.values import FALSE, Symbol, Value
 
 CHECK, NOW, PRINT = "kfuse.check", "kfuse.now", "kfuse.vprintf"
 """The runtime's functions."""
@@ -41,6 +42,8 @@ def lower_intrinsics(function: Function, defined: Container[str]) -> None:
         instruction.ordering = re.sub(r"syncscope\(.*?\) ", "", instruction.ordering)
         if (result := emulate_narrow_float(code, instruction)) is not None:
             return result
+        if instruction.predicate == "fadd" and instruction.type == F32 and instruction.address.type != Pointer(SHARED):
+            return _add_float_atomically(code, instruction)
         if instruction.opcode != "call":
             code.emit(instruction)
             return None
@@ -57,6 +60,25 @@ def lower_intrinsics(function: Function, defined: Container[str]) -> None:
         return None
 
     rewrite(function, lower)
+
+
+def _add_float_atomically(code: Code, update: Instruction) -> Value:
+    """A GPU's atomic add flushes subnormal numbers in global memory, but not in shared memory."""
+    address, addend = map(code.term, update.operands)
+    is_shared = in_shared_memory(code, address.bits)
+
+    def flushed(value: Term) -> Term:
+        return value.where(is_shared, flush(value))
+
+    old, done = code.variable(I32, 0), code.variable(I1, FALSE)
+    old.value = code.emit(Instruction("load", I32, operands=[address], align=4, ordering="monotonic"))
+    with code.repeat(lambda: ~done.value):
+        new = flushed(flushed(old.value.cast("bitcast", F32)) + flushed(addend))
+        swap = Instruction("cmpxchg", Struct((I32, I1)), operands=[address, old.value, new.bits], align=4)
+        swap.ordering = f"{update.ordering} monotonic"
+        outcome = code.emit(swap)
+        old.value, done.value = code.extract(outcome, 0), code.extract(outcome, 1)
+    return old.value.cast("bitcast", F32)
 
 
 def _check_stack(code: Code) -> None:
