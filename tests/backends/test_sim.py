@@ -116,6 +116,27 @@ def test_a_module_variable_has_bounds(sim):
         probe(1, 1, out, np.int32(3))
 
 
+def test_the_padding_of_a_widened_load_is_not_an_access(sim):
+    body = """
+      %second = getelementptr i32, ptr addrspace(1) %x, i32 1
+      %third = getelementptr i32, ptr addrspace(1) %x, i32 2
+      %a = load i32, ptr addrspace(1) %x, align 16, !invariant.load !{}
+      %b = load i32, ptr addrspace(1) %second, !invariant.load !{}
+      %c = load i32, ptr addrspace(1) %third, !invariant.load !{}
+      %partial = add i32 %a, %b
+      %sum = add i32 %partial, %c
+      store i32 %sum, ptr %y
+    """
+    probe, total = Probe(sim, "ptr addrspace(1) %x, ptr %y", body), np.zeros(1, np.int32)
+    assert "used_bytes_mask" in probe.executable.resources.ptx
+    probe(1, 1, np.array([1, 20, 300], np.int32), total)
+    assert total[0] == 321
+    address = sim.stream().allocate(32)
+    probe(1, 1, address, address + 12)
+    with pytest.raises(DeviceError, match="misaligned"):
+        probe(1, 1, address + 4, total)
+
+
 def test_a_misaligned_vector_access_traps(sim):
     probe = Probe(sim, "ptr %x", "store <4 x i32> <i32 1, i32 2, i32 3, i32 4>, ptr %x, align 16")
     address = sim.stream().allocate(64)

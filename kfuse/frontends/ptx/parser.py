@@ -1,7 +1,9 @@
 """Parses PTX by recursive descent. It checks the grammar only: names and instructions are checked on lifting."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kfuse.frontends.ptx.constants import read_constant, read_count, read_integer
 from kfuse.frontends.ptx.declarations import SPACES, read_declarations, read_offset, read_parameter, skip_attributes
@@ -38,6 +40,7 @@ _FUNCTION_DIRECTIVES = {  # the most numbers that each takes
     ".abi_preserve": 1,
     ".abi_preserve_control": 1,
 }
+_USED_BYTES = re.compile(r'"used_bytes_mask (0x[0-9a-fA-F]{1,8}|[1-9][0-9]{0,9})"')
 _DEEPEST_SCOPE = 200
 
 
@@ -159,11 +162,17 @@ def _scope(tokens: Tokens, closer: str, depth: int) -> Scope:
     if depth > _DEEPEST_SCOPE:  # the lifter recurses as deeply
         raise tokens.error("brackets are nested too deeply")
     statements: list[Statement] = []
+    used_bytes: int | None = None
     while tokens.peek() != closer:
         if tokens.at_name() and tokens.peek(1) == ":":
             statements.append(_labelled(tokens))
         elif tokens.at_name() or tokens.peek() == "@":
-            statements.append(_instruction(tokens))
+            instruction = _instruction(tokens)
+            statements.append(instruction if used_bytes is None else replace(instruction, used_bytes=used_bytes))
+            used_bytes = None
+        elif tokens.peek() == ".pragma" and (found := _USED_BYTES.fullmatch(tokens.peek(1))):
+            used_bytes = int(found[1], 0)
+            _skip_annotation(tokens)
         elif tokens.accept("{"):
             statements.append(_scope(tokens, "}", depth + 1))
         elif tokens.peek() in SPACES or tokens.peek() == ".extern":

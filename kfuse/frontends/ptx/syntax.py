@@ -128,6 +128,8 @@ class Instruction:
     """The opcode with its modifiers, such as `ld.global.f32`."""
     operands: tuple[Operand, ...]
     guard: Name | None = None
+    used_bytes: int | None = None
+    """Of a load that its compiler widened, a mask of the bytes that the program meant to read."""
 
 
 @dataclass(eq=False)

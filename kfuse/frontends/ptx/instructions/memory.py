@@ -1,12 +1,15 @@
 """Loads, stores and address conversions."""
 
+import math
+import re
+
 from kfuse.frontends.ptx.datatypes import U64
 from kfuse.frontends.ptx.instructions.rules import BITS, INTEGERS, Operation, Rules
 from kfuse.frontends.ptx.syntax import SINK, Name
 from kfuse.frontends.ptx.variables import ADDRESS_SPACES
 from kfuse.ir.model import Instruction
-from kfuse.ir.types import GENERIC, I64, PTR, SHARED, Pointer, Type, Vector
-from kfuse.ir.values import Value
+from kfuse.ir.types import GENERIC, I64, PTR, SHARED, Int, Pointer, Type, Vector
+from kfuse.ir.values import Value, integer
 
 rule = Rules()
 
@@ -53,10 +56,8 @@ def expect_operands(op: Operation, count: int) -> None:
 def _load(op: Operation) -> None:
     expect_operands(op, 2)
     destinations, of = op.lanes(op.operands[0], lane_count(op)), _accessed_type(op)
-    is_read_only = op.has("nc") or op.opcode == "ldu"
-    load = Instruction("load", of, operands=[op.frame.pointer(op.operands[1], address_space(op))], align=of.size)
-    load.flags, load.ordering, load.invariant = _flags(op), _ordering(op), is_read_only
-    loaded = op.builder.emit(load)
+    pointer = op.frame.pointer(op.operands[1], address_space(op))
+    loaded = _emit_load(op, of, pointer, of.size) if op.used_bytes is None else _load_used_bytes(op, of, pointer)
     for lane, destination in enumerate(destinations):
         value = op.builder.extract(loaded, lane) if isinstance(of, Vector) else loaded
         op.frame.write(destination, value, signed=op.type.is_signed)
@@ -97,6 +98,23 @@ def _convert_address(op: Operation) -> Value:
 
 def _accessed_type(op: Operation) -> Type:
     return op.type.ir if lane_count(op) == 1 else Vector(lane_count(op), op.type.ir)
+
+
+def _emit_load(op: Operation, of: Type, pointer: Value, align: int) -> Value:
+    load = Instruction("load", of, operands=[pointer], align=align, flags=_flags(op), ordering=_ordering(op))
+    load.invariant = op.has("nc") or op.opcode == "ldu"
+    return op.builder.emit(load)
+
+
+def _load_used_bytes(op: Operation, of: Type, pointer: Value) -> Value:
+    """Read zero for the other bytes, which may lie outside the array or belong to another thread."""
+    builder, whole = op.builder, Int(8 * of.size)
+    result = integer(whole, 0)
+    for run in re.finditer("1+", f"{op.used_bytes:b}"[::-1][: of.size]):
+        start = run.start()
+        part = _emit_load(op, Int(8 * len(run[0])), builder.offset(pointer, start), math.gcd(start, of.size))
+        result = builder.binary("or", result, builder.binary("shl", builder.resize(part, whole), 8 * start))
+    return builder.cast("bitcast", result, of)
 
 
 def _emit_store(op: Operation, value: Value, pointer: Value) -> None:

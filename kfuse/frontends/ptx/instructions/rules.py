@@ -40,6 +40,7 @@ class Operation:
         form = form_of(instruction.mnemonic)
         self.frame, self.builder = frame, frame.builder
         self.mnemonic, self.operands = instruction.mnemonic, instruction.operands
+        self.used_bytes = instruction.used_bytes
         self.opcode, self.modifiers, self.types = form.opcode, form.modifiers, form.types
 
     @property
