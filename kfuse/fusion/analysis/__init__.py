@@ -1,0 +1,1 @@
+"""What a kernel may do (`summary`), and which bytes each thread of a launch touches (`footprint`)."""

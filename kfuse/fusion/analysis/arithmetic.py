@@ -1,0 +1,165 @@
+"""LLVM's integer operations on isl functions.
+
+An n-bit value is a function that is congruent to it modulo 2^n, so sums and products need no care. Only an operation
+that reads a value as a number asks for its `signed` or `unsigned` reading. The functions are partial: where a value may
+have wrapped, or depends on data, they are undefined, and that means "unknown".
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.ir.values import signed as wrap_signed
+
+_MOST_PIECES = 16
+
+_COMPARISONS: dict[str, tuple[Callable[[isl.PwAff, isl.PwAff], isl.Set], ...]] = {
+    "eq": (isl.PwAff.eq_set, isl.PwAff.ne_set),
+    "ne": (isl.PwAff.ne_set, isl.PwAff.eq_set),
+    "lt": (isl.PwAff.lt_set, isl.PwAff.ge_set),
+    "le": (isl.PwAff.le_set, isl.PwAff.gt_set),
+    "gt": (isl.PwAff.gt_set, isl.PwAff.le_set),
+    "ge": (isl.PwAff.ge_set, isl.PwAff.lt_set),
+}
+
+
+class Truth(NamedTuple):
+    """Where a condition is known to hold, and where it is known not to."""
+
+    true: isl.Set
+    false: isl.Set
+
+    def negated(self) -> "Truth":
+        return Truth(self.false, self.true)
+
+    def both(self, other: "Truth") -> "Truth":
+        return Truth(self.true.intersect(other.true), self.false.union(other.false).coalesce())
+
+    def either(self, other: "Truth") -> "Truth":
+        return self.negated().both(other.negated()).negated()
+
+    def choose(self, if_true: isl.PwAff, if_false: isl.PwAff) -> isl.PwAff:
+        return if_true.intersect_domain(self.true).union_add(if_false.intersect_domain(self.false))
+
+
+class Arithmetic:
+    """Operations on values of `bits` bits. Results hold within `context`, where the operation may run."""
+
+    def __init__(self, bits: int, context: isl.Set) -> None:
+        self.bits, self.context = bits, context
+        self.rank = sets.rank_of(context)
+        self.unknown = sets.constant(self.rank, 0).intersect_domain(sets.empty(self.rank))
+
+    def signed(self, value: isl.PwAff) -> isl.PwAff:
+        return self._reading(value, -(1 << self.bits - 1))
+
+    def unsigned(self, value: isl.PwAff) -> isl.PwAff:
+        return self._reading(value, 0)
+
+    def _reading(self, value: isl.PwAff, least: int) -> isl.PwAff:
+        modulus = 1 << self.bits
+        if (known := sets.as_constant(value)) is not None:
+            return sets.plus(value, (known - least) % modulus + least - known)
+        fits = sets.between(value, least, least + modulus - 1)
+        if self.context.intersect(value.domain()).is_subset(fits):
+            return value
+        reading = value.intersect_domain(fits)
+        if least == 0:  # a small negative number, as in the range check `unsigned(i - 1) < n`
+            negative = sets.between(value, -modulus, -1)
+            if not self.context.is_disjoint(negative):
+                reading = reading.union_add(sets.plus(value, modulus).intersect_domain(negative))
+        return reading
+
+    def compare(self, predicate: str, left: isl.PwAff, right: isl.PwAff) -> Truth:
+        read = self.unsigned if predicate[0] == "u" else self.signed
+        left, right = read(left), read(right)
+        return Truth(*(where(left, right) for where in _COMPARISONS[predicate[-2:]]))
+
+    def apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
+        result = self._apply(operation, left, right)
+        if result.n_piece() > 1:
+            result = result.coalesce()
+        return result if result.n_piece() <= _MOST_PIECES else self.unknown
+
+    def _apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
+        match operation:
+            case "add":
+                return left.add(right)
+            case "sub":
+                return left.sub(right)
+            case "smin" | "smax" | "umin" | "umax":
+                read = self.signed if operation[0] == "s" else self.unsigned
+                return read(left).min(read(right)) if operation.endswith("min") else read(left).max(read(right))
+            case "abs":
+                return self.signed(left).max(self.signed(left).neg())
+        if operation in ("mul", "and", "or", "xor") and self._constant(right) is None:
+            left, right = right, left
+        if (constant := self._constant(right)) is None:
+            return self._disjoint_sum(left, right) if operation in ("or", "xor") else self.unknown
+        return self._with_constant(operation, left, constant).intersect_domain(right.domain())
+
+    def _constant(self, value: isl.PwAff) -> int | None:
+        known = sets.as_constant(value)
+        return None if known is None else wrap_signed(known, self.bits)
+
+    def _with_constant(self, operation: str, value: isl.PwAff, constant: int) -> isl.PwAff:
+        if (known := self._constant(value)) is not None and operation in ("and", "or", "xor"):
+            result = {"and": known & constant, "or": known | constant, "xor": known ^ constant}[operation]
+            return sets.constant(self.rank, result).intersect_domain(value.domain())
+        divisor = constant % (1 << self.bits)
+        match operation:
+            case "mul":
+                return value.scale_val(sets.val(constant))
+            case "shl" if 0 <= constant < self.bits:
+                return value.scale_val(sets.val(1 << constant))
+            case "lshr" | "ashr" if 0 <= constant < self.bits:
+                read = self.unsigned if operation == "lshr" else self.signed
+                return sets.floor_divide(read(value), 1 << constant)
+            case "udiv" if constant:
+                return sets.floor_divide(self.unsigned(value), divisor)
+            case "urem" if constant:
+                return self.unsigned(value).mod_val(sets.val(divisor))
+            case "sdiv" | "srem" if constant:
+                quotient = self._truncating_divide(self.signed(value), constant)
+                return quotient if operation == "sdiv" else value.sub(quotient.scale_val(sets.val(constant)))
+            case "and":
+                return self._masked(value, constant)
+            case "or":
+                return sets.plus(value.sub(self._masked(value, constant)), constant)
+            case "xor":
+                return sets.plus(value.sub(self._masked(value, constant).scale_val(sets.val(2))), constant)
+        return self.unknown
+
+    def _truncating_divide(self, value: isl.PwAff, divisor: int) -> isl.PwAff:
+        if self.context.is_subset(value.nonneg_set()):
+            quotient = sets.floor_divide(value, abs(divisor))
+        else:
+            quotient = value.tdiv_q(sets.constant(self.rank, abs(divisor)))
+        return quotient if divisor > 0 else quotient.neg()
+
+    def _masked(self, value: isl.PwAff, mask: int) -> isl.PwAff:
+        """Return `value & mask` for a mask that is one run of ones, or the complement of one."""
+        if mask < 0:
+            return value.sub(self._masked(value, ~mask))
+        lowest = mask & -mask
+        above = mask + lowest
+        if above & (above - 1):
+            return self.unknown
+        return self._modulo(value, above or 1).sub(self._modulo(value, lowest or 1))
+
+    def _modulo(self, value: isl.PwAff, modulus: int) -> isl.PwAff:
+        if modulus > 1 and self.context.is_subset(sets.between(value, 0, modulus - 1)):
+            return value
+        return value.mod_val(sets.val(modulus))
+
+    def _disjoint_sum(self, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
+        """Return `left | right` where one is a multiple of a power of two, and the other is smaller than that."""
+        for high, low in ((left, right), (right, left)):
+            bounds = sets.extent(self.context.apply(low.as_map()))
+            if bounds is not None and bounds[0] >= 0:
+                apart = high.mod_val(sets.val(1 << bounds[1].bit_length())).zero_set()
+                if self.context.is_subset(apart):
+                    return high.add(low)
+        return self.unknown

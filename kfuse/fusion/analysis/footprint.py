@@ -1,0 +1,119 @@
+"""The bytes that each thread of a launch touches, relative to the kernel's pointer inputs."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import islpy as isl
+
+from kfuse.frontends.kernel import Kernel
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.arithmetic import Arithmetic
+from kfuse.fusion.analysis.evaluation import Evaluation
+from kfuse.fusion.analysis.grid import Grid
+from kfuse.fusion.analysis.summary import Code, Site, Summary, summary_of
+from kfuse.fusion.launch import Address, Launch
+from kfuse.ir.cfg import Loop
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A site in one launch. Its space is the thread's coordinates, then a counter for each loop around it."""
+
+    site: Site
+    loops: tuple[Loop, ...]
+    may: isl.Set
+    must: isl.Set
+    offset: isl.PwAff | None
+    """Defined on all of `may`, or None if the index is unknown."""
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int] | None:
+        """The first byte and the last."""
+        if self.offset is None or (starts := sets.extent(self.may.apply(self.offset.as_map()))) is None:
+            return None
+        return starts[0], starts[1] + self.site.size - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Footprint:
+    summary: Summary
+    code: Code
+    evaluation: Evaluation
+    accesses: tuple[Access, ...]
+
+
+def footprint_of(launch: Launch) -> Footprint | None:
+    """Return the footprint, or None for a launch that must be taken to touch all memory."""
+    inputs = tuple(1 if isinstance(value, Address) else value for value in launch.inputs)
+    return _analyze(launch.kernel, Grid(launch.grid, launch.block), inputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _analyze(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
+    summary = summary_of(kernel)
+    best = None
+    for coordinates in (grid, replace(grid, split=True)):
+        found = _analyze_on(summary, coordinates, inputs)
+        if best is None or (found is not None and not _divides(found)):
+            best = found
+        if best is not None and not _divides(best):
+            break
+    return best
+
+
+def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
+    if summary.code is None:
+        return None
+    try:
+        with sets.budget():
+            evaluation = Evaluation(summary.code, summary.fatal, grid, inputs)
+            accesses = [_access(site, summary.code, evaluation) for site in summary.sites]
+            accesses = _join_alternatives([each for each in accesses if not each.may.is_empty()], summary, evaluation)
+            bounded = tuple(each if each.span else replace(each, offset=None) for each in accesses)
+    except (sets.OverBudgetError, RecursionError):
+        return None
+    return Footprint(summary, summary.code, evaluation, bounded)
+
+
+def _divides(footprint: Footprint) -> bool:
+    return any(each.offset is not None and sets.as_linear(each.offset) is None for each in footprint.accesses)
+
+
+def _access(site: Site, code: Code, evaluation: Evaluation) -> Access:
+    label = code.flow.home[site.instruction]
+    loops, reach = tuple(code.flow.nest(label)), evaluation.reach[label]
+    rank = evaluation.grid.rank + len(loops)
+    may, must = (sets.tidy(sets.keep_dims(side, rank)) for side in reach)
+    if site.offset is not None:
+        offset = Arithmetic(64, reach.may).signed(evaluation.value(site.offset, label))
+        if reach.may.is_subset(offset.domain()):
+            return Access(site, loops, may, must, sets.simplify(sets.keep_arguments(offset, rank), may))
+    return Access(site, loops, may, must, None)
+
+
+def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Evaluation) -> list[Access]:
+    """Make a write certain when every arm of a branch on data writes the same bytes.
+
+    The last of the alternatives then stands for all: wherever it `must` run, one of them has run by then.
+    """
+    assert summary.code is not None
+    flow = summary.code.flow
+    stores = [each for each in accesses if each.site.instruction.opcode == "store" and each.offset is not None]
+    uncertain = [each for each in stores if not each.may.is_subset(each.must)]
+    widened = {}
+    for end, last in enumerate(uncertain):
+        labels = {flow.home[each.site.instruction] for each in uncertain[: end + 1] if _same_bytes(each, last)}
+        home = flow.home[last.site.instruction]
+        peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
+        covered = [each for each in peers if flow.always_reaches(each, labels, summary.fatal)]
+        if covered:
+            must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
+            widened[last] = replace(last, must=last.must.union(must.intersect(last.may)).coalesce())
+    return [widened.get(each, each) for each in accesses]
+
+
+def _same_bytes(one: Access, other: Access) -> bool:
+    if (one.site.origin, one.site.size, one.loops) != (other.site.origin, other.site.size, other.loops):
+        return False
+    assert one.offset is not None and other.offset is not None
+    return one.may.is_subset(one.offset.eq_set(other.offset))

@@ -1,0 +1,97 @@
+"""The integer values of a kernel that can be known before it runs: those that do not depend on memory or on floats."""
+
+from collections.abc import Iterable
+
+from kfuse.fusion.analysis.effects import thread_id
+from kfuse.ir.cfg import ControlFlow, Loop
+from kfuse.ir.model import Function, Instruction
+from kfuse.ir.types import I1, Int, Pointer
+from kfuse.ir.values import Integer, Literal, Local, Value
+
+ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "shl", "lshr", "ashr", "udiv", "sdiv", "urem", "srem", "and", "or", "xor"}
+    | {"trunc", "zext", "sext", "freeze", "icmp", "select", "phi", "smin", "smax", "umin", "umax", "abs"}
+)
+
+Step = list[tuple[int, Value]]
+"""A sum of values, each with its sign."""
+
+
+def operation(instruction: Instruction) -> str:
+    """Return the opcode, or the short name of the intrinsic that is called."""
+    name = instruction.callee_name
+    return name.split(".")[1] if name.startswith("llvm.") else instruction.opcode
+
+
+def is_null(value: Value) -> bool:
+    return isinstance(value, Literal) and isinstance(value.type, Pointer) and value.text in ("null", "zeroinitializer")
+
+
+class Integers:
+    def __init__(self, function: Function, flow: ControlFlow) -> None:
+        self._flow = flow
+        self.definitions = {each.name: each for each in flow.home if each.name is not None}
+        self.inputs = {parameter.name: index for index, parameter in enumerate(function.parameters)}
+        self._unknowable: set[str] = set()
+        self._spread_the_unknowable()
+
+    def is_knowable(self, value: Value) -> bool:
+        if isinstance(value, Local):
+            return value.name not in self._unknowable
+        return isinstance(value, Integer) or is_null(value)
+
+    def inputs_behind(self, offsets: Iterable[Value]) -> frozenset[int]:
+        """Return the integer inputs that these offsets, any branch or any loop counter may be computed from."""
+        blocks = self._flow.blocks
+        pending = [*offsets, *(value for block in blocks.values() for value in block.terminator.operands)]
+        pending += [phi.result for header in self._flow.loops for phi in blocks[header].phis]
+        seen = set()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Local) and value not in seen and self.is_knowable(value):
+                seen.add(value)
+                pending += self.definitions[value.name].operands if value.name in self.definitions else []
+        return frozenset(self.inputs[v.name] for v in seen if v.name in self.inputs and isinstance(v.type, Int))
+
+    def induction(self, phi: Instruction, loop: Loop) -> tuple[Value, Step] | None:
+        """Return the start and the step of a header's phi, if each iteration adds the same amount to it."""
+        starts = {value for value, label in zip(phi.operands, phi.labels, strict=True) if label not in loop.blocks}
+        value = phi.operands[phi.labels.index(loop.latches[0])]
+        step: Step = []
+        while value != phi.result:
+            source = self.definitions.get(value.name) if isinstance(value, Local) else None
+            if source is None or source.opcode not in ("add", "sub"):
+                return None
+            value, amount = source.operands
+            if source.opcode == "add" and self._is_invariant(value, loop):
+                value, amount = amount, value
+            if not self._is_invariant(amount, loop):
+                return None
+            step.append((1 if source.opcode == "add" else -1, amount))
+        return (starts.pop(), step) if len(starts) == 1 else None
+
+    def _is_invariant(self, value: Value, loop: Loop) -> bool:
+        pending, seen = [value], set()
+        while pending:
+            value = pending.pop()
+            source = self.definitions.get(value.name) if isinstance(value, Local) else None
+            if source is not None and source not in seen and self._flow.home[source] in loop.blocks:
+                if source.opcode == "phi" or not self.is_knowable(value):
+                    return False
+                seen.add(source)
+                pending += source.operands
+        return True
+
+    def _spread_the_unknowable(self) -> None:
+        count = -1
+        while count != len(self._unknowable):
+            count = len(self._unknowable)
+            self._unknowable.update(name for name, each in self.definitions.items() if not self._follows(each))
+
+    def _follows(self, instruction: Instruction) -> bool:
+        """Whether the result can be known, given what is knowable so far."""
+        if not isinstance(instruction.type, Int) or operation(instruction) not in ARITHMETIC:
+            return thread_id(instruction) is not None
+        # One known operand can settle a condition, as in `i < n && x[i] > 0`.
+        is_logic = instruction.type == I1 and instruction.opcode in ("and", "or", "select", "phi")
+        return (any if is_logic else all)(map(self.is_knowable, instruction.operands))

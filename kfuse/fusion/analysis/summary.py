@@ -1,0 +1,150 @@
+"""What is true of a kernel at every launch. Made once for each kernel."""
+
+import enum
+import re
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Kernel
+from kfuse.fusion.analysis.effects import Effect, describe, effect_of
+from kfuse.fusion.analysis.integers import Integers
+from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
+from kfuse.ir.cfg import ControlFlow
+from kfuse.ir.model import MEMORY, Function, Instruction, Module
+from kfuse.ir.types import SHARED
+from kfuse.ir.values import Literal, Symbol, Value, leaves, unquote
+
+
+class Freedom(enum.Enum):
+    MAP = enum.auto()  # its threads are points that may run anywhere, in any order
+    BLOCK = enum.auto()  # it keeps its block shape and warps
+    OPAQUE = enum.auto()  # it runs as written, and may touch any memory
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """An instruction that accesses memory which outlives the kernel."""
+
+    instruction: Instruction
+    origin: int
+    """The input that the address is derived from, or `ANYWHERE`."""
+    offset: Value | None
+    """The distance from that input, if the instruction can reach no other."""
+    reads: bool
+    writes: bool
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.reads and self.writes
+
+    @property
+    def size(self) -> int:
+        return self.instruction.accessed_type.size
+
+
+@dataclass(frozen=True)
+class Code:
+    module: Module
+    function: Function
+    flow: ControlFlow
+    integers: Integers
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    freedom: Freedom
+    constraint: str
+    """What keeps the kernel from being a map."""
+    escaping: frozenset[int]
+    """The inputs whose address may outlive the launch."""
+    code: Code | None = None
+    """None for an opaque kernel, whose other fields are then empty."""
+    sites: tuple[Site, ...] = ()
+    """In the order in which one thread meets them."""
+    outputs: tuple[Instruction, ...] = ()
+    """The calls that print or abort."""
+    fatal: frozenset[str] = frozenset()
+    """The blocks that abort."""
+    index_inputs: frozenset[int] = frozenset()
+    """The integer inputs that a footprint depends on."""
+
+    @property
+    def prints(self) -> bool:
+        return self.code is None or any(effect_of(call) is Effect.PRINT for call in self.outputs)
+
+
+_SUMMARIES: weakref.WeakKeyDictionary[Kernel, Summary] = weakref.WeakKeyDictionary()
+
+
+def summary_of(kernel: Kernel) -> Summary:
+    if kernel not in _SUMMARIES:
+        try:
+            _SUMMARIES[kernel] = _summarize(kernel.body.module)
+        except CompileError as error:
+            everything = frozenset(range(len(kernel.parameters)))
+            _SUMMARIES[kernel] = Summary(Freedom.OPAQUE, f"code that cannot be lifted ({error})", everything)
+    return _SUMMARIES[kernel]
+
+
+def _summarize(module: Module) -> Summary:
+    function = module.entry
+    flow, origins = ControlFlow(function), Origins(module, function)
+    effects = {instruction: effect_of(instruction) for instruction in flow.home}
+    if obstacle := _obstacle(flow, effects):
+        return Summary(Freedom.OPAQUE, obstacle, origins.escaping())
+
+    sites = [site for instruction in effects for site in _sites(instruction, effects[instruction], origins, module)]
+    cooperation = [describe(instruction) for instruction, effect in effects.items() if effect is Effect.COOPERATE]
+    if any(site.origin == SHARED_MEMORY for site in sites) or any(v.space == SHARED for v in module.variables.values()):
+        cooperation.insert(0, "shared memory")
+    sites = [site for site in sites if site.origin not in (PRIVATE, SHARED_MEMORY)]
+    integers = Integers(function, flow)
+    return Summary(
+        Freedom.BLOCK if cooperation else Freedom.MAP,
+        cooperation[0] if cooperation else "",
+        origins.escaping(),
+        Code(module, function, flow, integers),
+        tuple(sites),
+        outputs=tuple(each for each, effect in effects.items() if effect in (Effect.PRINT, Effect.ABORT)),
+        fatal=frozenset(flow.home[each] for each, effect in effects.items() if effect is Effect.ABORT),
+        index_inputs=integers.inputs_behind(site.offset for site in sites if site.offset is not None),
+    )
+
+
+def _obstacle(flow: ControlFlow, effects: dict[Instruction, Effect]) -> str:
+    if not flow.is_reducible or any(len(loop.latches) > 1 for loop in flow.loops.values()):
+        return "a loop with several entries"
+    for instruction, effect in effects.items():
+        if effect is Effect.UNKNOWN:
+            return describe(instruction)
+    return "a loop that waits on an atomic" if _may_spin(flow) else ""
+
+
+def _may_spin(flow: ControlFlow) -> bool:
+    """Whether a loop uses what an atomic returns. It may be waiting for a thread that fusion would run after it."""
+    in_loops = [instruction for instruction, label in flow.home.items() if flow.loop_of(label)]
+    results = {each.result for each in in_loops if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
+    return any(value in results for instruction in flow.home for value in instruction.uses())
+
+
+def _sites(instruction: Instruction, effect: Effect, origins: Origins, module: Module) -> Iterator[Site]:
+    if instruction.opcode in MEMORY:
+        reads, writes = instruction.opcode != "store", instruction.opcode != "load"
+        for origin in sorted(origins.of(instruction.address)):
+            yield Site(instruction, origin, origins.offset(instruction.address), reads, writes)
+    elif effect is Effect.BULK:
+        if "memset" not in instruction.callee_name:
+            yield from (Site(instruction, each, None, True, False) for each in origins.of(instruction.operands[1]))
+        yield from (Site(instruction, each, None, False, True) for each in origins.of(instruction.operands[0]))
+    elif effect is Effect.PRINT and _may_print_strings(instruction.operands[0], module):
+        yield Site(instruction, ANYWHERE, None, True, False)
+
+
+def _may_print_strings(pointer: Value, module: Module) -> bool:
+    variables = [module.variables.get(leaf.name) for leaf in leaves(pointer) if isinstance(leaf, Symbol)]
+    text = variables[0].initializer if len(variables) == 1 and variables[0] else None
+    if not (isinstance(text, Literal) and text.text.startswith('c"')):
+        return True
+    return re.search(rb"%[^a-zA-Z%]*[lh]*s", unquote(text.text)) is not None

@@ -1,0 +1,1 @@
+"""Turns a legal group into one kernel of LLVM IR."""

@@ -1,0 +1,160 @@
+"""Promotion: chooses the bytes that a thread keeps in registers.
+
+A *window* is a run of bytes at a place that is a known function of the thread. It is loaded once if the thread may read
+what it did not write, and stored once if somebody else may read what it wrote. A temporary is a window that needs
+neither; a 16-byte access is the load or store of a window that several cells share.
+
+This is sound because legality leaves no conflict between threads, and a window takes either all of a thread's accesses
+that conflict on its bytes, or none. It loads only bytes that the thread certainly touches, and stores only bytes that
+the thread certainly writes.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.emission.instances import Instance, Use
+from kfuse.fusion.launch import Buffer
+from kfuse.fusion.placement import PlacedTouch
+
+
+@dataclass(eq=False)
+class Window:
+    buffer: Buffer
+    lane: isl.PwAff
+    """The offset in the buffer that the positions below count from."""
+    positions: dict[Use, int]
+    loaded: set[int] = field(default_factory=set)
+    stored: set[int] = field(default_factory=set)
+    written_through: set[Use] = field(default_factory=set)
+    """The writes that go to memory as well, because not every thread is certain to make them."""
+
+    @property
+    def start(self) -> int:
+        return min(self.positions.values())
+
+    @property
+    def stop(self) -> int:
+        return max(position + use.site.size for use, position in self.positions.items())
+
+    def is_private(self, use: Use) -> bool:
+        """Whether the bytes of an access stay out of memory."""
+        span = range(self.positions[use], self.positions[use] + use.site.size)
+        return not self.written_through and self.loaded.isdisjoint(span) and self.stored.isdisjoint(span)
+
+    def absorb(self, other: Window) -> None:
+        self.positions |= other.positions
+        self.loaded |= other.loaded
+        self.stored |= other.stored
+        self.written_through |= other.written_through
+
+
+def plan_windows(
+    instances: Sequence[Instance], dead: Collection[PlacedTouch], is_tracked: Callable[[Buffer], bool]
+) -> list[Window]:
+    by_buffer: dict[Buffer, list[Use]] = collections.defaultdict(list)
+    for use in (use for instance in instances for use in instance.uses):
+        if (buffer := use.placed.touch.buffer) is not None and is_tracked(buffer):
+            by_buffer[buffer].append(use)
+    windows: list[Window] = []
+    for buffer, uses in by_buffer.items():
+        for lane, positions in _lanes(uses):
+            strangers = [use for use in uses if use not in positions]
+            clusters = (Window(buffer, lane, cluster) for cluster in _clusters(positions))
+            windows += _join_neighbours(
+                [window for window in clusters if _is_exclusive(window, strangers) and _plan_traffic(window, dead)]
+            )
+    return windows
+
+
+def _lanes(uses: list[Use]) -> list[tuple[isl.PwAff, dict[Use, int]]]:
+    """Group the accesses whose offsets differ by constants. Each lane keeps its accesses in program order."""
+    lanes: list[isl.PwAff] = []
+    found: dict[Use, tuple[int, int]] = {}
+    plain = [use for use in uses if use.offset is not None and not use.site.is_atomic]
+    for use in sorted(plain, key=lambda use: use.may.is_singleton()):  # one thread's access would fit any lane
+        assert use.offset is not None
+        distances = ((index, _distance(use, lane)) for index, lane in enumerate(lanes))
+        index, distance = next((each for each in distances if each[1] is not None), (len(lanes), 0))
+        if index == len(lanes):
+            lanes.append(use.offset)
+        found[use] = index, distance or 0
+    return [(lane, {use: found[use][1] for use in plain if found[use][0] == index}) for index, lane in enumerate(lanes)]
+
+
+def _distance(use: Use, lane: isl.PwAff) -> int | None:
+    assert use.offset is not None
+    difference = use.offset.sub(lane)
+    if not use.may.is_subset(difference.domain()):
+        return None
+    if (known := sets.as_constant(difference)) is not None:
+        return known
+    extent = sets.extent(use.may.apply(difference.as_map()))
+    return extent[0] if extent and extent[0] == extent[1] else None
+
+
+def _clusters(positions: dict[Use, int]) -> Iterator[dict[Use, int]]:
+    """Split a lane wherever no access straddles."""
+    starts, reached = [], None
+    for use, position in sorted(positions.items(), key=lambda item: item[1]):
+        if reached is None or position >= reached:
+            starts.append(position)
+            reached = position
+        reached = max(reached, position + use.site.size)
+    for start, stop in itertools.pairwise([*starts, reached or 0]):
+        yield {use: position for use, position in positions.items() if start <= position < stop}
+
+
+def _is_exclusive(window: Window, strangers: list[Use]) -> bool:
+    """Whether no access from outside the lane conflicts with the window on one thread."""
+    return all(
+        use.bytes.is_disjoint(other.bytes)
+        for other in strangers
+        for use in window.positions
+        if use.placed.touch.may_conflict(other.placed.touch)
+    )
+
+
+def _plan_traffic(window: Window, dead: Collection[PlacedTouch]) -> bool:
+    """Decide what to load and store. Return False if the window would need a load that may be out of bounds."""
+    region = next(iter(window.positions)).instance.region
+    spans = {use: range(position, position + use.site.size) for use, position in window.positions.items()}
+    needed = [use for use in spans if use.site.writes and use.placed not in dead]
+    can_defer = True
+    for start, stop in itertools.pairwise(
+        sorted({edge for span in spans.values() for edge in (span.start, span.stop)})
+    ):
+        uses = [use for use, span in spans.items() if start in span]
+        written = sets.empty(sets.rank_of(region))
+        needs_load = False
+        for use in uses:
+            if use.site.writes:
+                written = written.union(use.must).coalesce()
+            else:
+                needs_load = needs_load or not use.may.is_subset(written)
+        if needs_load:
+            if not region.is_subset(sets.union((use.must for use in uses), sets.rank_of(region))):
+                return False
+            window.loaded.update(range(start, stop))
+        if any(use in needed for use in uses):
+            window.stored.update(range(start, stop))
+            can_defer = can_defer and region.is_subset(written)
+    if not can_defer:
+        window.stored, window.written_through = set(), set(needed)
+    return True
+
+
+def _join_neighbours(windows: list[Window]) -> list[Window]:
+    joined: list[Window] = []
+    for window in windows:
+        if joined and joined[-1].stop == window.start:
+            joined[-1].absorb(window)
+        else:
+            joined.append(window)
+    return joined

@@ -1,0 +1,49 @@
+"""The input of fusion: launches and discards, reduced to what a proof may rely on."""
+
+from typing import NamedTuple
+
+from kfuse.frontends.kernel import Dim3, Kernel
+
+
+class Buffer(NamedTuple):
+    """An allocation, numbered within one batch. Buffers never overlap, and each starts on a multiple of 16 bytes."""
+
+    number: int
+    nbytes: int
+    exposed: bool = False
+    """Whether its address has been let out, so that a pointer of unknown origin may lead here."""
+
+
+class Address(NamedTuple):
+    buffer: Buffer
+    offset: int
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    inputs: tuple[Address | int | None, ...]
+    """For each input of the kernel's body: where it points, its value if an index or a guard needs it, or None."""
+
+
+class Discard(NamedTuple):
+    """Nobody will read what a view holds after the first `position` launches."""
+
+    position: int
+    start: Address
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+
+class Batch(NamedTuple):
+    """Everything that a plan depends on, and so the key of the plan cache."""
+
+    launches: tuple[Launch, ...]
+    discards: tuple[Discard, ...] = ()
+    abandoned: frozenset[Buffer] = frozenset()
+    """The buffers that nothing can reach after the batch."""
+    orderings: tuple[tuple[int, int], ...] = ()
+    """Pairs of launches that events put in order."""

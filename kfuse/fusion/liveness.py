@@ -1,0 +1,61 @@
+"""Which writes nobody outside their own group will read."""
+
+import bisect
+import collections
+import heapq
+from collections.abc import Collection, Iterator
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.launch import Batch, Buffer, Discard
+from kfuse.fusion.touches import Touch, touches_of
+
+Event = tuple[float, Touch | Discard]
+"""A launch's position, or a fraction below it for a discard that precedes that launch."""
+
+
+class Liveness:
+    """Follows values in program order, which every order that keeps the dependencies agrees with."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._events: dict[Buffer | None, list[Event]] = collections.defaultdict(list)
+        for position, launch in enumerate(batch.launches):
+            for touch in sorted(touches_of(launch), key=lambda touch: not touch.reads):
+                self._events[touch.buffer].append((position, touch))
+        for discard in batch.discards:
+            bisect.insort(self._events[discard.start.buffer], (discard.position - 0.5, discard), key=_time)
+
+    def is_dead(self, position: int, write: Touch, group: Collection[int]) -> bool:
+        """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
+        if write.buffer is None or write.offset is None:
+            return False
+        remaining = write.touched
+        for time, event in self._after(position, write.buffer):
+            if isinstance(event, Discard):
+                remaining = remaining.subtract(_discarded(event))
+            elif not event.may_overlap(write):
+                continue
+            elif event.reads and time not in group and not remaining.is_disjoint(event.touched):
+                return False
+            else:
+                remaining = remaining.subtract(event.overwritten)
+            if remaining.is_empty():
+                return True
+        return write.buffer in self._batch.abandoned
+
+    def _after(self, position: int, buffer: Buffer) -> Iterator[Event]:
+        """Yield what happens to a buffer next. Of one launch, the reads come first."""
+        timelines = [self._events[key] for key in ((None, buffer) if buffer.exposed else (buffer,))]
+        later = [events[bisect.bisect_right(events, position, key=_time) :] for events in timelines]
+        return heapq.merge(*later, key=lambda event: (event[0], isinstance(event[1], Discard) or not event[1].reads))
+
+
+def _time(event: Event) -> float:
+    return event[0]
+
+
+def _discarded(discard: Discard) -> isl.Set:
+    indices = sets.box((0, extent - 1) for extent in (*discard.shape, discard.itemsize))
+    return sets.tidy(indices.apply(sets.linear((*discard.strides, 1), discard.start.offset).as_map()))

@@ -1,0 +1,104 @@
+"""A launch as a set of points: the units of work that a placement moves around."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.footprint import Footprint, footprint_of
+from kfuse.fusion.launch import Launch
+from kfuse.fusion.touches import Touch, touches_of
+from kfuse.ir.cfg import Loop
+from kfuse.ir.model import Instruction
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A point is a thread, with one iteration of each loop in `split`. It runs all code outside those loops, too."""
+
+    launch: Launch
+    footprint: Footprint
+    split: tuple[Loop, ...]
+
+    @property
+    def name(self) -> str:
+        return self.launch.kernel.name
+
+    @property
+    def thread_rank(self) -> int:
+        return self.footprint.evaluation.grid.rank
+
+    @property
+    def rank(self) -> int:
+        return self.thread_rank + len(self.split)
+
+    @functools.cached_property
+    def touches(self) -> tuple[Touch, ...]:
+        return touches_of(self.launch)
+
+    @functools.cached_property
+    def points(self) -> isl.Set:
+        """The points that may have an effect. The others need not run."""
+        footprint = self.footprint
+        if footprint.summary.outputs:
+            label = self.split[-1].header if self.split else footprint.code.flow.entry
+            effects = [footprint.evaluation.reach[label].may]
+        else:
+            effects = [access.may for access in footprint.accesses if access.site.writes]
+        return sets.tidy(sets.union((sets.keep_dims(where, self.rank) for where in effects), self.rank))
+
+    def restrict(self, where: isl.Set) -> isl.Set:
+        """Return the points of a set of threads and iterations."""
+        return sets.keep_dims(where, self.rank).intersect(self.points)
+
+    def relation(self, touch: Touch) -> isl.Map:
+        """Return the bytes that each point may touch."""
+        return sets.keep_inputs(touch.relation, self.rank).intersect_domain(self.points)
+
+    def offset(self, touch: Touch) -> isl.PwAff | None:
+        """Return where each point's access starts, if that is one known place."""
+        if touch.access is None or touch.offset is None or len(touch.access.loops) > len(self.split):
+            return None
+        return sets.keep_arguments(touch.offset, self.rank)
+
+    @functools.cached_property
+    def counters(self) -> dict[Instruction, isl.PwAff]:
+        """The value of each phi in the header of a split loop."""
+        blocks, evaluation = self.footprint.code.flow.blocks, self.footprint.evaluation
+        phis = ((phi, loop.header) for loop in self.split for phi in blocks[loop.header].phis)
+        return {phi: sets.keep_arguments(evaluation.value(phi.result, label), self.rank) for phi, label in phis}
+
+
+@functools.lru_cache(maxsize=4096)
+def members_of(launch: Launch) -> tuple[Member, ...]:
+    """Return the ways to see a map as points, the finest first. Whether iterations conflict is for legality to say."""
+    footprint = footprint_of(launch)
+    assert footprint is not None
+    nest = tuple(_loops_around_all_effects(footprint))
+    members = (Member(launch, footprint, nest[:depth]) for depth in range(len(nest), -1, -1))
+    return tuple(member for member in members if not member.split or _can_start_anywhere(member))
+
+
+def _loops_around_all_effects(footprint: Footprint) -> Iterator[Loop]:
+    if not footprint.summary.prints:  # a thread's lines keep their order
+        nests = [access.loops for access in footprint.accesses if access.site.writes]
+        for loops in zip(*nests, strict=False):
+            if len(set(loops)) > 1:
+                return
+            yield loops[0]
+
+
+def _can_start_anywhere(member: Member) -> bool:
+    """Whether any iteration can run by itself: it is known which ones exist, and none hands a value to the next."""
+    footprint, innermost = member.footprint, member.split[-1]
+    flow = footprint.code.flow
+    return (
+        all(loop in footprint.evaluation.countable for loop in member.split)
+        and all(loop in member.split or loop.header in innermost.blocks for loop in flow.loops.values())
+        and all(innermost.header in flow.dominators(label) for label in footprint.summary.fatal)
+        and all(member.points.is_subset(value.domain()) for value in member.counters.values())
+    )

@@ -1,0 +1,43 @@
+"""Declining to fuse is an answer."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    """Why two launches run as separate kernels."""
+
+    CROSS_THREAD_READ = "a thread reads what another thread wrote"
+    CROSS_THREAD_WRITE = "a thread overwrites what another thread read or wrote"
+    UNKNOWN_INDEX = "an index is not known before the kernel runs"
+    UNKNOWN_POINTER = "a pointer could lead to any memory"
+    OUTPUT_ORDER = "both print, and their lines would mix"
+    BLOCK_KERNEL = "a kernel's threads work together as a block"
+    OPAQUE_KERNEL = "a kernel does something that cannot be analysed"
+    NO_PLACEMENT = "the threads of one cannot be matched to those of the other"
+    CYCLE = "a launch that cannot join them must run between them"
+    TOO_LARGE = "the fused kernel would be too large"
+    SLOWER = "the fused kernel would be slower"
+    BUDGET = "the proof ran out of its budget"
+    INTERNAL_ERROR = "kfuse failed"
+
+
+class Objection(NamedTuple):
+    """A refusal that does not know its launches' positions yet."""
+
+    reason: Reason
+    detail: str
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The launches at positions `first` and `second` were not fused."""
+
+    first: int
+    second: int
+    reason: Reason
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.first} and {self.second}: {self.reason.name}: {self.detail}"

@@ -1,0 +1,196 @@
+"""Small conveniences over isl. Every space is an unnamed tuple of integers, without parameters."""
+
+import functools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import islpy as isl
+
+IN, OUT, SET = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set
+
+LOCK = threading.RLock()
+"""Guards isl's one context, and so all of fusion."""
+
+OPERATION_BUDGET = 2_000_000
+
+
+class OverBudgetError(Exception):
+    """isl gave up on a question."""
+
+
+@contextmanager
+def budget() -> Iterator[None]:
+    """Bound the work of the isl calls inside. It counts operations, so the outcome does not depend on the machine."""
+    context = isl.DEFAULT_CONTEXT
+    outer = context.get_max_operations()
+    context.reset_operations()
+    context.set_max_operations(OPERATION_BUDGET)
+    try:
+        yield
+    except isl.Error as error:
+        if _has_budget_left():
+            raise
+        raise OverBudgetError from error
+    finally:
+        context.reset_operations()
+        context.set_max_operations(outer)
+
+
+def _has_budget_left() -> bool:
+    try:
+        isl.Val.zero(isl.DEFAULT_CONTEXT)
+    except isl.Error:
+        return False
+    return True
+
+
+def val(number: int) -> isl.Val:
+    return isl.Val(number) if abs(number) < 2**62 else isl.Val(str(number))
+
+
+def number(value: isl.Val) -> int:
+    return int(value.to_str())
+
+
+@functools.cache
+def universe(rank: int) -> isl.Set:
+    return isl.Set.universe(isl.Space.set_alloc(isl.DEFAULT_CONTEXT, 0, rank))
+
+
+def empty(rank: int) -> isl.Set:
+    return isl.Set.empty(universe(rank).get_space())
+
+
+def rank_of(points: isl.Set) -> int:
+    return points.dim(SET)
+
+
+def box(bounds: Iterable[tuple[int, int]]) -> isl.Set:
+    """Return the points between inclusive bounds."""
+    return isl.Set("{ [" + ", ".join(f"{low}:{high}" for low, high in bounds) + "] }")
+
+
+def constant(rank: int, value: int) -> isl.PwAff:
+    return isl.PwAff.val_on_domain(universe(rank), val(value))
+
+
+@functools.cache
+def coordinate(rank: int, axis: int) -> isl.PwAff:
+    return isl.PwAff.var_on_domain(isl.LocalSpace.from_space(universe(rank).get_space()), SET, axis)
+
+
+def linear(coefficients: Sequence[int], offset: int = 0) -> isl.PwAff:
+    rank = len(coefficients)
+    total = constant(rank, offset)
+    for axis, coefficient in enumerate(coefficients):
+        total = total.add(coordinate(rank, axis).scale_val(val(coefficient))) if coefficient else total
+    return total
+
+
+def plus(function: isl.PwAff, amount: int) -> isl.PwAff:
+    return function.add_constant_val(val(amount)) if amount else function
+
+
+def floor_divide(function: isl.PwAff, divisor: int) -> isl.PwAff:
+    return (function if divisor > 0 else function.neg()).scale_down_val(val(abs(divisor))).floor()
+
+
+def between(function: isl.PwAff, low: int, high: int) -> isl.Set:
+    """Return where `low <= function <= high`."""
+    return plus(function, -low).nonneg_set().intersect(plus(function.neg(), high).nonneg_set())
+
+
+def stack(functions: Sequence[isl.PwAff]) -> isl.PwMultiAff:
+    """Return the function to the tuple of these functions' values."""
+    return functools.reduce(isl.PwMultiAff.flat_range_product, map(isl.PwMultiAff.from_pw_aff, functions))
+
+
+def union(parts: Iterable[isl.Set], rank: int) -> isl.Set:
+    return functools.reduce(isl.Set.union, parts, empty(rank)).coalesce()
+
+
+def tidy(points: isl.Set) -> isl.Set:
+    """Return the same set, without the divisions that it does not need."""
+    points = points.coalesce()
+    if points.involves_locals() and (plain := points.remove_divs().coalesce()).is_subset(points):
+        return plain
+    return points
+
+
+def keep_dims(points: isl.Set, count: int) -> isl.Set:
+    """Return the set on its first `count` dimensions, by projecting others out or by adding free ones."""
+    extra = rank_of(points) - count
+    return points.project_out(SET, count, extra) if extra >= 0 else points.add_dims(SET, -extra)
+
+
+def keep_inputs(relation: isl.Map, count: int) -> isl.Map:
+    extra = relation.dim(IN) - count
+    return relation.project_out(IN, count, extra) if extra >= 0 else relation.add_dims(IN, -extra)
+
+
+def keep_arguments(function: isl.PwAff, count: int) -> isl.PwAff:
+    """Return the function of its first `count` arguments. It must not depend on those that go."""
+    given = function.dim(IN)
+    arguments = [coordinate(count, axis) if axis < count else constant(count, 0) for axis in range(given)]
+    return function.pullback_pw_multi_aff(stack(arguments))
+
+
+def extent(points: isl.Set, axis: int = 0) -> tuple[int, int] | None:
+    """Return the least and the greatest coordinate, or None if the set is empty or has no bound."""
+    low, high = points.dim_min_val(axis), points.dim_max_val(axis)
+    return (number(low), number(high)) if low.is_int() and high.is_int() else None
+
+
+def box_volume(points: isl.Set) -> int:
+    """Return the number of points in the bounding box."""
+    bounds = [extent(points, axis) or (0, -1) for axis in range(rank_of(points))]
+    return math.prod(high - low + 1 for low, high in bounds)
+
+
+def sample(points: isl.Set) -> list[int]:
+    point = points.sample_point()
+    return [number(point.get_coordinate_val(SET, axis)) for axis in range(rank_of(points))]
+
+
+def as_constant(function: isl.PwAff) -> int | None:
+    """Return the value of a function that is spelled as one constant."""
+    if not function.is_cst():
+        return None
+    values = {number(piece.get_constant_val()) for _, piece in function.get_pieces()}
+    return values.pop() if len(values) == 1 else None
+
+
+def as_linear(function: isl.PwAff) -> tuple[tuple[int, ...], int] | None:
+    """Return the coefficients and the constant of a function that is spelled as one integer linear form."""
+    if function.n_piece() != 1:
+        return None
+    ((_, form),) = function.get_pieces()
+    if form.involves_locals() or not form.get_denominator_val().is_one():
+        return None
+    coefficients = tuple(number(form.get_coefficient_val(IN, axis)) for axis in range(form.dim(IN)))
+    return coefficients, number(form.get_constant_val())
+
+
+def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
+    """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one."""
+    if (form := as_linear(function)) is None:
+        function = function.gist(domain).coalesce()
+        form = as_linear(function) or _linear_hull(function.intersect_domain(domain))
+    return linear(*form) if form else function
+
+
+def _linear_hull(function: isl.PwAff) -> tuple[tuple[int, ...], int] | None:
+    hull = isl.Map.from_basic_map(function.as_map().affine_hull().remove_divs())
+    return as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None
+
+
+def bytes_at(offset: isl.PwAff, size: int) -> isl.Map:
+    """Return the relation to the `size` bytes that start at `offset`."""
+    return offset.as_map().apply_range(_spread(size))
+
+
+@functools.cache
+def _spread(size: int) -> isl.Map:
+    return isl.Map(f"{{ [start] -> [byte] : start <= byte < start + {size} }}")

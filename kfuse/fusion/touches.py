@@ -1,0 +1,86 @@
+"""A launch's accesses as bytes of buffers, which is what different launches have in common."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.footprint import Access, footprint_of
+from kfuse.fusion.launch import Address, Buffer, Launch
+
+_ALL_BYTES = (0, 2**63)
+
+
+@dataclass(frozen=True, eq=False)
+class Touch:
+    buffer: Buffer | None
+    """None stands for every exposed buffer, and all memory that kfuse does not know."""
+    reads: bool
+    writes: bool
+    access: Access | None = None
+    """None in a launch that has no footprint."""
+    base: int = 0
+
+    @functools.cached_property
+    def offset(self) -> isl.PwAff | None:
+        """Where in the buffer each thread and iteration starts, if that is known."""
+        if self.buffer is None or self.access is None or self.access.offset is None:
+            return None
+        return sets.plus(self.access.offset, self.base)
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        """The first byte and the last that may be touched."""
+        if self.buffer is None:
+            return _ALL_BYTES
+        if self.access is None or self.access.span is None:
+            return 0, self.buffer.nbytes - 1
+        return self.base + self.access.span[0], self.base + self.access.span[1]
+
+    @functools.cached_property
+    def relation(self) -> isl.Map:
+        """From each thread and iteration to the bytes that it may touch."""
+        assert self.access is not None
+        if self.offset is None:
+            return isl.Map.from_domain_and_range(self.access.may, sets.box([self.span]))
+        return sets.bytes_at(self.offset, self.access.site.size).intersect_domain(self.access.may)
+
+    @functools.cached_property
+    def touched(self) -> isl.Set:
+        return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
+
+    @functools.cached_property
+    def overwritten(self) -> isl.Set:
+        """The bytes whose old value is certainly gone, unread."""
+        if self.access is None or self.offset is None or self.reads:
+            return sets.empty(1)
+        return sets.tidy(self.access.must.apply(self.relation))
+
+    def may_overlap(self, other: Touch) -> bool:
+        """A quick test, by spans."""
+        if self.buffer is None or other.buffer is None:
+            return all(buffer is None or buffer.exposed for buffer in (self.buffer, other.buffer))
+        return self.buffer == other.buffer and max(self.span[0], other.span[0]) <= min(self.span[1], other.span[1])
+
+    def may_conflict(self, other: Touch) -> bool:
+        return (self.writes or other.writes) and self.may_overlap(other)
+
+
+@functools.lru_cache(maxsize=16384)
+def touches_of(launch: Launch) -> tuple[Touch, ...]:
+    footprint = footprint_of(launch)
+    if footprint is None:
+        buffers = dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address))
+        return tuple(Touch(buffer, reads=True, writes=True) for buffer in (None, *buffers))
+    return tuple(_bind(access, launch) for access in footprint.accesses)
+
+
+def _bind(access: Access, launch: Launch) -> Touch:
+    site = access.site
+    pointer = launch.inputs[site.origin] if site.origin >= 0 else None
+    if isinstance(pointer, Address):
+        return Touch(pointer.buffer, site.reads, site.writes, access, pointer.offset)
+    return Touch(None, site.reads, site.writes, access)

@@ -1,0 +1,62 @@
+"""Puts a conflict that would lose its order into words."""
+
+import itertools
+
+import islpy as isl
+
+from kfuse.frontends.kernel import Field
+from kfuse.fusion import sets
+from kfuse.fusion.members import Member
+from kfuse.fusion.placement import PlacedTouch
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.touches import Touch
+
+
+def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objection:
+    """Name a pair of threads whose conflict falls outside the pairs of moments `in_order`."""
+    earlier, later = first.placement, second.placement
+    for touch, member in ((second.touch, later.member), (first.touch, earlier.member)):
+        if touch.buffer is None:
+            return Objection(
+                Reason.UNKNOWN_POINTER, f"{member.name} {_verb(touch)} through a pointer of unknown origin"
+            )
+    for (touch, member), (other, rival) in itertools.permutations(
+        [(second.touch, later.member), (first.touch, earlier.member)]
+    ):
+        if touch.offset is None:
+            action = f"{member.name} {_verb(touch)} {_array_name(touch, member)} at an unknown index"
+            return Objection(Reason.UNKNOWN_INDEX, f"{action}, and {rival.name} {_verb(other)} that array")
+
+    writers, readers = earlier.member.relation(first.touch), later.member.relation(second.touch)
+    conflicts = writers.apply_range(readers.reverse())
+    unordered = in_order.complement()
+    lost = conflicts.intersect(earlier.moments.apply_range(unordered).apply_range(later.moments.reverse()))
+    pair = sets.sample((conflicts if lost.is_empty() else lost).wrap().lexmin())
+    one, other_one = pair[: earlier.member.rank], pair[earlier.member.rank :]
+    (byte,) = sets.sample(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)).lexmin())
+    assert second.touch.access is not None
+    index = (byte - second.touch.base) // second.touch.access.site.size
+    return Objection(
+        Reason.CROSS_THREAD_WRITE if second.touch.writes else Reason.CROSS_THREAD_READ,
+        f"{_thread(other_one, later.member)} {_verb(second.touch)} {_array_name(second.touch, later.member)}[{index}], "
+        f"which {_thread(one, earlier.member)} {_verb(first.touch)}",
+    )
+
+
+def _bytes_of(point: list[int], relation: isl.Map) -> isl.Set:
+    return sets.box((value, value) for value in point).apply(relation)
+
+
+def _thread(point: list[int], member: Member) -> str:
+    return f"thread {member.footprint.evaluation.grid.name_thread(point)} of {member.name}"
+
+
+def _verb(touch: Touch) -> str:
+    return "updates" if touch.reads and touch.writes else "writes" if touch.writes else "reads"
+
+
+def _array_name(touch: Touch, member: Member) -> str:
+    assert touch.access is not None
+    kernel = member.launch.kernel
+    source = kernel.body.inputs[touch.access.site.origin]
+    return kernel.parameters[source.argument].name if isinstance(source, Field) else source.name

@@ -1,0 +1,76 @@
+"""Edits of whole functions."""
+
+from collections.abc import Callable
+
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import TERMINATORS, Block, Function, Instruction
+from kfuse.ir.values import Local, Value
+
+_HAS_EFFECTS = TERMINATORS | {"store", "atomicrmw", "cmpxchg", "fence", "call"}
+
+
+def remove_unreachable_blocks(function: Function) -> None:
+    """Drop the blocks that no branch leads to any more, and every phi operand whose edge is gone."""
+    blocks = {block.label: block for block in function.blocks}
+    reached, pending = set(), [function.blocks[0].label]
+    while pending:
+        if (label := pending.pop()) not in reached:
+            reached.add(label)
+            pending += blocks[label].terminator.labels
+    function.blocks = [block for block in function.blocks if block.label in reached]
+    for block in function.blocks:
+        for phi in block.phis:
+            incoming = dict(zip(phi.labels, phi.operands, strict=True))
+            sources = [source for source in incoming if source in reached]
+            phi.labels = [source for source in sources for to in blocks[source].terminator.labels if to == block.label]
+            phi.operands = [incoming[source] for source in phi.labels]
+
+
+def remove_dead_code(function: Function) -> None:
+    definitions = function.definitions()
+    pending = [each for each in function.instructions() if each.opcode in _HAS_EFFECTS or "volatile" in each.flags]
+    live = set(pending)
+    while pending:
+        for value in pending.pop().uses():
+            if isinstance(value, Local) and (source := definitions.get(value.name)) and source not in live:
+                live.add(source)
+                pending.append(source)
+    for block in function.blocks:
+        block.instructions = [instruction for instruction in block.instructions if instruction in live]
+
+
+def splice(builder: Builder, function: Function, resolve: Callable[[Local], Value], hint: str) -> None:
+    """Move the body of a void function to the builder's position, where `ret` falls through.
+
+    `resolve` supplies each value that the body uses but does not define. It may build what it needs.
+    """
+    names = {name: builder.fresh(f"{hint}.{name}") for name in function.definitions()}
+    outer: dict[str, Value] = {}
+
+    def rename(value: Value) -> Value:
+        if not isinstance(value, Local):
+            return value
+        if value.name in names:
+            return Local(value.type, names[value.name])
+        if value.name not in outer:
+            outer[value.name] = resolve(value)
+        return outer[value.name]
+
+    function.map_uses(rename)
+    blocks = {block.label: builder.new_block(f"{hint}.{block.label}") for block in function.blocks}
+    builder.jump(blocks[function.blocks[0].label])
+    builder.block = builder.new_block(f"{hint}.done")
+    for block in function.blocks:
+        for instruction in block.instructions:
+            instruction.name = instruction.name and names[instruction.name]
+            instruction.labels = [blocks[label].label for label in instruction.labels]
+            _move(instruction, blocks[block.label], builder)
+
+
+def _move(instruction: Instruction, block: Block, builder: Builder) -> None:
+    if instruction.opcode == "ret":
+        block.instructions.append(Instruction("br", labels=[builder.block.label]))
+    elif instruction.opcode == "alloca" and not any(isinstance(count, Local) for count in instruction.operands):
+        builder.function.blocks[0].instructions.insert(0, instruction)
+    else:
+        block.instructions.append(instruction)
