@@ -1,1 +1,26 @@
 """kfuse fuses hand-written GPU kernels at run time without changing a bit of their results."""
+
+from kfuse.counters import stats
+from kfuse.errors import CompileError, DeviceError, Error, LaunchError
+from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.program import Program
+from kfuse.fusion.refusal import Reason
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.queue import Queue
+from kfuse.scheduler.report import Report
+
+__all__ = [
+    "Array",
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "Event",
+    "Kernel",
+    "LaunchError",
+    "Program",
+    "Queue",
+    "Reason",
+    "Report",
+    "stats",
+]

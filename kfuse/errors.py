@@ -28,3 +28,15 @@ class UnknownKernelError(LaunchError, KeyError):
 
     def __str__(self) -> str:  # KeyError would print the message's repr
         return str(self.args[0])
+
+
+class UnsupportedError(Error, TypeError):
+    """An array was asked for something that only a host array can do."""
+
+
+class ViewError(Error, IndexError, ValueError):
+    """An index, a shape or a type does not give a view of an array."""
+
+
+class InternalErrorWarning(RuntimeWarning):
+    """kfuse failed to fuse some launches through a fault of its own, and ran them unfused."""

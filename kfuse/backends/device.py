@@ -53,6 +53,8 @@ class Stream(ABC):
 
     handle: int | None = None
     """The CUDA stream."""
+    keeper: object = None
+    """The user's stream object, which would destroy the CUDA stream if it died."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:

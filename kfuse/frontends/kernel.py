@@ -4,6 +4,7 @@ import enum
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from kfuse.ir.model import Module
 
@@ -84,6 +85,8 @@ class Kernel:
     required_block: Dim3 | None = None
     original_ptx: str | None = field(default=None, repr=False)
     """What a GPU runs if the kernel cannot be lifted."""
+    per_device: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What later stages have prepared for each device. It lives here so that it dies with the kernel."""
 
     @functools.cached_property
     def body(self) -> Body:

@@ -1,0 +1,149 @@
+"""The `cuda` device: PTX from LLVM's NVPTX back end, loaded and launched by the driver."""
+
+import contextlib
+import ctypes
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kfuse.backends import nvptx
+from kfuse.backends.device import Bytes, Device, Executable, Marker, Stream
+from kfuse.backends.driver import Context, checked
+from kfuse.counters import COUNTERS
+from kfuse.errors import CompileError, DeviceError
+from kfuse.frontends.kernel import Dim3, Kernel
+from kfuse.fusion.target import GPU
+from kfuse.ir.model import Module
+
+_MOST_PARAMETER_BYTES = 32_764
+_Attribute = cu.CUdevice_attribute
+
+
+@dataclass(eq=False)
+class _Function(Executable):
+    handle: Any
+
+
+class CudaDevice(Device):
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
+        self.context = Context(ordinal)
+        major = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+        self.architecture = f"sm_{major}{self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)}"
+        card = checked(cu.cuDeviceGetName(256, ordinal), "tell its name").split(b"\0")[0].decode()
+        self.description = f"{card} ({self.architecture})"
+        shared_bytes = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        self.target = replace(GPU, shared_bytes=shared_bytes)
+        self.pool = self._create_pool()
+
+    def stream(self, handle: int | None = None) -> Stream:
+        return _CudaStream(self, handle or 0)
+
+    def compile(self, module: Module) -> Executable:
+        return self._load(nvptx.emit_ptx(module, self.architecture), module.entry.name)
+
+    def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
+        if kernel.original_ptx is None:
+            raise reason
+        return self._load(kernel.original_ptx, kernel.symbol)
+
+    def _load(self, ptx: str, name: str) -> Executable:
+        cubin, resources = nvptx.assemble(ptx, name, self.architecture)
+        COUNTERS.compiles += 1
+        call, action = self.context.call, f"load {name}"
+        module = call(action, cu.cuModuleLoadData, cubin)
+        function = _Function(name, resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
+        weakref.finalize(function, self._unload, module).atexit = False
+        # Blocks get more than 48 KiB of shared memory only on request.
+        attributes = cu.CUfunction_attribute
+        static = call(action, cu.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function.handle)
+        limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(action, cu.cuFuncSetAttribute, function.handle, limit, self.target.shared_bytes - static)
+        return function
+
+    def _unload(self, module: Any) -> None:
+        with contextlib.suppress(DeviceError):  # after a fault, whose error the user has seen
+            self.context.call("finish", cu.cuCtxSynchronize)
+            self.context.call("unload a module", cu.cuModuleUnload, module)
+
+    def _attribute(self, attribute: Any) -> int:
+        return int(checked(cu.cuDeviceGetAttribute(attribute, self.ordinal), "be queried"))
+
+    def _create_pool(self) -> Any:
+        """Return a stream-ordered pool that keeps what is freed. The default one is shared with other libraries."""
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        call, action = self.context.call, "create a memory pool"
+        pool = call(action, cu.cuMemPoolCreate, properties)
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        kept = call(action, cu.cuDeviceTotalMem, self.ordinal) // 2  # the rest goes back to other libraries
+        call(action, cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(kept))
+        return pool
+
+
+class _CudaMarker(Marker):
+    def __init__(self, context: Context, stream: Any) -> None:
+        self._call = context.call
+        self.event = self._call("create an event", cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        weakref.finalize(self, cu.cuEventDestroy, self.event).atexit = False
+        self._call("record an event", cu.cuEventRecord, self.event, stream)
+
+    @property
+    def done(self) -> bool:
+        result = cu.cuEventQuery(self.event)
+        if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            return False
+        checked(result, "finish its work")
+        return True
+
+    def wait(self) -> None:
+        self._call("finish its work", cu.cuEventSynchronize, self.event)
+
+
+class _CudaStream(Stream):
+    def __init__(self, device: CudaDevice, handle: int) -> None:
+        self.handle, self._stream = handle, cu.CUstream(handle)
+        self._context, self._call, self._pool = device.context, device.context.call, device.pool
+        # The driver takes packed arguments as a list of (key, value): a buffer, its size, and the end.
+        self._arguments, self._size = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES), ctypes.c_size_t()
+        self._extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(self._arguments), 2, ctypes.addressof(self._size), 0)
+        self._extra_address = ctypes.addressof(self._extra)
+
+    def allocate(self, nbytes: int) -> int:
+        action = f"allocate {nbytes:,} bytes"
+        return int(self._call(action, cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self._pool, self._stream))
+
+    def free(self, address: int) -> None:
+        with contextlib.suppress(DeviceError):  # after a fault, whose error the user has seen
+            self._call("free memory", cu.cuMemFreeAsync, address, self._stream)
+
+    def upload(self, address: int, source: Bytes) -> None:
+        host = source.ctypes.data
+        self._call("copy from the host", cu.cuMemcpyHtoDAsync, address, host, source.nbytes, self._stream)
+        is_pinned = not cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, host)[0]
+        if is_pinned:  # only pageable memory has been read by now
+            self.synchronize()
+
+    def download(self, target: Bytes, address: int) -> None:
+        self._call("copy to the host", cu.cuMemcpyDtoHAsync, target.ctypes.data, address, target.nbytes, self._stream)
+        self.synchronize()
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self._call("clear memory", cu.cuMemsetD8Async, address, 0, nbytes, self._stream)
+
+    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+        assert isinstance(executable, _Function)
+        self._arguments.raw, self._size.value = arguments, len(arguments)
+        tail = shared_bytes, self._stream, 0, self._extra_address if arguments else 0
+        self._call(f"launch {executable.name}", cu.cuLaunchKernel, executable.handle, *grid, *block, *tail)
+        COUNTERS.device_launches += 1
+
+    def mark(self) -> Marker:
+        return _CudaMarker(self._context, self._stream)
+
+    def synchronize(self) -> None:
+        self._call("finish its work", cu.cuStreamSynchronize, self._stream)

@@ -1,0 +1,67 @@
+"""The CUDA driver's calls, with its error codes as exceptions. The driver is loaded by the first call."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kfuse.errors import DeviceError
+
+_NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+_OLDEST_DRIVER = 13000
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    """Return the value of a driver call, if it has one."""
+    if result[0]:
+        text = cu.cuGetErrorString(result[0])[1] or b"unknown error"
+        raise DeviceError(f"the GPU could not {action}: {text.decode()} ({result[0].name})")
+    return result[-1]
+
+
+@functools.cache
+def gpu_count() -> int:
+    """Return 0 if there is no GPU. One that is there but cannot be used is an error."""
+    try:
+        result = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        if any(Path("/dev").glob("nvidia[0-9]*")):
+            raise DeviceError(f"there is an NVIDIA GPU, but its driver cannot be loaded: {error}") from None
+        return 0
+    if result[0] in _NO_GPU:
+        return 0
+    checked(result, "start")
+    if (version := driver_version()) < _OLDEST_DRIVER:
+        found = f"{version // 1000}.{version % 1000 // 10}"
+        raise DeviceError(f"the NVIDIA driver supports CUDA {found}, and kfuse needs 13.0: update it, or use 'cpu'")
+    return int(checked(cu.cuDeviceGetCount(), "be counted"))
+
+
+def driver_version() -> int:
+    return int(checked(cu.cuDriverGetVersion(), "tell its driver's version"))
+
+
+def current_gpu() -> int:
+    """Return the GPU that this thread's other libraries use."""
+    error, device = cu.cuCtxGetDevice()
+    return 0 if error else int(device)
+
+
+class Context:
+    """Makes a GPU's primary context current. A thread that had none keeps it, as with the CUDA runtime."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._handle = checked(cu.cuDevicePrimaryCtxRetain(ordinal), "open its context")
+        self._address = int(self._handle)
+
+    def call(self, action: str, function: Any, *arguments: Any) -> Any:
+        current = cu.cuCtxGetCurrent()[1]
+        if int(current) == self._address:
+            return checked(function(*arguments), action)
+        checked(cu.cuCtxSetCurrent(self._handle), action)
+        try:
+            return checked(function(*arguments), action)
+        finally:
+            if int(current):
+                cu.cuCtxSetCurrent(current)

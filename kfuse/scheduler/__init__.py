@@ -1,0 +1,1 @@
+"""Queues, arrays and events; the command graph; the plan cache; reports."""

@@ -1,0 +1,176 @@
+"""A kernel on one device: checks the shapes of its launches, and runs it as written."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kfuse.backends.cache import compile_cached
+from kfuse.backends.device import Device, Executable, Stream
+from kfuse.errors import CompileError, LaunchError
+from kfuse.frontends.kernel import Dim3, Field, Kernel, Variable
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.ir import types
+from kfuse.ir.model import Module
+from kfuse.scheduler.memory import Pointer
+from kfuse.scheduler.variables import locate
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.scheduler import Scheduler
+
+Value = Pointer | bytes
+
+_REGISTERS_PER_BLOCK = 65_536
+_MOST_SHAPES = 4096
+
+
+class Compiled(NamedTuple):
+    executable: Executable
+    llvm_ir: str | None
+    """None for a kernel that cannot be lifted."""
+    packer: struct.Struct
+
+    def launch(self, stream: Stream, grid: Dim3, block: Dim3, shared_bytes: int, values: Iterable[Value]) -> None:
+        encoded = [value.encode() if isinstance(value, Pointer) else value for value in values]
+        stream.launch(self.executable, grid, block, shared_bytes, self.packer.pack(*encoded))
+
+
+def compile_module(device: Device, module: Module) -> Compiled:
+    parameters = ((each.type.size, each.type.align) for each in module.entry.parameters)
+    return Compiled(*compile_cached(device, module), _packer(parameters))
+
+
+def _packer(sizes_and_alignments: Iterable[tuple[int, int]]) -> struct.Struct:
+    layout, end = "<", 0
+    for size, align in sizes_and_alignments:
+        layout += f"{-end % align}x{size}s"
+        end = types.round_up(end, align) + size
+    return struct.Struct(layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """A checked grid and block. Equal launches get the same object, which makes plan keys cheap."""
+
+    launcher: Launcher
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    is_empty: bool
+
+    @functools.cached_property
+    def compiled(self) -> Compiled:
+        return self.launcher.compiled_for(math.prod(self.block))
+
+
+class Launcher:
+    def __init__(self, kernel: Kernel, scheduler: Scheduler) -> None:
+        self.kernel, self.device = kernel, scheduler.device
+        self._shapes: dict[tuple[Any, ...], Shape] = {}
+        with sets.LOCK:
+            self.summary = summary_of(kernel)
+        self._module: Module | None = None
+        self._sources: list[Pointer | tuple[int, slice]] = [(k, slice(None)) for k in range(len(kernel.parameters))]
+        self.pointers: frozenset[int] = frozenset()
+        """The inputs that are addresses, whatever is passed for them."""
+        try:
+            body = kernel.body
+        except CompileError as reason:
+            packer = _packer((each.size, each.align) for each in kernel.parameters)
+            self._compiled = Compiled(self.device.load_original(kernel, reason), None, packer)
+            return
+        self._module, parameters = body.module, body.module.entry.parameters
+        self._sources = [
+            _source(origin, parameter.type.size, scheduler)
+            for origin, parameter in zip(body.inputs, parameters, strict=True)
+        ]
+        self.pointers = frozenset(k for k, each in enumerate(parameters) if isinstance(each.type, types.Pointer))
+        if self.summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
+            self._compiled = compile_module(self.device, body.module)
+
+    @functools.cached_property
+    def _compiled(self) -> Compiled:
+        assert self._module is not None
+        return compile_module(self.device, self._module)
+
+    def compiled_for(self, threads: int) -> Compiled:
+        """Return the kernel as written, with few enough registers for a block of this size."""
+        resources = self._compiled.executable.resources
+        needed = types.round_up(resources.registers, 8) * types.round_up(threads, 128) if resources else 0
+        if needed <= _REGISTERS_PER_BLOCK or self._module is None or self.kernel.required_block:
+            return self._compiled
+        bounded = self._module.copy()
+        others = (each for each in bounded.entry.attributes if not each.startswith('"nvvm.max'))
+        bounded.entry.attributes = (*others, f'"nvvm.maxntid"="{threads}"')
+        return compile_module(self.device, bounded)
+
+    def inputs(self, arguments: Sequence[Value]) -> list[Value]:
+        """Return what the normalised code takes, given the author's arguments."""
+        values: list[Value] = []
+        for source in self._sources:
+            if isinstance(source, Pointer):
+                values.append(source)
+            else:
+                argument = arguments[source[0]]
+                values.append(argument if isinstance(argument, Pointer) else argument[source[1]])
+        return values
+
+    def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
+        key = _dimensions(grid, "grid"), _dimensions(block, "block"), _dimensions(shared_bytes, "shared_bytes", 1)[0]
+        if (shape := self._shapes.get(key)) is None:
+            self._check(*key)
+            if len(self._shapes) >= _MOST_SHAPES:
+                self._shapes.clear()
+            shape = self._shapes[key] = Shape(self, *key, is_empty=0 in key[0])
+        return shape
+
+    def _check(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
+        kernel, target, threads = self.kernel, self.device.target, math.prod(block)
+        variables = self._module.variables.values() if self._module else ()
+        static = sum(each.type.size for each in variables if each.space == types.SHARED and each.initializer)
+        if not 0 < threads <= target.max_threads or any(map(operator.gt, block, target.max_block)):
+            problem = f"a block has 1 to {target.max_threads} threads, and at most {target.max_block} on its axes"
+        elif any(map(operator.gt, grid, target.max_grid)):
+            problem = f"a grid has at most {target.max_grid} blocks on its axes"
+        elif kernel.max_threads is not None and threads > kernel.max_threads:
+            problem = f"its launch bounds allow at most {kernel.max_threads} threads in a block"
+        elif kernel.required_block not in (None, block):
+            problem = f"it requires the block {kernel.required_block}"
+        elif static + shared_bytes > target.shared_bytes:
+            problem = f"it needs {static + shared_bytes} bytes of shared memory, and a block has {target.shared_bytes}"
+        else:
+            return
+        raise LaunchError(f"{kernel.name} cannot run with the grid {grid} and the block {block}: {problem}")
+
+
+def _source(origin: Field | Variable, size: int, scheduler: Scheduler) -> Pointer | tuple[int, slice]:
+    if isinstance(origin, Variable):
+        return Pointer(locate(origin, scheduler), 0)
+    return origin.argument, slice(origin.offset, origin.offset + size)
+
+
+def _dimensions(given: Any, role: str, most: int = 3) -> Dim3:
+    if type(given) is int and given >= 0:
+        return given, 1, 1
+    try:
+        numbers = [operator.index(each) for each in (given if isinstance(given, Iterable) else [given])]
+    except (TypeError, ValueError):
+        numbers = []
+    if not 0 < len(numbers) <= most or min(numbers) < 0:
+        expected = "an integer or up to three" if most > 1 else "an integer"
+        raise LaunchError(f"{role} must be {expected}, none of them negative, and not {given!r:.60}")
+    x, y, z, *_ = *numbers, 1, 1
+    return x, y, z
+
+
+def launcher_for(kernel: Kernel, scheduler: Scheduler) -> Launcher:
+    launcher: Launcher | None = kernel.per_device.get(scheduler.device)
+    if launcher is None:
+        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel, scheduler))
+    return launcher

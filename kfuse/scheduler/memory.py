@@ -1,0 +1,109 @@
+"""Allocations, and places in them."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.scheduler import Scheduler
+
+
+class Claim:
+    """Held by whatever may still read an allocation: its arrays and exports. Pending commands hold none."""
+
+    __slots__ = ("__weakref__",)
+
+
+class Allocation:
+    """Memory that is not allocated until something needs its address, so that a temporary never is."""
+
+    __slots__ = ("_address", "_claim", "_starts_zeroed", "exposed", "nbytes", "owner")
+
+    def __init__(self, owner: Scheduler, nbytes: int, claim: Claim, *, zeroed: bool = False) -> None:
+        self._address = 0
+        self._claim, self._starts_zeroed = weakref.ref(claim), zeroed
+        self.nbytes = nbytes
+        self.owner = owner
+        """The scheduler that used it last."""
+        self.exposed = False
+        """Whether its address has been exported, or handed to a kernel that may keep it."""
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._claim() is None and not self.exposed
+
+    @property
+    def is_resident(self) -> bool:
+        return bool(self._address)
+
+    def address(self) -> int:
+        if not self._address:
+            self._address = self.owner.stream.allocate(self.nbytes)
+            if self._starts_zeroed and self.nbytes:
+                self.owner.stream.clear(self._address, self.nbytes)
+        return self._address
+
+    def release(self) -> None:
+        address, self._address = self._address, 0
+        if address:
+            self.owner.stream.free(address)
+
+    def __del__(self) -> None:
+        if self._address and not sys.is_finalizing():
+            self.release()
+
+
+class Pointer(NamedTuple):
+    allocation: Allocation
+    offset: int
+
+    def encode(self) -> bytes:
+        return (self.allocation.address() + self.offset).to_bytes(8, "little")
+
+
+class View(NamedTuple):
+    """Elements of an allocation, laid out as in NumPy."""
+
+    start: Pointer
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The offset of the first byte, and that after the last."""
+        if not self.size:
+            return self.start.offset, self.start.offset
+        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.start.offset + low, self.start.offset + high + self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the elements fill the bytes from `start` on, in any order of axes."""
+        return self.span == (self.start.offset, self.start.offset + self.size * self.dtype.itemsize)
+
+
+def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for extent in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= extent or 1
+    return tuple(reversed(strides))
+
+
+def allocate(
+    owner: Scheduler, shape: tuple[int, ...], dtype: np.dtype[Any], *, zeroed: bool = False
+) -> tuple[View, Claim]:
+    claim = Claim()
+    allocation = Allocation(owner, math.prod(shape) * dtype.itemsize, claim, zeroed=zeroed)
+    return View(Pointer(allocation, 0), shape, row_major_strides(shape, dtype.itemsize), dtype), claim

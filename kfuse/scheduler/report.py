@@ -1,0 +1,218 @@
+"""What became of a region's launches."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kfuse.frontends.kernel import Dim3
+from kfuse.fusion.refusal import Refusal
+from kfuse.scheduler.launcher import Compiled
+
+_MOST_ROWS = 12
+_LONGEST_LABEL = 60
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One kernel that ran. The last four fields are None on the CPU."""
+
+    name: str
+    members: tuple[int, ...]
+    """The positions of its launches in the region."""
+    member_names: tuple[str, ...]
+    grid: Dim3
+    block: Dim3
+    llvm_ir: str | None = field(repr=False)
+    ptx: str | None = field(default=None, repr=False)
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
+
+    @classmethod
+    def of(
+        cls, compiled: Compiled, members: tuple[int, ...], names: Sequence[str], grid: Dim3, block: Dim3, dynamic: int
+    ) -> KernelReport:
+        own_names = tuple(names[position] for position in members)
+        report = cls(compiled.executable.name, members, own_names, grid, block, compiled.llvm_ir)
+        if (resources := compiled.executable.resources) is None:
+            return report
+        return replace(
+            report,
+            ptx=resources.ptx,
+            registers=resources.registers,
+            shared_bytes=resources.shared_bytes + dynamic,
+            local_bytes=resources.local_bytes,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """One batch, with positions that count from its own start. Every run of a plan shares one."""
+
+    launches: int
+    kernels: tuple[KernelReport, ...] = ()
+    edges: tuple[tuple[int, int], ...] = ()
+    refusals: tuple[Refusal, ...] = ()
+    eliminated_bytes: int = 0
+
+
+class Report:
+    """Covers what a region has submitted so far. It prints as a short table."""
+
+    def __init__(self) -> None:
+        self._submissions: list[Submission] = []
+        self._repeats: list[int] = []
+        self.early_submissions: collections.Counter[str] = collections.Counter()
+        """What forced launches to be submitted before the region ended, and how often."""
+
+    def add(self, submission: Submission) -> None:
+        if self._submissions and self._submissions[-1] is submission:
+            self._repeats[-1] += 1
+        else:
+            self._submissions.append(submission)
+            self._repeats.append(1)
+
+    @property
+    def launches(self) -> int:
+        """How many commands were recorded."""
+        return sum(submission.launches for _, submission in self._unfolded())
+
+    @property
+    def kernels(self) -> list[KernelReport]:
+        """Each kernel that ran, fused or not, in the order of submission."""
+        return [
+            replace(kernel, members=tuple(start + member for member in kernel.members))
+            for start, submission in self._unfolded()
+            for kernel in submission.kernels
+        ]
+
+    @property
+    def edges(self) -> list[tuple[int, int]]:
+        """The dependencies between kernels that were submitted together, as indices into `kernels`."""
+        edges, first = [], 0
+        for _, submission in self._unfolded():
+            edges += [(first + before, first + after) for before, after in submission.edges]
+            first += len(submission.kernels)
+        return edges
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """Why launches that share data stayed apart."""
+        return [
+            replace(refusal, first=start + refusal.first, second=start + refusal.second)
+            for start, submission in self._unfolded()
+            for refusal in submission.refusals
+        ]
+
+    @property
+    def eliminated_bytes(self) -> int:
+        """The size of the temporaries that never reached memory."""
+        return sum(submission.eliminated_bytes for _, submission in self._unfolded())
+
+    def _unfolded(self) -> Iterator[tuple[int, Submission]]:
+        start = 0
+        for submission, repeats in zip(self._submissions, self._repeats, strict=True):
+            for _ in range(repeats):
+                yield start, submission
+                start += submission.launches
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the report as plain data that `json.dumps` takes."""
+        return {
+            "launches": self.launches,
+            "kernels": [_plain(kernel) for kernel in self.kernels],
+            "edges": [list(edge) for edge in self.edges],
+            "eliminated_bytes": self.eliminated_bytes,
+            "refusals": [_plain(refusal) | {"reason": refusal.reason.name} for refusal in self.refusals],
+            "early_submissions": dict(self.early_submissions),
+        }
+
+    def to_dot(self) -> str:
+        """Return the graph of kernels for Graphviz. Refusals are dashed edges."""
+        kernels = self.kernels
+        kernel_of = {member: index for index, kernel in enumerate(kernels) for member in kernel.members}
+        lines = ["digraph kfuse {", "  node [shape=box];"]
+        for index, kernel in enumerate(kernels):
+            members = (f"{member}: {name}" for member, name in zip(kernel.members, kernel.member_names, strict=True))
+            lines.append(f"  k{index} [label={_dot_string(chr(10).join(members))}];")
+        lines += [f"  k{before} -> k{after};" for before, after in self.edges]
+        for refusal in self.refusals:
+            if refusal.first in kernel_of and refusal.second in kernel_of:
+                style = f"style=dashed, label={refusal.reason.name}, tooltip={_dot_string(refusal.detail)}"
+                lines.append(f"  k{kernel_of[refusal.first]} -> k{kernel_of[refusal.second]} [{style}];")
+        return "\n".join([*lines, "}"]) + "\n"
+
+    def __str__(self) -> str:
+        kernels = self.kernels
+        if not kernels:
+            return "0 launches: nothing has been submitted through this region's queue"
+        lines = [f"{_count(self.launches, 'launch', 'es')} -> {_count(len(kernels), 'kernel')}"]
+        if self.eliminated_bytes:
+            lines[0] += f", {_size(self.eliminated_bytes)} of temporaries eliminated"
+        lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(kernels)])
+        lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct(self.refusals)])
+        lines += [f"  submitted early by {cause}: {_count(n, 'time')}" for cause, n in self.early_submissions.items()]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _plain(record: KernelReport | Refusal) -> dict[str, Any]:
+    return {
+        key: list(value) if isinstance(value, tuple) else value for key, value in dataclasses.asdict(record).items()
+    }
+
+
+def _kernel_rows(kernels: list[KernelReport]) -> list[tuple[str, ...]]:
+    alike = collections.defaultdict(list)
+    for kernel in kernels:
+        alike[kernel.member_names, kernel.grid, kernel.block].append(kernel)
+    return [
+        (
+            _positions(first.members) + (f" and {len(others)} alike" if others else ""),
+            _clipped(" + ".join(first.member_names)),
+            *("x".join(map(str, shape)).removesuffix("x1").removesuffix("x1") for shape in (first.grid, first.block)),
+            *("-" if figure is None else str(figure) for figure in (first.registers, first.local_bytes)),
+        )
+        for first, *others in alike.values()
+    ]
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return _shortened(["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
+
+
+def _distinct(refusals: list[Refusal]) -> list[Refusal]:
+    return sorted({refusal.detail: refusal for refusal in reversed(refusals)}.values(), key=lambda each: each.second)
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _MOST_ROWS else [*lines[:_MOST_ROWS], f"  ... and {len(lines) - _MOST_ROWS} more"]
+
+
+def _positions(members: tuple[int, ...]) -> str:
+    runs = ([m for _, m in run] for _, run in itertools.groupby(enumerate(members), key=lambda pair: pair[1] - pair[0]))
+    return _clipped(",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs))
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+
+
+def _count(number: int, noun: str, ending: str = "s") -> str:
+    return f"{number} {noun}{ending * (number != 1)}"
+
+
+def _size(nbytes: int) -> str:
+    power = min((nbytes.bit_length() - 1) // 10, 3)
+    return f"{nbytes / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{nbytes} bytes"
+
+
+def _dot_string(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

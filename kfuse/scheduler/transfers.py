@@ -1,0 +1,117 @@
+"""Copies and fills. On the device they are kernels like any other, and so can fuse."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kfuse.errors import LaunchError
+from kfuse.frontends.builtin import copy_kernel, fill_kernel
+from kfuse.frontends.kernel import Kernel
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.launcher import Value, launcher_for
+from kfuse.scheduler.memory import Claim, View, allocate
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.scheduler import Scheduler
+
+_THREADS = 256
+_WIDEST_WORD = 8
+
+
+def read(view: View) -> NDArray[Any]:
+    allocation, (start, stop) = view.start.allocation, view.span
+    span = np.empty(stop - start, np.uint8)
+    with allocation.owner.lock:
+        allocation.owner.flush("a read")
+        if span.size:
+            allocation.owner.stream.download(span, allocation.address() + start)
+    if not span.size:
+        return np.empty(view.shape, view.dtype)
+    elements = np.ndarray(view.shape, view.dtype, span, view.start.offset - start, view.strides)
+    return elements if elements.flags.c_contiguous else elements.copy()
+
+
+def upload(scheduler: Scheduler, data: NDArray[Any]) -> tuple[View, Claim]:
+    """Return a new row-major array. No pending command knows it, so nothing is submitted."""
+    view, claim = allocate(scheduler, data.shape, data.dtype)
+    if data.size:
+        flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        scheduler.stream.upload(view.start.allocation.address(), flat)
+    return view, claim
+
+
+def write(scheduler: Scheduler, target: View, data: NDArray[Any]) -> Event:
+    check_alike(target, data)
+    return copy(scheduler, target, upload(scheduler, data)[0])
+
+
+def check_alike(target: View | NDArray[Any], source: View | NDArray[Any]) -> None:
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        sides = (f"{side.dtype} of shape {side.shape}" for side in (source, target))
+        raise LaunchError("cannot copy {} to {}: shapes and dtypes must match".format(*sides))
+
+
+def as_elements(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Convert host data, unless that would drop a fraction or change a value by more than rounding."""
+    try:
+        given = np.asarray(value, dtype if dtype.names else None)
+        with np.errstate(over="raise"):
+            if dtype.kind not in "iub":
+                return given.astype(dtype, casting="same_kind")
+            if given.dtype.kind in "iub" and np.array_equal(converted := given.astype(dtype), given):
+                return converted
+    except (TypeError, ValueError, OverflowError, FloatingPointError):
+        pass
+    raise LaunchError(f"{value!r:.60} does not fit in {dtype}")
+
+
+def copy(scheduler: Scheduler, target: View, source: View) -> Event:
+    check_alike(target, source)
+    (start, stop), (source_start, source_stop) = target.span, source.span
+    if target.start.allocation is source.start.allocation and start < source_stop and source_start < stop:
+        staging = allocate(scheduler, source.shape, source.dtype)[0]
+        copy(scheduler, staging, source)
+        source = staging
+    word, axes = _words(target, source)
+    return _launch(scheduler, copy_kernel(word, len(axes)), [target.start, source.start], axes)
+
+
+def fill(scheduler: Scheduler, target: View, value: Any) -> Event:
+    element = as_elements(value, target.dtype)
+    if element.ndim:
+        raise LaunchError(f"fill takes one value, not an array of shape {element.shape}: use copy")
+    word, axes = _words(target)
+    if word == target.dtype.itemsize:
+        return _launch(scheduler, fill_kernel(word, len(axes)), [target.start, element.tobytes()], axes)
+    repeated = upload(scheduler, element)[0]._replace(shape=target.shape, strides=(0,) * len(target.shape))
+    return copy(scheduler, target, repeated)
+
+
+def _words(*views: View) -> tuple[int, list[tuple[int, ...]]]:
+    """Return the widest word that divides every element, and the fewest axes of words: an extent and each stride."""
+    itemsize = views[0].dtype.itemsize
+    word = math.gcd(_WIDEST_WORD, itemsize, *(step for view in views for step in (view.start.offset, *view.strides)))
+    given = zip(views[0].shape, *(view.strides for view in views), strict=True)
+    axes = [(itemsize // word, *[word] * len(views))]
+    for extent, *strides in sorted(given, key=lambda axis: abs(axis[1])):
+        inner_extent, *inner_strides = axes[-1]
+        if inner_extent == 1:
+            axes[-1] = (extent, *strides)
+        elif extent == 1 or strides == [inner_extent * stride for stride in inner_strides]:
+            axes[-1] = (extent * inner_extent, *inner_strides)
+        else:
+            axes.append((extent, *strides))
+    return word, axes
+
+
+def _launch(scheduler: Scheduler, kernel: Kernel, operands: list[Value], axes: list[tuple[int, ...]]) -> Event:
+    count = math.prod(axis[0] for axis in axes)
+    encode = functools.partial(int.to_bytes, length=8, byteorder="little", signed=True)
+    numbers = [encode(number) for number in (count, *(number for axis in axes for number in axis))]
+    launcher = launcher_for(kernel, scheduler)
+    return scheduler.submit(launcher.shape(-(-count // _THREADS), _THREADS, 0), launcher.inputs(operands + numbers))
