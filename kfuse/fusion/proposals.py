@@ -46,7 +46,7 @@ def _relations(member: Member, placed: Sequence[Placement]) -> Iterator[isl.Map]
         for other in placement.touches
         if touch.may_overlap(other.touch) and other.offset is not None
     ]
-    shared.sort(key=lambda each: not each[0].may_conflict(each[2].touch))
+    shared.sort(key=lambda each: (not each[0].may_conflict(each[2].touch), abs(each[0].span[0] - each[2].touch.span[0])))
     for touch, offset, other in shared:
         yield _beside(member, touch, offset, other)
     yield from _in_memory_order(member)

@@ -19,5 +19,5 @@ class Target:
     max_grid: Dim3 = (2**31 - 1, 65535, 65535)
 
 
-GPU = Target(vector_bytes=16, block_threads=256)
+GPU = Target(vector_bytes=16, block_threads=128)
 CPU = Target(vector_bytes=0, block_threads=1024)

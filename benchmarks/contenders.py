@@ -1,0 +1,172 @@
+"""The ways to run a workload. Each returns its first results and the time of a step, or None if it cannot take part."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+import kfuse
+from timing import Action, call, gpu_seconds, host_seconds
+from workloads import View, Workload
+
+IN_PLACE_FORMULAS = {"fdtd", "lbm"}  # JAX's arrays cannot be assigned to
+UNROLLED_FORMULAS = {"fdtd"}  # a tracing compiler would take minutes over its hundred steps
+INTERPOLATING_FORMULAS = {"particles"}  # torch has no interp
+
+
+class Outcome(NamedTuple):
+    results: dict[str, np.ndarray]
+    seconds: float
+    kernels: int | None = None
+
+
+@dataclass
+class Bench:
+    name: str
+    workload: Workload
+    queue: kfuse.Queue
+    stream: int | None
+    """None on the CPU."""
+
+    def seconds(self, step: Action, reset: Action = lambda: None, stream: int | None = None) -> float:
+        if self.stream is None:
+            return host_seconds(step, reset)
+        return gpu_seconds(step, self.stream if stream is None else stream, reset)
+
+
+class Launches:
+    """A workload's launches on a queue, as a user's time step would make them."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.workload, self.queue = bench.workload, bench.queue
+        self.initial = {name: self.queue.array(data) for name, data in self.workload.inputs.items()}
+        self.arrays = {name: self.queue.empty_like(array) for name, array in self.initial.items()}
+        self.arrays |= {name: self.queue.empty(*layout) for name, layout in self.workload.fresh.items()}
+        self.dead = [self.arrays[name] for name in self.workload.dead]
+        program = kfuse.Program.from_file(self.workload.file)
+        self.calls = [
+            ((program[each.kernel], each.grid, each.block, *map(self.bind, each.args)), each.shared_bytes)
+            for each in self.workload.launches
+        ]
+        self.reset()
+
+    def bind(self, argument: Any) -> Any:
+        if isinstance(argument, View):
+            return self.arrays[argument.array][argument.part]
+        return self.arrays[argument] if isinstance(argument, str) else argument
+
+    def reset(self) -> None:
+        for name in self.workload.outputs:
+            if name not in self.initial:
+                self.queue.fill(self.arrays[name], 77)  # reused memory could hold another contender's answers
+        for name, array in self.initial.items():
+            self.queue.copy(self.arrays[name], array)
+
+    def step(self, fuse: bool) -> kfuse.Report:
+        with self.queue.fusion(fuse) as region:
+            for arguments, shared_bytes in self.calls:
+                self.queue.launch(*arguments, shared_bytes=shared_bytes)
+            self.queue.discard(*self.dead)
+        return region.report
+
+    def results(self) -> dict[str, np.ndarray]:
+        return {name: self.arrays[name].numpy() for name in self.workload.outputs}
+
+
+def through_kfuse(bench: Bench, fuse: bool) -> Outcome:
+    launches = Launches(bench)
+    kernels = len(launches.step(fuse).kernels)
+    return Outcome(launches.results(), bench.seconds(lambda: launches.step(fuse), launches.reset), kernels)
+
+
+def cuda_graph(bench: Bench) -> Outcome | None:
+    if bench.stream is None:
+        return None
+    launches = Launches(bench)
+    launches.step(False)  # compiles and allocates, which a capture must not
+    launches.reset()
+    call(cu.cuStreamBeginCapture, bench.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    launches.step(False)
+    graph = call(cu.cuGraphInstantiate, call(cu.cuStreamEndCapture, bench.stream), 0)
+    call(cu.cuGraphLaunch, graph, bench.stream)
+    return Outcome(
+        launches.results(), bench.seconds(lambda: call(cu.cuGraphLaunch, graph, bench.stream), launches.reset)
+    )
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def torch_compile(bench: Bench) -> Outcome | None:
+    if bench.stream is None or bench.name in UNROLLED_FORMULAS | INTERPOLATING_FORMULAS or not installed("torch"):
+        return None
+    import torch
+
+    inputs = {name: torch.from_numpy(data).cuda() for name, data in bench.workload.inputs.items()}
+    step = torch.compile(lambda arrays: bench.workload.formula(torch, arrays), dynamic=False)
+    results = {name: tensor.cpu().numpy() for name, tensor in step(inputs).items()}
+    return Outcome(results, bench.seconds(lambda: step(inputs), stream=0))
+
+
+def xla(bench: Bench) -> Outcome | None:
+    if bench.stream is None or bench.name in IN_PLACE_FORMULAS or not installed("jax"):
+        return None
+    import jax
+
+    with jax.enable_x64(any(data.dtype == np.float64 for data in bench.workload.inputs.values())):
+        inputs = jax.device_put(bench.workload.inputs)
+        compiled = jax.jit(lambda arrays: bench.workload.formula(jax.numpy, arrays))
+        latest = [compiled(inputs)]
+        results = jax.device_get(latest[0])
+
+        def step() -> None:
+            latest[0] = compiled(inputs)
+
+        return Outcome(results, host_seconds(step, lambda: None, lambda: jax.block_until_ready(latest), steps=50))
+
+
+def array_library(bench: Bench) -> Outcome | None:
+    """The formula as it stands, in CuPy on a GPU and in NumPy on the CPU."""
+    if bench.stream is not None and not installed("cupy"):
+        return None
+    xp = np if bench.stream is None else importlib.import_module("cupy")
+    inputs = {name: xp.asarray(data) for name, data in bench.workload.inputs.items()}
+    results = {name: to_host(array) for name, array in bench.workload.formula(xp, inputs).items()}
+    return Outcome(results, bench.seconds(lambda: bench.workload.formula(xp, inputs), stream=0))
+
+
+def to_host(array: Any) -> np.ndarray:
+    return array.get() if hasattr(array, "get") else array
+
+
+def numba_by_hand(bench: Bench) -> Outcome | None:
+    if bench.stream is not None or not installed("numba"):
+        return None
+    from by_hand import LOOPS
+
+    if bench.name not in LOOPS:
+        return None
+    workload, loop = bench.workload, LOOPS[bench.name]
+    arrays = {name: data.copy() for name, data in workload.inputs.items()}
+    arrays |= {name: np.zeros(*workload.fresh[name]) for name in workload.outputs if name in workload.fresh}
+    loop(**arrays)
+    results = {name: arrays[name].copy() for name in workload.outputs}
+
+    def reset() -> None:
+        for name, data in workload.inputs.items():
+            arrays[name][:] = data
+
+    return Outcome(results, bench.seconds(lambda: loop(**arrays), reset))
+
+
+PEERS: dict[str, Callable[[Bench], Outcome | None]] = {
+    "graph": cuda_graph,
+    "torch.compile": torch_compile,
+    "xla": xla,
+    "formula": array_library,
+    "numba": numba_by_hand,
+}

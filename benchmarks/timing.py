@@ -1,0 +1,70 @@
+"""Clocks, and the bandwidth that sets the floor."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from kfuse.backends.driver import checked
+
+Action = Callable[[], Any]
+BATCHES = 9
+COPY_BYTES = 1 << 30
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    return checked(function(*arguments), f"run {function.__name__}")
+
+
+def gpu_seconds(step: Action, stream: int, reset: Action, steps: int = 20) -> float:
+    """Return the median time of a step in batches that run back to back, so that host work overlaps the GPU's."""
+    start, stop = (call(cu.cuEventCreate, 0) for _ in range(2))
+    times = []
+    for _ in range(BATCHES):
+        reset()
+        step()  # keeps the GPU busy while the host queues the first timed step
+        call(cu.cuEventRecord, start, stream)
+        for _ in range(steps):
+            step()
+        call(cu.cuEventRecord, stop, stream)
+        call(cu.cuEventSynchronize, stop)
+        times.append(call(cu.cuEventElapsedTime, start, stop) / 1e3 / steps)
+    return statistics.median(times)
+
+
+def host_seconds(step: Action, reset: Action, finish: Action = lambda: None, steps: int = 5) -> float:
+    times = []
+    for _ in range(BATCHES):
+        reset()
+        step()
+        finish()
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        finish()
+        times.append((time.perf_counter() - start) / steps)
+    return statistics.median(times)
+
+
+def gpu_bandwidth(stream: int) -> float:
+    """Return the bytes read and written in a second by a 1 GiB device-to-device copy of random data."""
+    source, target = (call(cu.cuMemAlloc, COPY_BYTES) for _ in range(2))
+    call(cu.cuMemcpyHtoD, source, np.random.default_rng(0).random(COPY_BYTES // 8), COPY_BYTES)
+    seconds = gpu_seconds(lambda: call(cu.cuMemcpyDtoDAsync, target, source, COPY_BYTES, stream), stream, lambda: None)
+    for buffer in (source, target):
+        call(cu.cuMemFree, buffer)
+    return 2 * COPY_BYTES / seconds
+
+
+def cpu_bandwidth() -> float:
+    """Return the same for a copy in host memory, on all cores."""
+    source = np.random.default_rng(0).random(COPY_BYTES // 8)
+    cores = len(os.sched_getaffinity(0))
+    parts = np.array_split(np.zeros_like(source), cores), np.array_split(source, cores)
+    with ThreadPoolExecutor(cores) as pool:
+        return 2 * COPY_BYTES / host_seconds(lambda: list(pool.map(np.copyto, *parts)), lambda: None, steps=1)
