@@ -32,8 +32,8 @@ class Evaluation:
     """`inputs` are the known values of the kernel's inputs; a pointer is 0 if it is null and 1 if it is not."""
 
     def __init__(self, code: Code, fatal: frozenset[str], grid: Grid, inputs: Sequence[int | None]) -> None:
-        self._flow, self._integers, self._fatal, self._inputs = code.flow, code.integers, fatal, inputs
-        self.grid = grid
+        self._flow, self._integers, self._fatal = code.flow, code.integers, fatal
+        self.grid, self.inputs = grid, tuple(inputs)
         self.rank = grid.rank + max((loop.depth for loop in code.flow.loops.values()), default=0)
         self.reach: dict[str, Reach] = {}
         self.countable: set[Loop] = set()
@@ -46,6 +46,12 @@ class Evaluation:
         self._visit_region(None)
 
     # Control flow
+
+    def most_trips(self, loop: Loop) -> int | None:
+        """Return the most iterations that a loop may run each time it is entered, if that is bounded."""
+        iterations = self.reach[loop.header].may
+        extent = (0, 0) if iterations.is_empty() else sets.extent(iterations, self.grid.rank + loop.depth - 1)
+        return extent and extent[1] + 1
 
     def _visit_region(self, region: Loop | None) -> None:
         for label in self._flow.order:
@@ -119,7 +125,7 @@ class Evaluation:
         if isinstance(value, Integer) or is_null(value):
             return sets.constant(self.rank, value.value if isinstance(value, Integer) else 0)
         if isinstance(value, Local) and value.name in self._integers.inputs:
-            known = self._inputs[self._integers.inputs[value.name]]
+            known = self.inputs[self._integers.inputs[value.name]]
             return self._unknown if known is None else sets.constant(self.rank, known)
         if (source := self._source(value, user)) is None:
             return self._unknown

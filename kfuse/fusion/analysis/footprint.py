@@ -10,9 +10,10 @@ from kfuse.fusion import sets
 from kfuse.fusion.analysis.arithmetic import Arithmetic
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.grid import Grid
-from kfuse.fusion.analysis.summary import Code, Site, Summary, summary_of
+from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize, summary_of
 from kfuse.fusion.launch import Address, Launch
 from kfuse.ir.cfg import Loop
+from kfuse.ir.model import Module
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,10 @@ class Footprint:
     code: Code
     evaluation: Evaluation
     accesses: tuple[Access, ...]
+
+    def of_variant(self, module: Module) -> "Footprint | None":
+        """Return the footprint, in the same launch, of other code with the same parameters."""
+        return _analyze_on(summarize(module), self.evaluation.grid, self.evaluation.inputs)
 
 
 def footprint_of(launch: Launch) -> Footprint | None:

@@ -81,14 +81,14 @@ _SUMMARIES: weakref.WeakKeyDictionary[Kernel, Summary] = weakref.WeakKeyDictiona
 def summary_of(kernel: Kernel) -> Summary:
     if kernel not in _SUMMARIES:
         try:
-            _SUMMARIES[kernel] = _summarize(kernel.body.module)
+            _SUMMARIES[kernel] = summarize(kernel.body.module)
         except CompileError as error:
             everything = frozenset(range(len(kernel.parameters)))
             _SUMMARIES[kernel] = Summary(Freedom.OPAQUE, f"code that cannot be lifted ({error})", everything)
     return _SUMMARIES[kernel]
 
 
-def _summarize(module: Module) -> Summary:
+def summarize(module: Module) -> Summary:
     function = module.entry
     flow, origins = ControlFlow(function), Origins(module, function)
     effects = {instruction: effect_of(instruction) for instruction in flow.home}
