@@ -1,25 +1,41 @@
 """LLVM IR to PTX, and PTX to a cubin. Neither step needs a driver."""
 
+import functools
 import re
 
 from cuda.bindings import nvjitlink
 
+from kfuse.backends.atomic_scopes import keep_system_scope
 from kfuse.backends.device import Resources
-from kfuse.errors import CompileError
+from kfuse.errors import CompileError, DeviceError
 from kfuse.ir import llvm
 from kfuse.ir.model import Module
 
 
-def ptx_version(architecture: str) -> int:
-    """Return the PTX version to write: the newest that every CUDA 13 assembler and this LLVM know."""
-    return 90 if architecture == "sm_110" else 88
+@functools.cache
+def assembler_version() -> tuple[int, int]:
+    """Return the CUDA release of nvJitLink, which this loads."""
+    try:
+        major, minor = nvjitlink.version()
+    except (RuntimeError, OSError) as error:
+        raise DeviceError(f"GPU code needs nvJitLink: pip install 'cuda-toolkit[nvjitlink]' ({error})") from None
+    return major, minor
 
 
 def emit_ptx(module: Module, architecture: str) -> str:
-    machine = llvm.nvptx_machine(architecture, ptx_version(architecture))
-    with llvm.parsed(module, machine) as native:
+    capability = int(re.sub(r"\D", "", architecture))
+    machine = llvm.nvptx_machine(architecture, 90 if capability == 110 else 88)
+    with llvm.parsed(keep_system_scope(module, capability), machine) as native:
         llvm.optimize(native, machine)
-        return str(machine.emit_assembly(native))
+        return _with_newest_version(machine.emit_assembly(native))
+
+
+def _with_newest_version(ptx: str) -> str:
+    """Inline assembly may hold instructions that are newer than any version LLVM knows. CUDA 13.n reads PTX 9.n."""
+    major, minor = assembler_version()
+    if major != 13:
+        return ptx
+    return re.sub(r"^\.version .*", f".version 9.{minor}", ptx, count=1, flags=re.MULTILINE)
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:
