@@ -18,8 +18,24 @@ _LOCK = threading.Lock()
 
 def find_device(name: str | None = None) -> Device:
     """Return the named device; by default `KFUSE_DEVICE`, or else the current GPU, or else the CPU."""
-    if name is None:
-        name = os.environ.get("KFUSE_DEVICE") or ("cuda" if driver.gpu_count() else "cpu")
+    if name is not None:
+        return _named(name)
+    if not (setting := os.environ.get("KFUSE_DEVICE")):
+        return _default()
+    try:
+        return _named(setting)
+    except DeviceError as error:
+        raise DeviceError(f"KFUSE_DEVICE is {setting!r}, but {error}") from None
+
+
+def _default() -> Device:
+    try:
+        return _named("cuda" if driver.gpu_count() else "cpu")
+    except DeviceError as error:
+        raise DeviceError(f"{error} (KFUSE_DEVICE=cpu runs without the GPU)") from None
+
+
+def _named(name: str) -> Device:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise DeviceError(f"there is no device {name!r}: use 'cuda', 'cuda:1', 'cpu', 'sim' or 'sim:sm_80'")
     kind, _, variant = name.partition(":")

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import math
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +20,13 @@ Converter = Callable[[Any], Value]
 """Raises a ValueError whose text follows "argument 2 (float a)"."""
 
 _REAL = (float, int, np.floating, np.integer, np.bool_)
+_UNTYPED = ("b16", "b32", "b64")
+_CONVERTERS: weakref.WeakKeyDictionary[Kernel, tuple[Converter, ...]] = weakref.WeakKeyDictionary()
 
 
 def convert_arguments(kernel: Kernel, arguments: Sequence[Any]) -> list[Value]:
-    converters = _converters(kernel.parameters)
+    if (converters := _CONVERTERS.get(kernel)) is None:
+        converters = _CONVERTERS[kernel] = tuple(map(_converter_for, kernel.parameters))
     if len(arguments) != len(converters):
         signature = f"{kernel.name}({', '.join(each.spelling for each in kernel.parameters)})"
         raise LaunchError(f"{signature} takes {len(converters)} arguments, and was given {len(arguments)}")
@@ -35,9 +40,11 @@ def convert_arguments(kernel: Kernel, arguments: Sequence[Any]) -> list[Value]:
     return values
 
 
-@functools.lru_cache(maxsize=1024)
-def _converters(parameters: tuple[Parameter, ...]) -> tuple[Converter, ...]:
-    return tuple(_converter(parameter.kind, parameter.size) for parameter in parameters)
+def _converter_for(parameter: Parameter) -> Converter:
+    convert = _converter(parameter.kind, parameter.size)
+    if parameter.kind in (Kind.INTEGER, Kind.WORD) and parameter.spelling in _UNTYPED:
+        return functools.partial(_bits, parameter.size, convert)
+    return convert
 
 
 def _converter(kind: Kind, size: int) -> Converter:
@@ -71,6 +78,15 @@ def _pointer(value: Any) -> Value:
     raise _wrong("an array from queue.array(...), or None", value)
 
 
+def _bits(size: int, otherwise: Converter, value: Any) -> Value:
+    """PTX may declare a float as bare bits. Only a NumPy float of that very size shows that the caller means it."""
+    if isinstance(value, np.floating) and value.itemsize == size:
+        return value.tobytes()
+    if isinstance(value, float | np.floating):
+        raise _wrong(f"an integer, or a numpy.float{8 * size} if the kernel takes these bits for a float", value)
+    return otherwise(value)
+
+
 def _integer(size: int, least: int, beyond: int, value: Any) -> bytes:
     try:
         number = operator.index(value)
@@ -97,7 +113,7 @@ def _real(pack: Callable[[Any], bytes], value: Any) -> bytes:
 
 def _pack_bfloat(value: Any) -> bytes:
     single = struct.pack("<f", value)
-    if not np.isfinite(value):
+    if not math.isfinite(value):
         return single[2:]
     bits, rounded = int.from_bytes(single, "little"), struct.unpack("<f", single)[0]
     # On a tie, the value before it was rounded to a float decides; or else the even neighbour.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,7 +22,7 @@ class Array:
 
     def __init__(self, view: View, claim: Claim, *, is_dense: bool = False) -> None:
         self._view, self._claim = view, claim
-        self._pointer = view.start if is_dense or view.is_dense else None
+        self._pointer = view.start if is_dense or (view.is_dense and _is_aligned(view)) else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,12 +53,20 @@ class Array:
             raise UnsupportedError("an array without dimensions has no length")
         return self.shape[0]
 
+    def __iter__(self) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a kfuse array cannot be pickled or copied by Python: use numpy() or queue.copy")
+
     def __repr__(self) -> str:
         return f"kfuse.Array(shape={self.shape}, dtype={self.dtype}, device={exports.device_of(self._view).name!r})"
 
     # Views
 
     def __getitem__(self, index: Any) -> Array:
+        if isinstance(index, str):
+            return self._viewed(lambda ghost: ghost[index])
         parts = index if isinstance(index, tuple) else (index,)
         for part in parts:
             if isinstance(part, bool) or not isinstance(part, int | np.integer | slice | None | type(...)):
@@ -116,17 +124,17 @@ class Array:
         scheduler = target.start.allocation.owner
         if isinstance(value, Array):
             transfers.copy(scheduler, target, value._view)
-        elif np.ndim(value) == 0 or (self.dtype.names and isinstance(value, tuple)):
-            transfers.fill(scheduler, target, value)
+        elif (elements := transfers.as_elements(value, target.dtype)).ndim:
+            transfers.write(scheduler, target, elements)
         else:
-            transfers.write(scheduler, target, transfers.as_elements(value, self.dtype))
+            transfers.fill(scheduler, target, elements)
 
     # Exports
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ViewError("a kfuse array cannot become a NumPy array without a copy")
-        return self.numpy().astype(dtype or self.dtype, copy=False)
+        return self.numpy().astype(self.dtype if dtype is None else dtype, copy=False)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -145,6 +153,7 @@ class Array:
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _refuse
     __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = __rand__ = __ror__ = __rxor__ = _refuse
+    __rlshift__ = __rrshift__ = __divmod__ = __rdivmod__ = _refuse
     __hash__ = object.__hash__
 
 
@@ -170,6 +179,12 @@ def view_of(array: object, role: str) -> View:
 
 
 def pointer_to(array: Array) -> Pointer:
-    if array._pointer is None:
-        raise ValueError(f"is a view with strides {array.strides}, which a pointer would ignore: copy it first")
-    return array._pointer
+    if array._pointer is not None:
+        return array._pointer
+    if array._view.is_dense:
+        raise ValueError(f"is a view of {array.dtype} at a misaligned address, where a GPU would fault: copy it first")
+    raise ValueError(f"is a view with strides {array.strides}, which a pointer would ignore: copy it first")
+
+
+def _is_aligned(view: View) -> bool:
+    return view.start.offset % view.dtype.alignment == 0

@@ -81,5 +81,5 @@ def dlpack(
         own.synchronize()
     capsule = unowned(address, view, keeper).__dlpack__(max_version=max_version, copy=copy)
     name = _capsule_name(capsule)
-    (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_FIELD[name])[:] = device
+    (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_FIELD[name])[:] = list(device)
     return capsule

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 import struct
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from kfuse.backends.cache import compile_cached
 from kfuse.backends.device import Device, Executable, Stream
 from kfuse.errors import CompileError, LaunchError
-from kfuse.frontends.kernel import Dim3, Field, Kernel, Variable
+from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.ir import types
@@ -79,6 +80,8 @@ class Launcher:
         self._sources: list[Pointer | tuple[int, slice]] = [(k, slice(None)) for k in range(len(kernel.parameters))]
         self.pointers: frozenset[int] = frozenset()
         """The inputs that are addresses, whatever is passed for them."""
+        self.escaping = self.summary.escaping
+        """The inputs whose array may be reached, from now on, in ways that kfuse cannot see."""
         try:
             body = kernel.body
         except CompileError as reason:
@@ -91,6 +94,11 @@ class Launcher:
             for origin, parameter in zip(body.inputs, parameters, strict=True)
         ]
         self.pointers = frozenset(k for k, each in enumerate(parameters) if isinstance(each.type, types.Pointer))
+        self.escaping |= {  # an address that the code takes for a number
+            k
+            for k, origin in enumerate(body.inputs)
+            if isinstance(origin, Field) and kernel.parameters[origin.argument].kind is Kind.WORD
+        } - self.pointers
         if self.summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
             self._compiled = compile_module(self.device, body.module)
 
@@ -159,7 +167,8 @@ def _dimensions(given: Any, role: str, most: int = 3) -> Dim3:
     if type(given) is int and given >= 0:
         return given, 1, 1
     try:
-        numbers = [operator.index(each) for each in (given if isinstance(given, Iterable) else [given])]
+        parts = itertools.islice(given, most + 1) if isinstance(given, Iterable) else [given]
+        numbers = [operator.index(each) for each in parts]
     except (TypeError, ValueError):
         numbers = []
     if not 0 < len(numbers) <= most or min(numbers) < 0:

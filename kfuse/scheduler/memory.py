@@ -9,8 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kfuse.errors import DeviceError
+
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
+
+_ADDRESS_SPACE = 1 << 47
 
 
 class Claim:
@@ -104,6 +108,8 @@ def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 def allocate(
     owner: Scheduler, shape: tuple[int, ...], dtype: np.dtype[Any], *, zeroed: bool = False
 ) -> tuple[View, Claim]:
-    claim = Claim()
-    allocation = Allocation(owner, math.prod(shape) * dtype.itemsize, claim, zeroed=zeroed)
+    claim, nbytes = Claim(), math.prod(shape) * dtype.itemsize
+    if nbytes >= _ADDRESS_SPACE:
+        raise DeviceError(f"out of memory: no device has the {nbytes:,} bytes of {dtype} with the shape {shape}")
+    allocation = Allocation(owner, nbytes, claim, zeroed=zeroed)
     return View(Pointer(allocation, 0), shape, row_major_strides(shape, dtype.itemsize), dtype), claim

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
@@ -17,10 +17,11 @@ from kfuse.scheduler import transfers
 from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, element_type, view_of
 from kfuse.scheduler.event import Event
+from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import allocate
 from kfuse.scheduler.report import Report
-from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
 Extents = int | Sequence[int]
 
@@ -57,10 +58,7 @@ class Queue:
         """Return a copy of host data on the device."""
         if isinstance(data, Array) and view_of(data, "data").start.allocation.owner.device is self._scheduler.device:
             return data
-        try:
-            host = np.asarray(data)
-        except (TypeError, ValueError) as error:
-            raise LaunchError(f"the {type(data).__name__} cannot be read as an array on the host: {error}") from None
+        host = _on_host(data)
         element_type(host.dtype)
         return Array(*transfers.upload(self._scheduler, host), is_dense=True)
 
@@ -87,7 +85,7 @@ class Queue:
         block: Extents,
         *args: Any,
         shared_bytes: int = 0,
-        after: Iterable[Event] = (),
+        after: Iterable[Event] = NO_EVENTS,
     ) -> Event:
         """Run a kernel: at once, or when the region that defers it ends. Scalars are copied now."""
         if not isinstance(kernel, Kernel):
@@ -100,12 +98,14 @@ class Queue:
         """Copy between arrays of one shape and dtype. Either may be on the host, and they may overlap."""
         if isinstance(dst, np.ndarray):
             transfers.check_alike(dst, view_of(src, "the source of a copy to the host"))
+            if not dst.flags.writeable:
+                raise LaunchError("the target of a copy is a read-only NumPy array")
             dst[...] = src.numpy()
             return Event(self._scheduler, -1)
         target = view_of(dst, "the target of a copy")
         if isinstance(src, Array):
             return transfers.copy(self._scheduler, target, view_of(src, "the source"))
-        return transfers.write(self._scheduler, target, np.asarray(src))
+        return transfers.write(self._scheduler, target, _on_host(src))
 
     def fill(self, dst: Array, value: Any) -> Event:
         """Set every element to one value."""
@@ -135,32 +135,37 @@ class Region:
 
     def __init__(self, queue: Queue, enabled: bool) -> None:
         self.queue = queue
-        self.report = Report()
         self._scheduler = queue._scheduler
-        self._enabled = bool(enabled) and os.environ.get("KFUSE_DISABLE", "0") in ("", "0")
-        self._outer_settings: list[bool] = []
+        self._history = History(_why_unfused(enabled))
+        self.report = Report(self._history)
 
     def __enter__(self) -> Self:
-        scheduler = self._scheduler
-        with scheduler.lock:
-            scheduler.flush("an inner region")
-            self._outer_settings.append(scheduler.is_fusing)
-            scheduler.is_fusing = self._enabled
-            scheduler.reports.append(self.report)
+        self._scheduler.open_region(self._history)
         return self
 
     def __exit__(self, *_: object) -> None:
-        scheduler = self._scheduler
-        with scheduler.lock:
-            try:
-                scheduler.flush()
-            finally:
-                scheduler.reports.remove(self.report)
-                scheduler.is_fusing = self._outer_settings.pop() and bool(scheduler.reports)
+        self._scheduler.close_region(self._history)
 
     def cancel(self) -> None:
         """Run what is pending, unfused."""
         self._scheduler.flush("cancel()", fuse=False)
+
+
+def is_fusion_disabled() -> bool:
+    return os.environ.get("KFUSE_DISABLE", "0") not in ("", "0")
+
+
+def _why_unfused(enabled: bool) -> str:
+    if not enabled:
+        return "fusion is off"
+    return "KFUSE_DISABLE is set" if is_fusion_disabled() else ""
+
+
+def _on_host(data: Any) -> NDArray[Any]:
+    try:
+        return np.asarray(data)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LaunchError(f"the {type(data).__name__} cannot be read as an array on the host: {error}") from None
 
 
 def _shape(given: Any) -> tuple[int, ...]:

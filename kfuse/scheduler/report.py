@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.refusal import Refusal
+from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Compiled
 
 _MOST_ROWS = 12
@@ -64,38 +64,24 @@ class Submission:
 class Report:
     """Covers what a region has submitted so far. It prints as a short table."""
 
-    def __init__(self) -> None:
-        self._submissions: list[Submission] = []
-        self._repeats: list[int] = []
-        self.early_submissions: collections.Counter[str] = collections.Counter()
-        """What forced launches to be submitted before the region ended, and how often."""
-
-    def add(self, submission: Submission) -> None:
-        if self._submissions and self._submissions[-1] is submission:
-            self._repeats[-1] += 1
-        else:
-            self._submissions.append(submission)
-            self._repeats.append(1)
+    def __init__(self, history: History) -> None:
+        self._history = history
 
     @property
     def launches(self) -> int:
         """How many commands were recorded."""
-        return sum(submission.launches for _, submission in self._unfolded())
+        return self._history.launches
 
     @property
     def kernels(self) -> list[KernelReport]:
         """Each kernel that ran, fused or not, in the order of submission."""
-        return [
-            replace(kernel, members=tuple(start + member for member in kernel.members))
-            for start, submission in self._unfolded()
-            for kernel in submission.kernels
-        ]
+        return [_moved(kernel, start) for start, submission in self._history for kernel in submission.kernels]
 
     @property
     def edges(self) -> list[tuple[int, int]]:
         """The dependencies between kernels that were submitted together, as indices into `kernels`."""
         edges, first = [], 0
-        for _, submission in self._unfolded():
+        for _, submission in self._history:
             edges += [(first + before, first + after) for before, after in submission.edges]
             first += len(submission.kernels)
         return edges
@@ -103,23 +89,17 @@ class Report:
     @property
     def refusals(self) -> list[Refusal]:
         """Why launches that share data stayed apart."""
-        return [
-            replace(refusal, first=start + refusal.first, second=start + refusal.second)
-            for start, submission in self._unfolded()
-            for refusal in submission.refusals
-        ]
+        return [refusal for start, submission in self._history for refusal in _refusals(submission, start)]
 
     @property
     def eliminated_bytes(self) -> int:
         """The size of the temporaries that never reached memory."""
-        return sum(submission.eliminated_bytes for _, submission in self._unfolded())
+        return sum(submission.eliminated_bytes * count for submission, count in self._history.counts.items())
 
-    def _unfolded(self) -> Iterator[tuple[int, Submission]]:
-        start = 0
-        for submission, repeats in zip(self._submissions, self._repeats, strict=True):
-            for _ in range(repeats):
-                yield start, submission
-                start += submission.launches
+    @property
+    def early_submissions(self) -> dict[str, int]:
+        """What forced launches to be submitted before the region ended, and how often."""
+        return dict(self._history.early_submissions)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data that `json.dumps` takes."""
@@ -129,7 +109,7 @@ class Report:
             "edges": [list(edge) for edge in self.edges],
             "eliminated_bytes": self.eliminated_bytes,
             "refusals": [_plain(refusal) | {"reason": refusal.reason.name} for refusal in self.refusals],
-            "early_submissions": dict(self.early_submissions),
+            "early_submissions": self.early_submissions,
         }
 
     def to_dot(self) -> str:
@@ -148,18 +128,29 @@ class Report:
         return "\n".join([*lines, "}"]) + "\n"
 
     def __str__(self) -> str:
-        kernels = self.kernels
-        if not kernels:
+        history = self._history
+        if not history.launches:
             return "0 launches: nothing has been submitted through this region's queue"
-        lines = [f"{_count(self.launches, 'launch', 'es')} -> {_count(len(kernels), 'kernel')}"]
+        kernels = sum(len(submission.kernels) * count for submission, count in history.counts.items())
+        lines = [f"{_count(history.launches, 'launch', 'es')} -> {_count(kernels, 'kernel')}"]
         if self.eliminated_bytes:
             lines[0] += f", {_size(self.eliminated_bytes)} of temporaries eliminated"
-        lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(kernels)])
-        lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct(self.refusals)])
+        if history.why_unfused:
+            lines[0] += f" ({history.why_unfused})"
+        lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(history)])
+        lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct_refusals(history)])
         lines += [f"  submitted early by {cause}: {_count(n, 'time')}" for cause, n in self.early_submissions.items()]
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def _moved(kernel: KernelReport, start: int) -> KernelReport:
+    return replace(kernel, members=tuple(start + member for member in kernel.members))
+
+
+def _refusals(submission: Submission, start: int) -> list[Refusal]:
+    return [replace(each, first=start + each.first, second=start + each.second) for each in submission.refusals]
 
 
 def _plain(record: KernelReport | Refusal) -> dict[str, Any]:
@@ -168,18 +159,22 @@ def _plain(record: KernelReport | Refusal) -> dict[str, Any]:
     }
 
 
-def _kernel_rows(kernels: list[KernelReport]) -> list[tuple[str, ...]]:
-    alike = collections.defaultdict(list)
-    for kernel in kernels:
-        alike[kernel.member_names, kernel.grid, kernel.block].append(kernel)
+def _kernel_rows(history: History) -> list[tuple[str, ...]]:
+    """Return a row for the first of each set of kernels that look alike."""
+    alike: dict[object, tuple[KernelReport, int]] = {}
+    for submission, start in history.first_positions.items():
+        for kernel in submission.kernels:
+            look = kernel.member_names, kernel.grid, kernel.block
+            first, count = alike.get(look) or (_moved(kernel, start), 0)
+            alike[look] = first, count + history.counts[submission]
     return [
         (
-            _positions(first.members) + (f" and {len(others)} alike" if others else ""),
+            _positions(first.members) + (f" and {count - 1} alike" if count > 1 else ""),
             _clipped(" + ".join(first.member_names)),
             *("x".join(map(str, shape)).removesuffix("x1").removesuffix("x1") for shape in (first.grid, first.block)),
             *("-" if figure is None else str(figure) for figure in (first.registers, first.local_bytes)),
         )
-        for first, *others in alike.values()
+        for first, count in alike.values()
     ]
 
 
@@ -188,8 +183,12 @@ def _table(rows: list[tuple[str, ...]]) -> list[str]:
     return _shortened(["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
 
 
-def _distinct(refusals: list[Refusal]) -> list[Refusal]:
-    return sorted({refusal.detail: refusal for refusal in reversed(refusals)}.values(), key=lambda each: each.second)
+def _distinct_refusals(history: History) -> list[Refusal]:
+    firsts: dict[str, Refusal] = {}
+    for submission, start in history.first_positions.items():
+        for refusal in _refusals(submission, start):
+            firsts.setdefault(refusal.detail, refusal)
+    return sorted(firsts.values(), key=lambda refusal: refusal.second)
 
 
 def _shortened(lines: list[str]) -> list[str]:

@@ -9,38 +9,58 @@ from kfuse.backends.device import Device, Stream
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.scheduler.event import Event, number_in
+from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape, Value
 from kfuse.scheduler.memory import Allocation, Pointer, View
 from kfuse.scheduler.pending import Pending
 from kfuse.scheduler.planning import find_plan
-from kfuse.scheduler.report import KernelReport, Report, Submission
+from kfuse.scheduler.report import KernelReport, Submission
 
 MOST_PENDING = 8192
+NO_EVENTS: Iterable[Event] = ()
 
 
 class Scheduler:
     def __init__(self, device: Device, stream: Stream) -> None:
         self.device, self.stream = device, stream
         self.lock = threading.RLock()
-        self.is_fusing = False
-        self.reports: list[Report] = []
-        """Those of the open regions."""
+        self._regions: list[History] = []
+        """Those that are open, innermost last."""
         self._pending = Pending()
         self._recorded = 0
 
-    def submit(self, shape: Shape, values: list[Value], after: Iterable[Event] = ()) -> Event:
+    def open_region(self, region: History) -> None:
+        with self.lock:
+            if region in self._regions:
+                raise LaunchError("this region is open already: call queue.fusion() again to nest another")
+            self.flush("an inner region")
+            self._regions.append(region)
+
+    def close_region(self, region: History) -> None:
+        with self.lock:
+            if self._pending.commands:
+                self._blame("the end of an inner region", (each for each in self._regions if each is not region))
+            try:
+                self.flush()
+            finally:
+                try:
+                    self.flush(fuse=False)  # what an interrupt left pending, which later launches would overtake
+                finally:
+                    self._regions.remove(region)
+
+    def submit(self, shape: Shape, values: list[Value], after: Iterable[Event] = NO_EVENTS) -> Event:
         """Record a launch, or run it if no region defers it."""
         for value in values:
             if isinstance(value, Pointer) and value.allocation.owner is not self:
                 self._adopt(value.allocation)
-        earlier = self._await_foreign(after) if after else ()
+        earlier = () if after is NO_EVENTS else self._await_foreign(after)
         with self.lock:
             if shape.is_empty:
                 return Event(self, max(earlier, default=-1))
-            for index in shape.launcher.summary.escaping:
+            for index in shape.launcher.escaping:
                 if isinstance(value := values[index], Pointer):
                     value.allocation.exposed = True
-            if self.is_fusing:
+            if self._regions and not self._regions[-1].why_unfused:
                 self._defer(shape, values, earlier)
             else:
                 self._run_as_written(shape, values)
@@ -69,8 +89,7 @@ class Scheduler:
             if not self._pending.commands:
                 return
             if cause is not None:
-                for report in self.reports:
-                    report.early_submissions[cause] += 1
+                self._blame(cause, self._regions)
             plan = failure = None
             try:
                 plan = find_plan(self._pending.snapshot(), self.device) if fuse else None
@@ -93,7 +112,7 @@ class Scheduler:
 
     def _run_as_written(self, shape: Shape, values: list[Value]) -> None:
         shape.compiled.launch(self.stream, shape.grid, shape.block, shape.shared_bytes, values)
-        if self.reports:
+        if self._regions:
             self._report(_alone(shape))
 
     def _run_one_by_one(self, pending: Pending, failure: Exception | None) -> None:
@@ -115,8 +134,13 @@ class Scheduler:
             warnings.warn(warning, stacklevel=2)
 
     def _report(self, submission: Submission) -> None:
-        for report in self.reports:
-            report.add(submission)
+        for region in self._regions:
+            region.add(submission)
+
+    @staticmethod
+    def _blame(cause: str, regions: Iterable[History]) -> None:
+        for region in regions:
+            region.early_submissions[cause] += 1
 
     def _adopt(self, allocation: Allocation) -> None:
         """Take over from the queue that used an allocation last. No lock is held, so two queues cannot deadlock."""
@@ -131,7 +155,7 @@ class Scheduler:
 
     def _await_foreign(self, after: Iterable[Event]) -> list[int]:
         """Wait for other queues' events, and return the numbers of this one's."""
-        events = list(after) if isinstance(after, Iterable) else [after]
+        events = list(after) if isinstance(after, Iterable) else [] if after is None else [after]
         if not all(isinstance(event, Event) for event in events):
             raise LaunchError(f"after= takes the events that launches return, not {after!r:.60}")
         numbers = []
@@ -143,10 +167,16 @@ class Scheduler:
         return numbers
 
     def _forget_final_discards(self, pending: Pending) -> None:
+        if not pending.discards:
+            return
+        last_uses = {
+            value.allocation: position
+            for position, command in enumerate(pending.commands)
+            for value in command.values
+            if isinstance(value, Pointer)
+        }
         for position, view in pending.discards:
-            allocation = view.start.allocation
-            later = (value for command in pending.commands[position:] for value in command.values)
-            if not (allocation.exposed or any(isinstance(v, Pointer) and v.allocation is allocation for v in later)):
+            if last_uses[view.start.allocation] < position and not view.start.allocation.exposed:
                 self._forget(view)
 
     def _forget(self, view: View) -> None:

@@ -57,13 +57,17 @@ def check_alike(target: View | NDArray[Any], source: View | NDArray[Any]) -> Non
 
 
 def as_elements(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Convert host data, unless that would drop a fraction or change a value by more than rounding."""
+    """Convert host data, unless that would make an integer of a float, or change a value by more than rounding."""
     try:
-        given = np.asarray(value, dtype if dtype.names else None)
+        if dtype.kind not in "iubfc":  # records, dates and strings, which NumPy has its own rules for
+            return np.asarray(value, dtype)
+        given = np.asarray(float(value) if isinstance(value, int) and dtype.kind in "fc" else value)
         with np.errstate(over="raise"):
-            if dtype.kind not in "iub":
+            if dtype.kind in "fc":
                 return given.astype(dtype, casting="same_kind")
-            if given.dtype.kind in "iub" and np.array_equal(converted := given.astype(dtype), given):
+            if (given.dtype.kind in "iub" or not given.size) and np.array_equal(
+                converted := given.astype(dtype), given
+            ):
                 return converted
     except (TypeError, ValueError, OverflowError, FloatingPointError):
         pass
@@ -74,7 +78,7 @@ def copy(scheduler: Scheduler, target: View, source: View) -> Event:
     check_alike(target, source)
     (start, stop), (source_start, source_stop) = target.span, source.span
     if target.start.allocation is source.start.allocation and start < source_stop and source_start < stop:
-        staging = allocate(scheduler, source.shape, source.dtype)[0]
+        staging, _claim = allocate(scheduler, source.shape, source.dtype)  # held in case a flush parts the two copies
         copy(scheduler, staging, source)
         source = staging
     word, axes = _words(target, source)

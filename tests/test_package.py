@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import kfuse
+
+
+def libraries_sought(code):
+    """The loader logs what it looks for, found or not, so this tells without a GPU too."""
+    environment = os.environ | {"LD_DEBUG": "libs"}
+    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, check=True).stderr
+
+
+def test_importing_does_not_look_for_the_driver():
+    before, _, after = libraries_sought(
+        "import kfuse, kfuse.cli, os; kfuse.Queue('cpu'); os.write(2, b'<imported>'); kfuse.backends.driver.gpu_count()"
+    ).partition(b"<imported>")
+    assert b"libcuda.so" not in before
+    assert b"libcuda.so" in after
+
+
+def test_all_lists_exactly_what_is_public():
+    public = {name for name, value in vars(kfuse).items() if name[0] != "_" and not isinstance(value, type(kfuse))}
+    assert public == set(kfuse.__all__)
+
+
+def test_every_error_is_a_kfuse_error():
+    errors = [value for name, value in vars(kfuse.errors).items() if name.endswith("Error")]
+    assert kfuse.LaunchError in errors
+    assert all(issubclass(error, kfuse.Error) for error in errors)
