@@ -1,0 +1,5 @@
+"""`python -m kfuse`."""
+
+from kfuse.cli import main
+
+raise SystemExit(main())

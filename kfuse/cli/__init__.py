@@ -1,0 +1,38 @@
+"""The `kfuse` command. Each subcommand is a module with `configure` and `run`, whose docstring is its help."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from kfuse.cli import demo, info, inspect
+from kfuse.errors import Error
+
+_COMMANDS = {"demo": demo, "info": info, "inspect": inspect}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        _COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`; Python would complain when it flushes again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except (Error, OSError, MemoryError) as error:
+        print(f"kfuse: {str(error) or type(error).__name__}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kfuse", description="Fuses hand-written GPU kernels at run time.")
+    parser.add_argument("--version", action="version", version=f"kfuse {info.package_version('kfuse')}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser

@@ -1,0 +1,87 @@
+"""Run a chain of CUDA C++ kernels unfused and fused, and compare the two."""
+
+import argparse
+import importlib.resources
+import statistics
+import time
+
+import numpy as np
+
+from kfuse.backends.registry import find_device
+from kfuse.errors import Error
+from kfuse.frontends.program import Program
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.queue import Queue
+from kfuse.scheduler.report import Report
+
+_PIXELS = {"cuda": 1 << 26, "cpu": 1 << 23, "sim": 1 << 14}  # far beyond the caches, but for the slow simulator
+_ROUNDS = 15
+_THREADS = 256
+_WHITE = 4095
+
+_STORY = """\
+Five CUDA C++ kernels develop a raw photograph of {pixels:,} pixels on {device.name} ({device.description}):
+
+  decode -> subtract_dark -> expose -> compress -> add_contrast
+
+One by one, each stores a whole image for the next to load. Inside `with queue.fusion():` the same launches
+become one kernel, and the four images between them stay in registers.
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cuda, cuda:1, cpu or sim; by default the GPU if there is one, else the CPU")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device = find_device(arguments.device)
+    kind = device.name.partition(":")[0]
+    print(_STORY.format(pixels=_PIXELS[kind], device=device), flush=True)
+    with Queue(device.name) as queue:
+        darkroom = _Darkroom(queue, _PIXELS[kind])
+        unfused, fused = queue.zeros_like(darkroom.dark), queue.zeros_like(darkroom.dark)
+        darkroom.develop(unfused, fuse=False)
+        print(darkroom.develop(fused, fuse=True), end="\n\n")
+        _require_same_bits(unfused, fused)
+        print("The results are bit-identical.", flush=True)
+        # Taking turns spreads a busy machine's noise over both.
+        rounds = [(darkroom.time(unfused, fuse=False), darkroom.time(fused, fuse=True)) for _ in range(_ROUNDS)]
+    before, after = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Medians of {_ROUNDS} runs: unfused {before * 1e3:.2f} ms, fused {after * 1e3:.2f} ms.")
+    print(f"Speed-up: {before / after:.1f}x" + (" (of the simulator, not of a GPU)" if kind == "sim" else ""))
+
+
+class _Darkroom:
+    def __init__(self, queue: Queue, pixels: int) -> None:
+        random = np.random.default_rng(0)
+        self.queue = queue
+        self.program = Program.from_cuda(importlib.resources.files("kfuse.cli").joinpath("develop.cu").read_bytes())
+        self.raw = queue.array(random.integers(_WHITE, size=pixels, dtype=np.uint16, endpoint=True))
+        self.dark = queue.array(random.random(pixels, np.float32) / 50)
+
+    def develop(self, picture: Array, *, fuse: bool) -> Report:
+        with self.queue.fusion(fuse) as region:
+            image = self._step("decode", self.raw, _WHITE)
+            image = self._step("subtract_dark", image, self.dark)
+            image = self._step("expose", image, 2.5)
+            image = self._step("compress", image)
+            self._step("add_contrast", image, out=picture)
+            del image
+        return region.report
+
+    def time(self, picture: Array, *, fuse: bool) -> float:
+        self.queue.wait()
+        start = time.perf_counter()
+        self.develop(picture, fuse=fuse)
+        self.queue.wait()
+        return time.perf_counter() - start
+
+    def _step(self, kernel: str, *inputs: Array | float, out: Array | None = None) -> Array:
+        out = self.queue.empty_like(self.dark) if out is None else out
+        self.queue.launch(self.program[kernel], -(-out.size // _THREADS), _THREADS, *inputs, out, out.size)
+        return out
+
+
+def _require_same_bits(unfused: Array, fused: Array) -> None:
+    if differing := np.count_nonzero(unfused.view(np.uint32).numpy() != fused.view(np.uint32).numpy()):
+        raise Error(f"fusion changed {differing:,} of {fused.size:,} pixels, which is a bug in kfuse: please report it")

@@ -1,0 +1,111 @@
+"""Show the versions, the devices, and which of NVIDIA's libraries are found or missing."""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable, Iterable
+
+from kfuse.backends import driver, nvptx, sim
+from kfuse.backends.registry import find_device
+from kfuse.errors import Error
+from kfuse.ir import llvm
+
+_PACKAGES = ("kfuse", "llvmlite", "islpy", "networkx", "numpy", "cuda-bindings")
+
+Row = tuple[str, str]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """There are no options."""
+
+
+def run(arguments: argparse.Namespace) -> None:
+    versions = [(name, package_version(name)) for name in _PACKAGES]
+    _print_section("Versions", [*versions, ("LLVM", llvm.version()), ("Python", platform.python_version())])
+    _print_section("Devices", _devices())
+    _print_section("Libraries", _libraries())
+    if settings := sorted((name, value) for name, value in os.environ.items() if name.startswith("KFUSE_")):
+        _print_section("Settings", settings)
+
+
+def package_version(name: str) -> str:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed as a package)"
+
+
+def _print_section(title: str, rows: Iterable[Row]) -> None:
+    print(title)
+    for name, text in rows:
+        print(f"  {name:<14} {text}")
+
+
+def _devices() -> list[Row]:
+    return [
+        *_gpus(),
+        ("cpu", _unless_unusable(lambda: find_device("cpu").description)),
+        ("sim", f"GPU code, simulated on the host: {', '.join(sim.ARCHITECTURES)}"),
+        ("default", _unless_unusable(lambda: find_device().name)),
+    ]
+
+
+def _gpus() -> list[Row]:
+    try:
+        names = [f"cuda:{ordinal}" for ordinal in range(driver.gpu_count())]
+    except Error as error:
+        return [("cuda", f"unusable: {error}. See what nvidia-smi says; 'cpu' and 'sim' need no GPU")]
+    if not names:
+        return [("cuda", "none: it needs an NVIDIA GPU and a driver for CUDA 13; 'cpu' and 'sim' need neither")]
+    return [(name, _describe_gpu(name)) for name in names]
+
+
+def _describe_gpu(name: str) -> str:
+    major, minor = divmod(driver.driver_version() // 10, 100)
+    return _unless_unusable(lambda: f"{find_device(name).description}, with a driver for CUDA {major}.{minor}")
+
+
+def _unless_unusable(describe: Callable[[], str]) -> str:
+    try:
+        return describe()
+    except Error as error:
+        return f"unusable: {error}"
+
+
+def _libraries() -> list[Row]:
+    return [
+        _library("NVRTC", _nvrtc, "CUDA C++", "nvrtc"),
+        _library("nvJitLink", lambda: "{}.{}".format(*nvptx.assembler_version()), "'cuda' and 'sim'", "nvjitlink"),
+        _library("libdevice", _libdevice, "maths functions in LLVM IR", "nvvm"),
+        _library("CUDA headers", lambda: _headers("cudart"), "#include <cuda_fp16.h> and its like", "cudart,crt"),
+        _library("CCCL headers", lambda: _headers("cccl"), "CUB and libcu++", "cccl"),
+    ]
+
+
+def _library(name: str, find: Callable[[], str | None], purpose: str, extra: str) -> Row:
+    try:
+        found = find()
+    except (Error, ImportError, OSError, RuntimeError):
+        found = None
+    return name, found or f"missing, and needed for {purpose}: pip install 'cuda-toolkit[{extra}]>=13,<14'"
+
+
+def _nvrtc() -> str:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def _libdevice() -> str:
+    from cuda.pathfinder import find_bitcode_lib
+
+    return str(find_bitcode_lib("device"))
+
+
+def _headers(library: str) -> str | None:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folder: str | None = find_nvidia_header_directory(library)
+    return folder

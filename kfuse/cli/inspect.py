@@ -1,0 +1,51 @@
+"""List a file's kernels, with their parameters and how freely each can be fused."""
+
+import argparse
+import sys
+
+from kfuse.frontends.kernel import Kernel, Parameter
+from kfuse.frontends.program import Program
+from kfuse.fusion.analysis.summary import Freedom, summary_of
+
+_VERDICTS = {
+    Freedom.MAP: "map: its threads do not cooperate, so they can run in any block shape",
+    Freedom.BLOCK: "block kernel: it keeps its block shape, because of {}",
+    Freedom.OPAQUE: "opaque: it runs as written and is never fused, because of {}",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a .cu, .ll, .bc or .ptx file")
+    for flag, name, metavar, text in (
+        ("-I", "folders", "FOLDER", "look for headers here too"),
+        ("-D", "macros", "NAME[=VALUE]", "define a macro"),
+        ("--instantiate", "templates", "TEMPLATE", "compile a template, such as 'scale<float>'"),
+    ):
+        parser.add_argument(flag, dest=name, metavar=metavar, help=text, action="append", default=[])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = [*(f"-I{folder}" for folder in arguments.folders), *(f"-D{macro}" for macro in arguments.macros)]
+    program = Program.from_file(arguments.file, options=options, instantiate=arguments.templates)
+    if program.log:
+        print(program.log, file=sys.stderr)
+    descriptions = "\n\n".join(map(_describe, program.kernels.values()))
+    print(descriptions or f"{arguments.file} has no kernels. A template needs --instantiate 'name<type>'.")
+
+
+def _describe(kernel: Kernel) -> str:
+    summary = summary_of(kernel)
+    lines = [f"{position}. {_parameter(each)}" for position, each in enumerate(kernel.parameters, start=1)]
+    lines = lines or ["no parameters"]
+    if kernel.max_threads is not None:
+        lines.append(f"launch bounds: at most {kernel.max_threads} threads in a block")
+    if kernel.required_block is not None:
+        lines.append(f"launch bounds: only the block {kernel.required_block}")
+    lines.append(_VERDICTS[summary.freedom].format(summary.constraint))
+    title = kernel.name if kernel.name == kernel.symbol else f"{kernel.name}  ({kernel.symbol})"
+    return "\n  ".join([title, *lines])
+
+
+def _parameter(parameter: Parameter) -> str:
+    size = f"{parameter.size} byte{'s' * (parameter.size != 1)}"
+    return f"{parameter.name}: {parameter.spelling}  ({parameter.kind.value}, {size})"

@@ -1,0 +1,103 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+import kfuse
+from kfuse.backends import driver, nvptx
+from kfuse.cli import demo, main
+
+KERNELS = """
+__global__ void __launch_bounds__(128) plain(const float* x, unsigned n, float* out) { out[threadIdx.x] = x[n]; }
+__global__ void tiled(int* x) { __shared__ int t[32]; t[threadIdx.x] = *x; __syncthreads(); x[1] = t[x[2]]; }
+extern "C" __global__ void polling(volatile int* flag) { while (!*flag) {} }
+template <class T> __global__ void set(T* x) { *x = VALUE; }
+"""
+
+
+@pytest.fixture
+def small_demo(monkeypatch):
+    monkeypatch.setattr(demo, "_PIXELS", dict.fromkeys(demo._PIXELS, 1001))
+
+
+def test_demo(device, small_demo, capsys):
+    assert main(["demo", "--device", device]) == 0
+    output = capsys.readouterr().out
+    assert "5 launches -> 1 kernel, 15.6 KiB of temporaries eliminated" in output
+    assert "bit-identical" in output
+    assert re.search(r"Speed-up: \d", output)
+
+
+def test_demo_notices_a_wrong_pixel(small_demo, capsys, monkeypatch):
+    develop = demo._Darkroom.develop
+
+    def spoil(darkroom, picture, *, fuse):
+        report = develop(darkroom, picture, fuse=fuse)
+        picture[-1] = -0.0 if fuse else 0.0
+        return report
+
+    monkeypatch.setattr(demo._Darkroom, "develop", spoil)
+    assert main(["demo", "--device", "cpu"]) == 1
+    output, errors = capsys.readouterr()
+    assert "bit-identical" not in output
+    assert "changed 1 of 1,001 pixels" in errors
+
+
+def test_info_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.delenv("KFUSE_DEVICE", raising=False)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 0)
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    for row in (r"LLVM +\d", "cuda +none", "default +cpu", r"NVRTC +13\.", r"libdevice +\S+\.bc"):
+        assert re.search(row, output)
+    assert "missing" not in output
+
+
+def test_info_says_what_is_broken_and_the_way_out(capsys, monkeypatch):
+    def broken():
+        raise kfuse.DeviceError("it is broken")
+
+    monkeypatch.setattr(driver, "gpu_count", broken)
+    monkeypatch.setattr(nvptx, "assembler_version", broken)
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(r"cuda +unusable: it is broken.*'cpu'", output)
+    assert re.search(r"nvJitLink +missing.*pip install", output)
+
+
+def test_inspect(tmp_path, capsys):
+    (tmp_path / "kernels.cu").write_text(KERNELS)
+    assert main(["inspect", str(tmp_path / "kernels.cu"), "-DVALUE=1", "--instantiate", "set<double>"]) == 0
+    kernels = {text.split()[0]: text for text in capsys.readouterr().out.split("\n\n")}
+    assert re.search(r"2\. n: unsigned int .*at most 128 threads.*map:", kernels["plain"], re.DOTALL)
+    assert re.search("block kernel: .*shared memory", kernels["tiled"])
+    assert re.search("opaque: .*a volatile load", kernels["polling"])
+    assert "double*" in kernels["set<double>"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "absent.cu"], "absent.cu"),
+        (["inspect", "."], "cannot tell the language"),
+        (["inspect", "broken.cu"], "broken.cu(2)"),
+        (["inspect", "broken.ptx"], "broken.ptx"),
+        (["inspect", "broken.ll"], "broken.ll"),
+        (["demo", "--device", "tpu"], "there is no device 'tpu'"),
+    ],
+)
+def test_an_error_is_one_message_and_a_status(arguments, message, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for extension in ("cu", "ptx", "ll"):
+        (tmp_path / f"broken.{extension}").write_text("\nnonsense;")
+    assert main(arguments) == 1
+    output, errors = capsys.readouterr()
+    assert not output
+    assert errors.startswith("kfuse: ")
+    assert message in errors
+
+
+def test_python_dash_m_passes_the_status_on():
+    finished = subprocess.run([sys.executable, "-m", "kfuse", "inspect", "absent.cu"], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr.count("\n")) == (1, 1)
