@@ -10,6 +10,7 @@ from kfuse.frontends.normalize.attributes import mark_for_inlining, strip_assump
 from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
 from kfuse.frontends.normalize.constants import expand_constant_expressions
 from kfuse.frontends.normalize.copies import expand_small_copies
+from kfuse.frontends.normalize.division import restore_divisions
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.pointers import type_pointers
 from kfuse.frontends.normalize.rebase import rebase_addresses
@@ -51,6 +52,7 @@ PIPELINE: tuple[Callable[[Draft], None], ...] = (
     promote_locals,
     type_pointers,
     rebase_addresses,  # before instcombine, which turns sums of aligned addresses into masks
+    restore_divisions,
     simplify,
     expand_constant_expressions,
     expand_small_copies,
