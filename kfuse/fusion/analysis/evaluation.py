@@ -53,6 +53,10 @@ class Evaluation:
         extent = (0, 0) if iterations.is_empty() else sets.extent(iterations, self.grid.rank + loop.depth - 1)
         return extent and extent[1] + 1
 
+    def edge(self, source: str, target: str) -> Reach:
+        """Return where a branch goes to `target`, with the counters of the loops around `source`."""
+        return self._edges[source, target]
+
     def _visit_region(self, region: Loop | None) -> None:
         for label in self._flow.order:
             loop = self._flow.loop_of(label)
