@@ -8,11 +8,9 @@ from hazards import HAZARDS
 from workloads import TEST_SIZE, WORKLOADS
 
 CASES = {name: make for name, make in (WORKLOADS | HAZARDS).items() if name != "lbm"}  # its kernels are Numba's
-ACROSS_THREADS = {"cg", "layernorm", "harris", "tensors"}
-ACROSS_THREADS |= {"early_return_before_a_barrier", "two_users_of_dynamic_shared_memory"}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_case_holds(device, name):
     workload = CASES[name](np.random.default_rng(TEST_SIZE), TEST_SIZE)
-    assert list(check.faults(workload, device, count_kernels=device != "cpu" and name not in ACROSS_THREADS)) == []
+    assert list(check.faults(workload, device, count_kernels=device != "cpu")) == []

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from kfuse.backends import nvptx
-from kfuse.backends.device import Bytes, Device, Executable, Marker, Stream
+from kfuse.backends.device import Bytes, Device, Executable, Marker, Resources, Stream
 from kfuse.backends.driver import Context, checked
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
@@ -42,15 +42,17 @@ class CudaDevice(Device):
         return _CudaStream(self, handle or 0)
 
     def compile(self, module: Module) -> Executable:
-        return self._load(nvptx.emit_ptx(module, self.architecture), module.entry.name)
+        return self._load(module.entry.name, *nvptx.build(module, self.architecture))
+
+    def assess(self, module: Module) -> Resources:
+        return nvptx.build(module, self.architecture)[1]
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         if kernel.original_ptx is None:
             raise reason
-        return self._load(kernel.original_ptx, kernel.symbol)
+        return self._load(kernel.symbol, *nvptx.assemble(kernel.original_ptx, kernel.symbol, self.architecture))
 
-    def _load(self, ptx: str, name: str) -> Executable:
-        cubin, resources = nvptx.assemble(ptx, name, self.architecture)
+    def _load(self, name: str, cubin: bytes, resources: Resources) -> Executable:
         COUNTERS.compiles += 1
         call, action = self.context.call, f"load {name}"
         module = call(action, cu.cuModuleLoadData, cubin)

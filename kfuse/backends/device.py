@@ -106,7 +106,11 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, module: Module) -> Executable:
-        """Compile and load a module that has one kernel, whose parameters are scalars. The module is not changed."""
+        """Compile and load a module with one kernel, whose parameters are scalars or `byval`. It is not changed."""
+
+    def assess(self, module: Module) -> Resources | None:
+        """Return what a kernel would need, without loading it."""
+        return None
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         """Load the PTX of a kernel that cannot be lifted. It takes the author's arguments as they are."""

@@ -6,6 +6,7 @@ import re
 from cuda.bindings import nvjitlink
 
 from kfuse.backends.atomic_scopes import keep_system_scope
+from kfuse.backends.cache import Source
 from kfuse.backends.device import Resources
 from kfuse.errors import CompileError, DeviceError
 from kfuse.ir import llvm
@@ -36,6 +37,16 @@ def _with_newest_version(ptx: str) -> str:
     if major != 13:
         return ptx
     return re.sub(r"^\.version .*", f".version 9.{minor}", ptx, count=1, flags=re.MULTILINE)
+
+
+def build(module: Module, architecture: str) -> tuple[bytes, Resources]:
+    """Return a kernel's cubin and resources. The planner asks before the device does, and it is compiled once."""
+    return _build(Source.of(module), architecture)
+
+
+@functools.lru_cache(maxsize=256)
+def _build(source: Source, architecture: str) -> tuple[bytes, Resources]:
+    return assemble(emit_ptx(source.module, architecture), source.module.entry.name, architecture)
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:

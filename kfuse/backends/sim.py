@@ -161,6 +161,8 @@ class SimDevice(Device):
         return self._stream
 
     def compile(self, module: Module) -> Executable:
-        name, ptx = module.entry.name, nvptx.emit_ptx(module, self.architecture)
-        _, resources = nvptx.assemble(ptx, name, self.architecture)
-        return _SimExecutable(lift_kernel(parse_ptx(ptx), name), resources)
+        resources = self.assess(module)
+        return _SimExecutable(lift_kernel(parse_ptx(resources.ptx), module.entry.name), resources)
+
+    def assess(self, module: Module) -> Resources:
+        return nvptx.build(module, self.architecture)[1]

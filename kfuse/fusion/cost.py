@@ -1,54 +1,137 @@
-"""Whether a legal group is worth running as one kernel."""
+"""Whether a legal group is worth running as one kernel.
+
+A kernel takes a launch, plus the longest of moving its bytes, issuing its instructions and starting its threads, each
+stretched if it has too few threads or blocks to fill the device. Recomputation shows as instructions.
+"""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from kfuse.fusion import sets
-from kfuse.fusion.launch import Address
-from kfuse.fusion.placement import Placement
+from kfuse.fusion.analysis.footprint import Footprint
+from kfuse.fusion.group import Group
+from kfuse.fusion.launch import Address, Buffer
+from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason
-from kfuse.fusion.target import Target
+from kfuse.fusion.target import Rates, Target
+from kfuse.fusion.touches import Touch, spanned_bytes
+from kfuse.ir.model import Instruction
 
 MOST_MEMBERS = 128
 MOST_INSTRUCTIONS = 20_000
+SECTOR_BYTES = 32
 
-_IDLE_CELLS_PER_LAUNCH = 1 << 18  # about as many as start and stop in the time that a launch takes
 _BOUNDS_PER_MEMBER = 4
+_UNKNOWN_TRIPS = 8
+_FREE = frozenset({"phi", "br", "ret", "unreachable", "alloca", "getelementptr", "bitcast", "addrspacecast", "freeze"})
+_SLOW = 8  # a precise division or square root
+_REGISTERS_PER_SM, _THREADS_PER_SM = 65_536, 2048
 
 
-def check(placements: Sequence[Placement], target: Target) -> Objection | None:
-    if len(placements) > MOST_MEMBERS:
-        return Objection(Reason.TOO_LARGE, f"a kernel takes at most {MOST_MEMBERS} launches")
-    if len(placements) > 1 and instruction_count(placements) > MOST_INSTRUCTIONS:
+def check(grown: Group, before: Group, added: Member, target: Target) -> Objection | None:
+    """Refuse a group that is too large, or slower than it was without its new member plus that member alone."""
+    if not before.placements:
+        return None
+    if objection := check_size(grown, target):
+        return objection
+    fused, apart = seconds(grown, target), seconds(before, target) + seconds_as_written(added, target)
+    return slower(fused, apart)
+
+
+def slower(fused: float, apart: float) -> Objection | None:
+    if fused <= apart:
+        return None
+    return Objection(Reason.SLOWER, f"it would take about {1e6 * fused:.0f} us, against {1e6 * apart:.0f} us apart")
+
+
+def check_size(group: Group, target: Target) -> Objection | None:
+    if len(group.placements) > MOST_MEMBERS:
+        return Objection(Reason.TOO_LARGE, f"a kernel takes at most {MOST_MEMBERS} launches that share data")
+    if instruction_count(group) > MOST_INSTRUCTIONS:
         return Objection(Reason.TOO_LARGE, f"it would have more than {MOST_INSTRUCTIONS} instructions")
-    if _parameter_bytes(placements) > target.parameter_bytes:
+    inputs = [value for placement in group.placements for value in placement.member.launch.inputs]
+    shared = {value.buffer if isinstance(value, Address) else value for value in inputs}
+    if 8 * (len(shared) + inputs.count(None) + _BOUNDS_PER_MEMBER * len(group.placements)) > target.parameter_bytes:
         return Objection(Reason.TOO_LARGE, f"its arguments would take more than {target.parameter_bytes} bytes")
-    first, last = cell_range(placements)
-    authors_threads = sum(_size(placement)[2] for placement in placements)
-    if last - first > 2 * authors_threads + _IDLE_CELLS_PER_LAUNCH:
-        return Objection(Reason.SLOWER, f"it would start {last - first + 1} threads for the work of {authors_threads}")
     return None
 
 
-def instruction_count(placements: Sequence[Placement]) -> int:
-    return sum(len(each.member.footprint.code.flow.home) * len(each.turns) for each in placements)
+def instruction_count(group: Group) -> int:
+    return sum(_code_size(each.member.footprint) * len(each.turns) for each in group.placements)
 
 
-def cell_range(placements: Sequence[Placement]) -> tuple[int, int]:
-    """Return the first cell and the last that have work."""
-    sizes = [size for size in map(_size, placements) if size[2]]
-    return min((size[0] for size in sizes), default=0), max((size[1] for size in sizes), default=0)
+def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None] | None = None) -> float:
+    """Estimate a group's time. By default, whatever one member writes and a later one reads is taken as a temporary."""
+    members, host = [placement.member for placement in group.placements], group.host
+    work = sum(_work(each.member) * sets.volume(box) for each in group.placements for box in each.bounds)
+    threads = sets.volume(group.bounds[:-1] if host.threads else group.bounds)
+    blocks = sets.volume(group.bounds[: host.block_rank]) if host.threads else threads
+    traffic = _traffic(members, _handed_on(members) if temporaries is None else temporaries)
+    return _seconds(target.rates, traffic, work, threads, blocks)
+
+
+def seconds_as_written(member: Member, target: Target) -> float:
+    blocks = math.prod(member.launch.grid)
+    threads = min(blocks * math.prod(member.launch.block), max(member.size, 1))
+    return _seconds(target.rates, _traffic([member], ()), _work(member) * member.size, threads, blocks)
+
+
+def resident_threads(registers: int, shared_bytes: int, block_threads: int, target: Target) -> int:
+    """Return how many threads one multiprocessor holds at a time."""
+    by_threads = min(_THREADS_PER_SM, _REGISTERS_PER_SM // max(-(-registers // 8) * 8, 8)) // block_threads
+    return block_threads * min(by_threads, target.shared_bytes // max(shared_bytes, 1))
+
+
+def _seconds(rates: Rates, traffic: int, work: int, threads: int, blocks: int) -> float:
+    busy = min(1.0, max(threads, 1) / rates.saturating_threads, max(blocks, 1) / rates.saturating_blocks)
+    limits = traffic / rates.bytes_per_second, work / rates.instructions_per_second, threads / rates.threads_per_second
+    return rates.launch_seconds + max(limits) / busy
+
+
+def _handed_on(members: Sequence[Member]) -> set[Buffer | None]:
+    first_use: dict[Buffer | None, bool] = {}
+    handed = set()
+    for touch in (touch for member in members for touch in member.touches):
+        if first_use.setdefault(touch.buffer, not touch.reads) and touch.reads:
+            handed.add(touch.buffer)
+    return handed
+
+
+def _traffic(members: Sequence[Member], temporaries: Collection[Buffer | None]) -> int:
+    """Count bytes that several accesses share once, and a sparse access by its sectors."""
+    total = 0
+    for writing in (False, True):
+        dense: list[Touch] = []
+        for touch in (touch for member in members for touch in member.touches):
+            if touch.buffer not in temporaries and (touch.writes if writing else touch.reads):
+                if (sparse := SECTOR_BYTES * touch.count) < touch.span[1] - touch.span[0]:
+                    total += sparse
+                else:
+                    dense.append(touch)
+        total += spanned_bytes(dense)
+    return total
 
 
 @functools.lru_cache(maxsize=4096)
-def _size(placement: Placement) -> tuple[int, int, int]:
-    """Return the first cell, the last, and about how many points there are."""
-    return *(sets.extent(placement.slots) or (0, 0)), sets.box_volume(placement.member.points)
+def _work(member: Member) -> int:
+    """Return about how many instructions one point takes. Index arithmetic mostly folds away."""
+    footprint = member.footprint
+    flow, evaluation = footprint.code.flow, footprint.evaluation
+    trips = {loop: evaluation.most_trips(loop) or _UNKNOWN_TRIPS for loop in flow.loops.values()}
+    trips |= dict.fromkeys(member.split, 1)
+    return sum(
+        _weight(instruction, footprint) * math.prod(trips[loop] for loop in flow.nest(label))
+        for instruction, label in flow.home.items()
+    )
 
 
-def _parameter_bytes(placements: Sequence[Placement]) -> int:
-    """Return an upper estimate: a word for each buffer, scalar and bound of a guard."""
-    inputs = [value for placement in placements for value in placement.member.launch.inputs]
-    shared = {value.buffer if isinstance(value, Address) else value for value in inputs}
-    guards = {_size(placement) for placement in placements}
-    return 8 * (len(shared) + inputs.count(None) + _BOUNDS_PER_MEMBER * len(guards))
+@functools.lru_cache(maxsize=4096)
+def _code_size(footprint: Footprint) -> int:
+    return sum(min(_weight(instruction, footprint), 2) for instruction in footprint.code.flow.home)
+
+
+def _weight(instruction: Instruction, footprint: Footprint) -> int:
+    if instruction.opcode in _FREE or (instruction.name and footprint.code.integers.is_knowable(instruction.result)):
+        return 0
+    return _SLOW if instruction.opcode == "fdiv" or instruction.callee_name.startswith("llvm.sqrt") else 1

@@ -6,11 +6,14 @@ members, so the fused kernel must too: on one thread in the original order, or i
 
 import functools
 import itertools
+import math
 from collections.abc import Collection
 
 import islpy as isl
 
 from kfuse.fusion import sets
+from kfuse.fusion.analysis.divergence import exits_early
+from kfuse.fusion.host import Host, Order
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch, Placement
@@ -22,68 +25,98 @@ from kfuse.ir.types import Int
 _COMMUTING_ATOMICS = frozenset({"add", "sub", "and", "or", "xor", "min", "max", "umin", "umax"})
 
 
-def check_member(placement: Placement, private: Collection[Buffer] = ()) -> Objection | None:
-    """Refuse unless one member keeps its own meaning. Each thread has a copy of its own of the `private` buffers."""
-    member, relation = placement.member, placement.relation
-    lasts = bool(member.footprint.summary.outputs) or any(
-        touch.writes and (touch.reads or touch.buffer not in private) for touch in member.touches
-    )
-    if not relation.is_injective() or (lasts and not _runs_once(placement)):
+def check_member(placement: Placement, host: Host, private: Collection[Buffer] = ()) -> Objection | None:
+    """Refuse unless one member keeps its own meaning. Each cell has a copy of its own of the `private` buffers."""
+    member = placement.member
+    if not is_recomputable(member, private) and not _runs_once(placement):
         return Objection(Reason.NO_PLACEMENT, f"the threads of {member.name} would not run exactly once each")
-    return _check_split_threads(member)
+    if not all(turn.cells.is_subset(_cells_for(placement, host)) for turn in placement.turns):
+        return Objection(Reason.NO_PLACEMENT, f"{member.name} has work for threads that the fused kernel lacks")
+    if member.is_block and not _keeps_its_blocks(placement, host):
+        return Objection(
+            Reason.BLOCK_KERNEL, f"{member.name} has {member.footprint.summary.constraint}, and needs its own blocks"
+        )
+    return check_split(member)
 
 
-def check_pair(earlier: Placement, later: Placement, private: Collection[Buffer] = ()) -> Objection | None:
-    """Refuse unless every conflict between two members keeps its order."""
+def check_pair(
+    earlier: Placement, later: Placement, order: Order, private: Collection[Buffer] = ()
+) -> Objection | None:
+    """Refuse unless every conflict between two members falls on a pair of cells that is in `order`."""
     if earlier.member.footprint.summary.prints and later.member.footprint.summary.prints:
         return Objection(Reason.OUTPUT_ORDER, f"{earlier.member.name} and {later.member.name} both print")
+    if exits_early(earlier.member.footprint):
+        detail = f"some threads of {earlier.member.name} may leave before a barrier or a warp operation"
+        return Objection(Reason.EARLY_EXIT, f"{detail}, so nothing can follow it")
     for first, second in itertools.product(earlier.touches, later.touches):
         if not first.touch.may_conflict(second.touch):
             continue
-        is_private = first.touch.buffer in private
-        if is_private and first.touch.writes and second.touch.reads:
-            is_safe = _finds_its_copy(first, second)
-        else:
-            is_safe = _keeps_order(first.moments, second.moments, is_private)
+        if first.touch.buffer not in private:
+            is_safe = is_ordered(first, second, order)
+        else:  # within a cell the order is the program's, and other cells have other copies
+            is_safe = not (first.touch.writes and second.touch.reads) or _finds_its_copy(first, second)
         if not is_safe:
-            return explain(first, second, _in_order(earlier.moments.dim(sets.OUT)))
+            return explain(first, second, isl.Map(order))
     return None
 
 
-def _runs_once(placement: Placement) -> bool:
-    return placement.relation.is_single_valued() and placement.member.points.is_equal(placement.relation.domain())
+def is_recomputable(member: Member, private: Collection[Buffer]) -> bool:
+    writes = (touch for touch in member.touches if touch.writes)
+    is_quiet = not member.is_block and not member.footprint.summary.outputs
+    return is_quiet and all(touch.buffer in private and not touch.reads for touch in writes)
 
 
-@functools.cache
-def _in_order(rank: int, within_thread: bool = False) -> isl.Map:
-    """Return the pairs of moments at which an earlier member certainly runs before a later one.
-
-    With `within_thread`, return instead the pairs on one thread at which it does not.
-    """
-    block = "".join(f"b{axis}, " for axis in range(rank - 3))
-    before = "p < q or (t = u and p = q and s <= r)"
-    condition = f"t = u and not ({before})" if within_thread else before
-    return isl.Map(f"{{ [{block}t, p, s] -> [{block}u, q, r] : {condition} }}")
+def is_ordered(first: PlacedTouch, second: PlacedTouch, order: Order) -> bool:
+    return first.cells is None or second.cells is None or _is_ordered(first.cells, second.cells, order)
 
 
 @functools.lru_cache(maxsize=16384)
-def _keeps_order(first: str, second: str, is_private: bool) -> bool:
-    conflicts = isl.Map(first).reverse().apply_range(isl.Map(second))
-    if is_private:
-        return conflicts.is_disjoint(_in_order(conflicts.dim(sets.IN), within_thread=True))
-    return conflicts.is_subset(_in_order(conflicts.dim(sets.IN)))
+def _is_ordered(first: str, second: str, order: Order) -> bool:
+    return isl.Map(first).reverse().apply_range(isl.Map(second)).is_subset(isl.Map(order))
 
 
 def _finds_its_copy(write: PlacedTouch, read: PlacedTouch) -> bool:
-    """Whether each point that writes what a thread reads has run on that thread by then."""
-    needed = write.placement.member.relation(write.touch).apply_range(isl.Map(read.moments))
-    rank = needed.dim(sets.OUT)
-    on_thread = _in_order(rank).equate(sets.IN, rank - 3, sets.OUT, rank - 3)
-    return needed.is_subset(write.placement.moments.apply_range(on_thread))
+    """Whether each point that writes what a cell reads also runs in that cell."""
+    writers = write.placement.member.relation(write.touch)
+    needed = read.placement.member.relation(read.touch).apply_range(writers.reverse())
+    wanted = (turn.graph.apply_range(needed) for turn in read.placement.turns)
+    return all(each.is_subset(write.placement.graph) if write.placement.turns else each.is_empty() for each in wanted)
+
+
+def _runs_once(placement: Placement) -> bool:
+    missing = placement.member.points
+    for turn in placement.turns:
+        points = turn.graph.range()
+        if not (turn.graph.is_injective() and points.is_subset(missing)):
+            return False
+        missing = sets.tidy(missing.subtract(points))
+    return missing.is_empty()
+
+
+def _cells_for(placement: Placement, host: Host) -> isl.Set:
+    if placement.inside is None:
+        return host.cells
+    iteration = placement.inside.iteration
+    assert iteration is not None
+    certain = iteration.member.footprint.evaluation.reach[iteration.member.split[0].header].must
+    return iteration.cells_of(iteration.member.restrict(certain))
+
+
+def _keeps_its_blocks(placement: Placement, host: Host) -> bool:
+    """Whether each block stays whole and alone in a block of the host, with every thread in its own warp and lane."""
+    member, grid = placement.member, placement.member.footprint.evaluation.grid
+    if len(placement.turns) != 1 or not host.threads or math.prod(grid.block) != host.block_threads:
+        return False
+    (turn,), cell = placement.turns, sets.identity(host.rank)
+    thread = grid.number("tid", member.rank).pullback_pw_multi_aff(turn.point)
+    blocks = sets.keep_inputs(turn.graph.apply_range(grid.number("ctaid", member.rank).as_map()), host.block_rank)
+    return turn.cells.is_subset(thread.eq_set(sets.flatten(cell[host.block_rank : -1], host.threads))) and (
+        blocks.is_bijective()
+    )
 
 
 @functools.lru_cache(maxsize=4096)
-def _check_split_threads(member: Member) -> Objection | None:
+def check_split(member: Member) -> Objection | None:
     """Refuse if iterations of one thread conflict, since as points they may run in any order."""
     if not member.split:
         return None

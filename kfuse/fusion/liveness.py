@@ -48,7 +48,7 @@ class Liveness:
     def _after(self, position: int, buffer: Buffer) -> Iterator[Event]:
         """Yield what happens to a buffer next. Of one launch, the reads come first."""
         timelines = [self._events[key] for key in ((None, buffer) if buffer.exposed else (buffer,))]
-        later = [events[bisect.bisect_right(events, position, key=_time) :] for events in timelines]
+        later = [events[bisect.bisect_right(events, float(position), key=_time) :] for events in timelines]
         return heapq.merge(*later, key=lambda event: (event[0], isinstance(event[1], Discard) or not event[1].reads))
 
 

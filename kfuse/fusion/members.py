@@ -10,8 +10,10 @@ import islpy as isl
 
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Footprint, footprint_of
+from kfuse.fusion.analysis.summary import Freedom
+from kfuse.fusion.analysis.unrolling import unroll_short_loops
 from kfuse.fusion.launch import Launch
-from kfuse.fusion.touches import Touch, touches_of
+from kfuse.fusion.touches import Touch, bind_touches
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
 
@@ -29,6 +31,10 @@ class Member:
         return self.launch.kernel.name
 
     @property
+    def is_block(self) -> bool:
+        return self.footprint.summary.freedom is Freedom.BLOCK
+
+    @property
     def thread_rank(self) -> int:
         return self.footprint.evaluation.grid.rank
 
@@ -38,22 +44,37 @@ class Member:
 
     @functools.cached_property
     def touches(self) -> tuple[Touch, ...]:
-        return touches_of(self.launch)
+        return bind_touches(self.footprint, self.launch)
 
     @functools.cached_property
     def points(self) -> isl.Set:
         """The points that may have an effect. The others need not run."""
         footprint = self.footprint
-        if footprint.summary.outputs:
+        if self.is_block or footprint.summary.outputs:
             label = self.split[-1].header if self.split else footprint.code.flow.entry
             effects = [footprint.evaluation.reach[label].may]
         else:
             effects = [access.may for access in footprint.accesses if access.site.writes]
         return sets.tidy(sets.union((sets.keep_dims(where, self.rank) for where in effects), self.rank))
 
+    @functools.cached_property
+    def size(self) -> int:
+        """About how many points there are."""
+        return sets.volume(sets.bounds(self.points))
+
     def restrict(self, where: isl.Set) -> isl.Set:
         """Return the points of a set of threads and iterations."""
         return sets.keep_dims(where, self.rank).intersect(self.points)
+
+    @functools.cached_property
+    def reach(self) -> dict[Touch, tuple[isl.Set, isl.Set]]:
+        """For each access, the points that may make it and those that must; `points` itself where that is all."""
+
+        def shared(where: isl.Set) -> isl.Set:
+            points = self.restrict(where)
+            return self.points if self.points.is_subset(points) else points
+
+        return {each: (shared(each.access.may), shared(each.access.must)) for each in self.touches if each.access}
 
     def relation(self, touch: Touch) -> isl.Map:
         """Return the bytes that each point may touch."""
@@ -75,16 +96,34 @@ class Member:
 
 @functools.lru_cache(maxsize=4096)
 def members_of(launch: Launch) -> tuple[Member, ...]:
-    """Return the ways to see a map as points, the finest first. Whether iterations conflict is for legality to say."""
+    """Return the ways to see a launch as points, the best first. Whether iterations conflict is for legality to say."""
     footprint = footprint_of(launch)
     assert footprint is not None
-    nest = tuple(_loops_around_all_effects(footprint))
-    members = (Member(launch, footprint, nest[:depth]) for depth in range(len(nest), -1, -1))
+    members = (Member(launch, variant, split) for variant, split in _variants(footprint))
     return tuple(member for member in members if not member.split or _can_start_anywhere(member))
 
 
+@functools.lru_cache(maxsize=1024)
+def _variants(footprint: Footprint) -> list[tuple[Footprint, tuple[Loop, ...]]]:
+    nest = tuple(_loops_around_all_effects(footprint))
+    variants = []
+    for depth in range(len(nest), -1, -1):
+        unrolled = unroll_short_loops(footprint, keep=nest[:depth])
+        variants.append((unrolled, tuple(unrolled.code.flow.loops[loop.header] for loop in nest[:depth])))
+    return sorted(variants, key=lambda variant: _repeats_reads(*variant))
+
+
+def _repeats_reads(footprint: Footprint, split: tuple[Loop, ...]) -> bool:
+    """Whether every iteration would load again what its thread needs only once, and other threads do not need."""
+    threads = footprint.evaluation.grid.rank
+    forms = (sets.as_linear(each.offset) for each in footprint.accesses if each.site.reads and each.offset is not None)
+    return bool(split) and any(
+        form and any(form[0][:threads]) and not any(form[0][threads + len(split) - 1 :]) for form in forms
+    )
+
+
 def _loops_around_all_effects(footprint: Footprint) -> Iterator[Loop]:
-    if not footprint.summary.prints:  # a thread's lines keep their order
+    if footprint.summary.freedom is Freedom.MAP and not footprint.summary.prints:  # a thread's lines keep their order
         nests = [access.loops for access in footprint.accesses if access.site.writes]
         for loops in zip(*nests, strict=False):
             if len(set(loops)) > 1:

@@ -1,98 +1,172 @@
-"""Where and when a member's points run in the fused kernel.
-
-A placement has two steps. Each point goes to a *slot*, `[*cell, turn]`: a cell is a run of work that one thread does
-in one go, member after member, and `turn` numbers one member's points within it. The host's *schedule* then gives each
-slot its *moment*, `[*block, thread, phase, step]`, where `phase` counts the barriers passed.
-"""
+"""Where a member's points run in the fused kernel."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import islpy as isl
 
 from kfuse.fusion import sets
+from kfuse.fusion.analysis.summary import Site
+from kfuse.fusion.host import AFTER_LOOP, BEFORE_LOOP
 from kfuse.fusion.members import Member
 from kfuse.fusion.touches import Touch
 
 
-@functools.cache
-def independent_cells(rank: int) -> isl.Map:
-    """Return the schedule of a host without barriers. Each cell counts as a block, so any layout of cells is legal."""
-    cell = ", ".join(f"c{axis}" for axis in range(rank))
-    return isl.Map(f"{{ [{cell}, turn] -> [{cell}, 0, 0, 0] }}")
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One copy of a member's body: each of `cells` runs the one point that `graph` relates it to."""
+
+    member: Member
+    graph: isl.Map
+    cells: isl.Set
+
+    @classmethod
+    def of(cls, member: Member, graph: isl.Map) -> Turn:
+        """Return the turn that runs, in each cell, the first of the points that a relation gives it."""
+        return cls(member, graph if graph.is_single_valued() else graph.lexmin(), sets.tidy(graph.domain()))
+
+    @classmethod
+    def on(cls, member: Member, point: isl.PwMultiAff, cells: isl.Set) -> Turn:
+        """Return the turn on those of `cells` for which a function gives one of the member's points."""
+        cells = sets.tidy(member.points.preimage_pw_multi_aff(point).intersect(cells))
+        return cls(member, point.as_map().intersect_domain(cells), cells)
+
+    @functools.cached_property
+    def point(self) -> isl.PwMultiAff:
+        """`graph` as a function, which goes on beyond `cells` where it can."""
+        return sets.simplify_tuple(self.graph.lexmin_pw_multi_aff(), self.cells)
+
+    @functools.cached_property
+    def touches(self) -> dict[Touch, TurnTouch]:
+        every = (TurnTouch(self, touch) for touch in self.member.touches)
+        return {each.touch: each for each in every if not each.may.is_empty()}
+
+    def cells_of(self, points: isl.Set) -> isl.Set:
+        if points is self.member.points:
+            return self.cells
+        cells = self.graph.intersect_range(points).domain()
+        return self.cells if self.cells.is_subset(cells) else sets.tidy(cells)
+
+    def function(self, of_points: isl.PwAff, cells: isl.Set) -> isl.PwAff:
+        # A linear result is found from the relation, which spares inverting an intricate one.
+        form = sets.linear_hull(self.graph.intersect_domain(cells).apply_range(of_points.as_map()))
+        return sets.linear(*form) if form else sets.simplify(of_points.pullback_pw_multi_aff(self.point), cells)
+
+
+@dataclass(frozen=True, eq=False)
+class TurnTouch:
+    """An access of one turn, in terms of cells."""
+
+    turn: Turn
+    touch: Touch
+
+    @property
+    def site(self) -> Site:
+        assert self.touch.access is not None
+        return self.touch.access.site
+
+    @functools.cached_property
+    def may(self) -> isl.Set:
+        return self.turn.cells_of(self.turn.member.reach[self.touch][0])
+
+    @functools.cached_property
+    def must(self) -> isl.Set:
+        return self.turn.cells_of(self.turn.member.reach[self.touch][1])
+
+    @functools.cached_property
+    def offset(self) -> isl.PwAff | None:
+        offset = self.turn.member.offset(self.touch)
+        return None if offset is None else self.turn.function(offset, self.may)
+
+    @functools.cached_property
+    def bytes(self) -> isl.Map:
+        """From cells to the bytes that they may touch."""
+        if self.offset is not None:
+            return sets.bytes_at(self.offset, self.site.size).intersect_domain(self.may)
+        return self.turn.graph.apply_range(self.turn.member.relation(self.touch))
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """A point that is in several turns or cells is recomputed."""
+
     member: Member
-    relation: isl.Map
-    """From points to slots. A point with several slots is recomputed in each."""
-    schedule: isl.Map
+    turns: tuple[Turn, ...]
+    inside: Placement | None = None
+    """The later member at the top of whose loop this one runs."""
 
-    @functools.cached_property
-    def slots(self) -> isl.Set:
-        return sets.tidy(self.relation.range())
-
-    @functools.cached_property
-    def turns(self) -> range:
-        first, last = sets.extent(self.slots, sets.rank_of(self.slots) - 1) or (0, -1)
-        return range(first, last + 1)
-
-    @functools.cached_property
-    def moments(self) -> isl.Map:
-        """From points to moments."""
-        return self.relation.apply_range(self.schedule)
+    @classmethod
+    def of(cls, member: Member, graphs: Iterable[isl.Map], inside: Placement | None = None) -> Placement:
+        return cls(member, tuple(Turn.of(member, graph) for graph in graphs if not graph.is_empty()), inside)
 
     @functools.cached_property
     def touches(self) -> tuple[PlacedTouch, ...]:
         return tuple(PlacedTouch(self, touch) for touch in self.member.touches)
 
     @functools.cached_property
-    def _point_in_slot(self) -> isl.PwMultiAff:
-        return self.relation.reverse().lexmin_pw_multi_aff()
+    def graph(self) -> isl.Map:
+        """From cells to the points that they run. There must be a turn."""
+        return functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)).coalesce()
 
-    def place_set(self, where: isl.Set) -> isl.Set:
-        """Return the slots of a set of the member's threads and iterations."""
-        points = self.member.restrict(where)
-        return self.slots if self.member.points.is_subset(points) else sets.tidy(points.apply(self.relation))
+    @functools.cached_property
+    def bounds(self) -> list[list[tuple[int, int]]]:
+        """The bounding box of each turn's cells."""
+        return [sets.bounds(turn.cells) for turn in self.turns]
 
-    def place_function(self, function: isl.PwAff, slots: isl.Set) -> isl.PwAff:
-        """Return a function of points as a function of these slots."""
-        return sets.simplify(function.pullback_pw_multi_aff(self._point_in_slot), slots)
+    @functools.cached_property
+    def iteration(self) -> Turn | None:
+        """For a block kernel, the first loop that others can be placed in, as a turn whose cells have steps."""
+        member, evaluation = self.member, self.member.footprint.evaluation
+        reads = (each for each in member.footprint.accesses if each.site.reads and each.offset is not None)
+        loop = next((each.loops[0] for each in reads if len(each.loops) == 1), None)
+        if not member.is_block or loop not in evaluation.countable or not self.turns:
+            return None
+        assert loop is not None
+        (turn,), view = self.turns, Member(member.launch, member.footprint, (loop,))
+        *thread, step = sets.identity(sets.rank_of(turn.cells))
+        without_step = sets.stack([*thread, sets.constant(len(thread) + 1, 0)])
+        point = turn.point.pullback_pw_multi_aff(without_step).flat_range_product(sets.stack([step]))
+        return Turn.on(view, point, turn.cells.preimage_pw_multi_aff(without_step))
 
 
 @dataclass(frozen=True, eq=False)
 class PlacedTouch:
-    """An access, in terms of slots."""
+    """An access of all turns together."""
 
     placement: Placement
     touch: Touch
 
     @functools.cached_property
-    def may(self) -> isl.Set:
+    def in_turns(self) -> list[TurnTouch]:
+        return [turn.touches[self.touch] for turn in self.placement.turns if self.touch in turn.touches]
+
+    @functools.cached_property
+    def in_iteration(self) -> TurnTouch | None:
+        """The access as `Placement.iteration` makes it, if it lies in that loop."""
+        iteration, access = self.placement.iteration, self.touch.access
+        if iteration is None or access is None or access.loops[:1] != iteration.member.split:
+            return None
+        return next((each for each in iteration.touches.values() if each.touch.access is access), None)
+
+    @functools.cached_property
+    def cells(self) -> str | None:
+        """From bytes to the cells that may touch them, if any do; as text, so that equal ones are proved once."""
+        relations = [each.bytes for each in ([self.in_iteration] if self.in_iteration else self.in_turns)]
+        if self.placement.iteration is not None and self.in_iteration is None:
+            step = self._step_outside_loop(self.placement.iteration)
+            relations = [_at_step(relation, step) for relation in relations]
+        return str(functools.reduce(isl.Map.union, relations).coalesce().reverse()) if relations else None
+
+    def _step_outside_loop(self, iteration: Turn) -> int:
         assert self.touch.access is not None
-        return self.placement.place_set(self.touch.access.may)
+        flow, (loop,) = iteration.member.footprint.code.flow, iteration.member.split
+        label = flow.home[self.touch.access.site.instruction]
+        return AFTER_LOOP if flow.order.index(label) > flow.order.index(loop.header) else BEFORE_LOOP
 
-    @functools.cached_property
-    def must(self) -> isl.Set:
-        assert self.touch.access is not None
-        return self.placement.place_set(self.touch.access.must)
 
-    @functools.cached_property
-    def offset(self) -> isl.PwAff | None:
-        offset = self.placement.member.offset(self.touch)
-        return None if offset is None or self.may.is_empty() else self.placement.place_function(offset, self.may)
-
-    @functools.cached_property
-    def bytes(self) -> isl.Map:
-        """From slots to the bytes that they may touch."""
-        if self.offset is not None and self.touch.access is not None:
-            return sets.bytes_at(self.offset, self.touch.access.site.size).intersect_domain(self.may)
-        return self.placement.member.relation(self.touch).apply_domain(self.placement.relation)
-
-    @functools.cached_property
-    def moments(self) -> str:
-        """From bytes to the moments at which they may be touched; as text, so that equal ones are proved once."""
-        return str(self.bytes.reverse().apply_range(self.placement.schedule))
+def _at_step(relation: isl.Map, step: int) -> isl.Map:
+    axis = relation.dim(sets.IN) - 1
+    return relation.eliminate(sets.IN, axis, 1).fix_val(sets.IN, axis, sets.val(step))

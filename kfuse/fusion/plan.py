@@ -1,21 +1,31 @@
-"""The fusion pass as a whole: a batch and its command graph in, kernels in order out."""
+"""The fusion pass as a whole: a batch and its command graph in, kernels in order out.
+
+1. `partition` groups launches whose points can each run once.
+2. `pull_producers` merges stencils with what they read.
+3. Each group is drafted and assembled. One that spills is cut in two, and each half planned anew.
+4. `merge_independent` runs kernels that do not depend on each other side by side.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import networkx as nx
 
-from kfuse.fusion import sets
-from kfuse.fusion.emission.kernel import FusedKernel, emit_kernel
+from kfuse.fusion import horizontal, sets
+from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone
+from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.kernel_graph import KernelGraph
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.partition import Node, partition
-from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.fusion.refusal import Objection, Reason, Refusal
+from kfuse.fusion.stencils import pull_producers
 from kfuse.fusion.target import Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     """One kernel to run."""
 
@@ -28,35 +38,88 @@ class Step:
 class Plan:
     steps: tuple[Step, ...]
     """In an order that keeps every edge."""
-    edges: tuple[tuple[int, int], ...] = ()
+    edges: tuple[tuple[int, int], ...]
     """The dependencies between steps."""
-    refusals: tuple[Refusal, ...] = ()
+    refusals: tuple[Refusal, ...]
 
 
-def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target) -> Plan:
-    graph, refusals = partition(batch.launches, commands, target)
-    liveness = Liveness(batch)
-    steps: list[Step] = []
-    for node in nx.lexicographical_topological_sort(graph, key=lambda node: node.positions):
+def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:
+    planner = _Planner(batch, commands, target, assemble)
+    graph: KernelGraph[Step] = KernelGraph()
+    for step in planner.steps(tuple(commands)):
+        predecessors = {each for position in step.positions for each in commands.predecessors(position)}
+        graph.add(step, predecessors.difference(step.positions))
+    if target.is_gpu:
+        planner.merge_horizontally(graph)
+
+    steps = graph.in_order()
+    number = {step: index for index, step in enumerate(steps)}
+    edges = sorted((number[before], number[after]) for before, after in graph.edges.edges)
+    standing: dict[frozenset[Step], Refusal] = {}  # the last word on each pair of kernels
+    for refusal in planner.refusals:
+        standing.setdefault(frozenset((graph.node_of[refusal.first], graph.node_of[refusal.second])), refusal)
+    return Plan(tuple(steps), tuple(edges), tuple(each for pair, each in standing.items() if len(pair) == 2))
+
+
+class _Planner:
+    def __init__(self, batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> None:
+        self._launches, self._commands, self._target, self._assemble = batch.launches, commands, target, assemble
+        self._liveness = Liveness(batch)
+        self._drafts: dict[Step, Draft] = {}
+        self.refusals: list[Refusal] = []
+        """The later a stage, the earlier its refusals stand."""
+
+    def steps(self, positions: tuple[int, ...]) -> Iterator[Step]:
+        """Yield the steps for a convex set of launches, in order."""
+        graph, refusals = partition(self._launches, self._commands.subgraph(positions), self._target)
+        if self._target.is_gpu:
+            refusals[:0] = pull_producers(graph, self._launches, self._liveness, self._target)
+        self.refusals += refusals
+        for node in graph.in_order():
+            fitted = self._fit(node)
+            if isinstance(fitted, Draft):
+                self._drafts[step := Step(node.positions, fitted.emit())] = fitted
+                yield step
+            elif node.group is None:
+                yield Step(node.positions)
+            else:
+                half = len(node.positions) // 2
+                self.refusals.insert(0, Refusal(node.positions[half - 1], node.positions[half], *fitted))
+                yield from self.steps(node.positions[:half])
+                yield from self.steps(node.positions[half:])
+
+    def merge_horizontally(self, graph: KernelGraph[Step]) -> None:
+        """No path joins two steps of one generation, and merging within generations makes no cycle."""
+        for generation in list(nx.topological_generations(graph.edges)):
+            steps = sorted(generation, key=lambda step: step.positions) if len(generation) > 1 else []
+            drafts = {draft: step for step in steps if (draft := self._drafts.get(step) or self._small_draft(step))}
+            for chosen, kernel in horizontal.merge_independent(list(drafts), self._assemble, self._target):
+                positions = tuple(sorted(position for draft in chosen for position in draft.positions))
+                graph.contract({drafts[draft] for draft in chosen}, Step(positions, kernel))
+
+    def _fit(self, node: Node) -> Draft | Objection:
         try:
-            with sets.budget():
-                steps.append(_step(node, liveness, target))
+            if node.group is not None:
+                drafts = draft_group(node.positions, node.group, self._liveness, self._target)
+            else:
+                drafts = (each for each in self._alone(node.positions[0]) if gains_alone(each.group))
+            fitted = fit(drafts, self._assemble, lambda: self._own_spills(node.positions))
         except sets.OverBudgetError:
-            steps += [Step((position,)) for position in node.positions]
-            detail = "writing the fused kernel took too many steps"
-            refusals.append(Refusal(node.positions[0], node.positions[-1], Reason.BUDGET, detail))
-    step_of = {position: index for index, step in enumerate(steps) for position in step.positions}
-    edges = {(step_of[before], step_of[after]) for before, after in commands.edges}
-    return Plan(tuple(steps), tuple(sorted(edge for edge in edges if edge[0] != edge[1])), tuple(refusals))
+            return Objection(Reason.BUDGET, "writing the fused kernel took too many steps")
+        if isinstance(fitted, Draft):
+            return fitted
+        return Objection(Reason.SPILLS, f"as one kernel, {len(node.positions)} launches would spill {fitted} bytes")
 
+    def _alone(self, position: int) -> list[Draft]:
+        return draft_alone(position, self._launches[position], self._target)
 
-def _step(node: Node, liveness: Liveness, target: Target) -> Step:
-    if node.group is None:
-        return Step(node.positions)
-    dead = frozenset(
-        placed
-        for position, placement in zip(node.positions, node.group.placements, strict=True)
-        for placed in placement.touches
-        if placed.touch.writes and liveness.is_dead(position, placed.touch, node.positions)
-    )
-    return Step(node.positions, emit_kernel(node.group, dead, target))
+    def _small_draft(self, step: Step) -> Draft | None:
+        draft = next(iter(self._alone(step.positions[0])), None)
+        try:
+            return draft if draft and horizontal.is_small(draft) and draft.emit() else None
+        except sets.OverBudgetError:
+            return None
+
+    def _own_spills(self, positions: tuple[int, ...]) -> int:
+        kernels = {self._launches[position].kernel for position in positions}
+        return max(each.spilled_bytes if (each := self._assemble(kernel.body.module)) else 0 for kernel in kernels)

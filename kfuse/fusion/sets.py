@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import islpy as isl
 
-IN, OUT, SET = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set
+IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
 
 LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
 
-OPERATION_BUDGET = 2_000_000
+OPERATION_BUDGET = 500_000
 
 
 class OverBudgetError(Exception):
@@ -21,12 +21,12 @@ class OverBudgetError(Exception):
 
 
 @contextmanager
-def budget() -> Iterator[None]:
+def budget(factor: int = 1) -> Iterator[None]:
     """Bound the work of the isl calls inside. It counts operations, so the outcome does not depend on the machine."""
     context = isl.DEFAULT_CONTEXT
     outer = context.get_max_operations()
     context.reset_operations()
-    context.set_max_operations(OPERATION_BUDGET)
+    context.set_max_operations(factor * OPERATION_BUDGET)
     try:
         yield
     except isl.Error as error:
@@ -57,6 +57,11 @@ def number(value: isl.Val) -> int:
 @functools.cache
 def universe(rank: int) -> isl.Set:
     return isl.Set.universe(isl.Space.set_alloc(isl.DEFAULT_CONTEXT, 0, rank))
+
+
+@functools.cache
+def identity(rank: int) -> tuple[isl.PwAff, ...]:
+    return tuple(coordinate(rank, axis) for axis in range(rank))
 
 
 def empty(rank: int) -> isl.Set:
@@ -143,10 +148,39 @@ def extent(points: isl.Set, axis: int = 0) -> tuple[int, int] | None:
     return (number(low), number(high)) if low.is_int() and high.is_int() else None
 
 
-def box_volume(points: isl.Set) -> int:
-    """Return the number of points in the bounding box."""
-    bounds = [extent(points, axis) or (0, -1) for axis in range(rank_of(points))]
-    return math.prod(high - low + 1 for low, high in bounds)
+def bounds(points: isl.Set) -> list[tuple[int, int]]:
+    """Return the bounding box, which is empty if the set is."""
+    return [extent(points, axis) or (0, -1) for axis in range(rank_of(points))]
+
+
+def volume(box: Iterable[tuple[int, int]]) -> int:
+    return math.prod(high - low + 1 for low, high in box)
+
+
+def single(point: Iterable[int]) -> isl.Set:
+    return box((value, value) for value in point)
+
+
+def flatten(functions: Sequence[isl.PwAff], extents: Sequence[int]) -> isl.PwAff:
+    """Return the row-major number of these coordinates."""
+    total = functions[0]
+    for function, size in zip(functions[1:], extents[1:], strict=True):
+        total = total.scale_val(val(size)).add(function)
+    return total
+
+
+def unflatten(index: isl.PwAff, box: Sequence[tuple[int, int]]) -> list[isl.PwAff]:
+    """Return the coordinates of a row-major number in a box. The outermost may run past its end."""
+    coordinates = []
+    for low, high in reversed(box[1:]):
+        coordinates.append(plus(index.mod_val(val(high - low + 1)), low))
+        index = floor_divide(index, high - low + 1)
+    return [plus(index, box[0][0]), *reversed(coordinates)]
+
+
+def value_at(function: isl.PwAff, point: Sequence[int]) -> int | None:
+    value = function.eval(single(point).sample_point())
+    return number(value) if value.is_int() else None
 
 
 def sample(points: isl.Set) -> list[int]:
@@ -177,12 +211,17 @@ def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one."""
     if (form := as_linear(function)) is None:
         function = function.gist(domain).coalesce()
-        form = as_linear(function) or _linear_hull(function.intersect_domain(domain))
+        form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
     return linear(*form) if form else function
 
 
-def _linear_hull(function: isl.PwAff) -> tuple[tuple[int, ...], int] | None:
-    hull = isl.Map.from_basic_map(function.as_map().affine_hull().remove_divs())
+def simplify_tuple(function: isl.PwMultiAff, domain: isl.Set) -> isl.PwMultiAff:
+    return stack([simplify(function.get_at(axis), domain) for axis in range(function.dim(OUT))])
+
+
+def linear_hull(graph: isl.Map) -> tuple[tuple[int, ...], int] | None:
+    """Return the linear form of a function's graph, if it has one."""
+    hull = isl.Map.from_basic_map(graph.affine_hull().remove_divs())
     return as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None
 
 

@@ -1,8 +1,22 @@
 """What fusion and launch checks need to know about a device."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from kfuse.frontends.kernel import Dim3
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Rough figures for the cost model. Only their ratios matter, and those differ little between devices of a kind."""
+
+    launch_seconds: float
+    bytes_per_second: float
+    instructions_per_second: float
+    threads_per_second: float
+    saturating_threads: int
+    """With fewer threads or blocks than these, the device runs in proportion slower."""
+    saturating_blocks: int
 
 
 @dataclass(frozen=True)
@@ -11,13 +25,29 @@ class Target:
     """The widest access of one thread, or 0 where the back end vectorises across threads itself."""
     block_threads: int
     """The block size of kernels whose shape kfuse chooses."""
-    parameter_bytes: int = 4096
+    rates: Rates
+    parameter_bytes: int = 32_764
     shared_bytes: int = 227 * 1024
     """The most shared memory that a block may have, static and dynamic together."""
     max_threads: int = 1024
     max_block: Dim3 = (1024, 1024, 64)
     max_grid: Dim3 = (2**31 - 1, 65535, 65535)
 
+    @property
+    def is_gpu(self) -> bool:
+        """On a CPU, barriers, tiles and tables of launches would each stop the loop over threads from vectorising."""
+        return self.vector_bytes > 0
 
-GPU = Target(vector_bytes=16, block_threads=128)
-CPU = Target(vector_bytes=0, block_threads=1024)
+
+class Assembled(Protocol):
+    """What the assembler says of a kernel."""
+
+    @property
+    def registers(self) -> int: ...
+
+    @property
+    def spilled_bytes(self) -> int: ...
+
+
+GPU = Target(16, 128, Rates(5e-6, 3e12, 2e13, 1.5e12, saturating_threads=65_536, saturating_blocks=64))
+CPU = Target(0, 1024, Rates(1e-5, 3e10, 5e10, 1e10, saturating_threads=1, saturating_blocks=1))

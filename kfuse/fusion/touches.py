@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.footprint import Access, footprint_of
+from kfuse.fusion.analysis.footprint import Access, Footprint, footprint_of
 from kfuse.fusion.launch import Address, Buffer, Launch
 
 _ALL_BYTES = (0, 2**63)
@@ -53,11 +54,21 @@ class Touch:
         return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
 
     @functools.cached_property
+    def count(self) -> int:
+        """About how often the access is made."""
+        return sets.volume(sets.bounds(self.access.may)) if self.access else 0
+
+    @functools.cached_property
+    def certain_relation(self) -> isl.Map:
+        assert self.access is not None
+        return self.relation.intersect_domain(self.access.must)
+
+    @functools.cached_property
     def overwritten(self) -> isl.Set:
         """The bytes whose old value is certainly gone, unread."""
         if self.access is None or self.offset is None or self.reads:
             return sets.empty(1)
-        return sets.tidy(self.access.must.apply(self.relation))
+        return sets.tidy(self.certain_relation.range())
 
     def may_overlap(self, other: Touch) -> bool:
         """A quick test, by spans."""
@@ -75,7 +86,22 @@ def touches_of(launch: Launch) -> tuple[Touch, ...]:
     if footprint is None:
         buffers = dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address))
         return tuple(Touch(buffer, reads=True, writes=True) for buffer in (None, *buffers))
+    return bind_touches(footprint, launch)
+
+
+def bind_touches(footprint: Footprint, launch: Launch) -> tuple[Touch, ...]:
     return tuple(_bind(access, launch) for access in footprint.accesses)
+
+
+def spanned_bytes(touches: Iterable[Touch]) -> int:
+    """Return the size of the union of these accesses' spans."""
+    total, buffer, reached = 0, None, 0
+    for touch in sorted(touches, key=lambda touch: (touch.buffer or (), touch.span)):
+        first, last = touch.span
+        start = max(first, reached) if touch.buffer == buffer else first
+        buffer, reached = touch.buffer, max(start, last + 1)
+        total += reached - start
+    return total
 
 
 def _bind(access: Access, launch: Launch) -> Touch:

@@ -13,7 +13,7 @@ from kfuse.fusion.touches import Touch
 
 
 def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objection:
-    """Name a pair of threads whose conflict falls outside the pairs of moments `in_order`."""
+    """Name a pair of threads whose conflict falls outside the pairs of cells `in_order`."""
     earlier, later = first.placement, second.placement
     for touch, member in ((second.touch, later.member), (first.touch, earlier.member)):
         if touch.buffer is None:
@@ -29,8 +29,9 @@ def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objec
 
     writers, readers = earlier.member.relation(first.touch), later.member.relation(second.touch)
     conflicts = writers.apply_range(readers.reverse())
-    unordered = in_order.complement()
-    lost = conflicts.intersect(earlier.moments.apply_range(unordered).apply_range(later.moments.reverse()))
+    lost = conflicts
+    if earlier.turns and later.turns:
+        lost = conflicts.subtract(earlier.graph.reverse().apply_range(in_order).apply_range(later.graph))
     pair = sets.sample((conflicts if lost.is_empty() else lost).wrap().lexmin())
     one, other_one = pair[: earlier.member.rank], pair[earlier.member.rank :]
     (byte,) = sets.sample(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)).lexmin())
@@ -44,7 +45,7 @@ def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objec
 
 
 def _bytes_of(point: list[int], relation: isl.Map) -> isl.Set:
-    return sets.box((value, value) for value in point).apply(relation)
+    return sets.single(point).apply(relation)
 
 
 def _thread(point: list[int], member: Member) -> str:

@@ -1,6 +1,7 @@
 """Edits of whole functions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import TERMINATORS, Block, Function, Instruction
@@ -39,8 +40,22 @@ def remove_dead_code(function: Function) -> None:
         block.instructions = [instruction for instruction in block.instructions if instruction in live]
 
 
-def splice(builder: Builder, function: Function, resolve: Callable[[Local], Value], hint: str) -> None:
-    """Move the body of a void function to the builder's position, where `ret` falls through.
+@contextmanager
+def before(builder: Builder, block: Block, instruction: Instruction) -> Iterator[None]:
+    """Build in front of an instruction. What is built may have control flow of its own."""
+    index, resumed = block.instructions.index(instruction), builder.block
+    block.instructions, rest = block.instructions[:index], block.instructions[index:]
+    builder.block = block
+    yield
+    builder.block.instructions += rest
+    if builder.block is not block:
+        for phi in (phi for each in builder.function.blocks if each.label in rest[-1].labels for phi in each.phis):
+            phi.labels = [builder.block.label if label == block.label else label for label in phi.labels]
+    builder.block = resumed
+
+
+def splice(builder: Builder, function: Function, resolve: Callable[[Local], Value], hint: str) -> dict[str, Block]:
+    """Move the body of a void function to the builder's position, where `ret` falls through. Return its new blocks.
 
     `resolve` supplies each value that the body uses but does not define. It may build what it needs.
     """
@@ -65,6 +80,7 @@ def splice(builder: Builder, function: Function, resolve: Callable[[Local], Valu
             instruction.name = instruction.name and names[instruction.name]
             instruction.labels = [blocks[label].label for label in instruction.labels]
             _move(instruction, blocks[block.label], builder)
+    return blocks
 
 
 def _move(instruction: Instruction, block: Block, builder: Builder) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 GENERIC, GLOBAL, SHARED, CONSTANT, LOCAL = 0, 1, 3, 4, 5  # NVPTX address spaces
@@ -133,6 +133,18 @@ def lay_out(fields: Iterable[Type], packed: bool = False) -> tuple[list[int], in
         offsets.append(end if packed else round_up(end, field.align))
         end = offsets[-1] + field.stride
     return offsets, end
+
+
+def scalars_in(of: Type, start: int = 0) -> Iterator[tuple[int, Type]]:
+    """Yield each scalar of a type with its offset."""
+    if isinstance(of, Struct):
+        for offset, field in zip(of.offsets, of.fields, strict=True):
+            yield from scalars_in(field, start + offset)
+    elif isinstance(of, Array):
+        for index in range(of.count):
+            yield from scalars_in(of.element, start + index * of.element.stride)
+    else:
+        yield start, of
 
 
 def member_type(aggregate: Type, index: int) -> Type:

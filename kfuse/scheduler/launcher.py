@@ -43,16 +43,30 @@ class Compiled(NamedTuple):
 
 
 def compile_module(device: Device, module: Module) -> Compiled:
-    parameters = ((each.type.size, each.type.align) for each in module.entry.parameters)
-    return Compiled(*compile_cached(device, module), _packer(parameters))
+    return Compiled(*compile_cached(device, module), _packer_for(module))
 
 
-def _packer(sizes_and_alignments: Iterable[tuple[int, int]]) -> struct.Struct:
+@functools.lru_cache(maxsize=256)
+def _packer_for(module: Module) -> struct.Struct:
+    parameters = [each.byval or each.type for each in module.entry.parameters]
+    scalars = types.scalars_in(types.Struct(tuple(parameters)))
+    return _packer(((of.size, offset) for offset, of in scalars), types.lay_out(parameters)[1])
+
+
+def _packer(sizes_and_offsets: Iterable[tuple[int, int]], total: int) -> struct.Struct:
     layout, end = "<", 0
-    for size, align in sizes_and_alignments:
-        layout += f"{-end % align}x{size}s"
-        end = types.round_up(end, align) + size
-    return struct.Struct(layout)
+    for size, offset in sizes_and_offsets:
+        layout += f"{offset - end}x{size}s"
+        end = offset + size
+    return struct.Struct(f"{layout}{total - end}x")
+
+
+def _packer_as_declared(kernel: Kernel) -> struct.Struct:
+    fields, end = [], 0
+    for parameter in kernel.parameters:
+        fields.append((parameter.size, types.round_up(end, parameter.align)))
+        end = sum(fields[-1])
+    return _packer(fields, end)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,8 +99,7 @@ class Launcher:
         try:
             body = kernel.body
         except CompileError as reason:
-            packer = _packer((each.size, each.align) for each in kernel.parameters)
-            self._compiled = Compiled(self.device.load_original(kernel, reason), None, packer)
+            self._compiled = Compiled(self.device.load_original(kernel, reason), None, _packer_as_declared(kernel))
             return
         self._module, parameters = body.module, body.module.entry.parameters
         self._sources = [

@@ -9,7 +9,7 @@ from kfuse.counters import COUNTERS
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion import sets
 from kfuse.fusion.emission.writer import Argument, Constant
-from kfuse.fusion.launch import Address, Batch
+from kfuse.fusion.launch import Address, Batch, Buffer
 from kfuse.fusion.plan import Plan, Step, plan_fusion
 from kfuse.scheduler.graph import build_command_graph
 from kfuse.scheduler.launcher import Compiled, Shape, Value, compile_module
@@ -66,7 +66,7 @@ def find_plan(snapshot: Snapshot, device: Device) -> ReadyPlan:
     else:
         batch = snapshot.to_batch()
         with sets.LOCK:
-            plan = plan_fusion(batch, build_command_graph(batch), device.target)
+            plan = plan_fusion(batch, build_command_graph(batch), device.target, device.assess)
         slot.append(_prepare(plan, batch, snapshot.shapes, device))
     return slot[0]
 
@@ -77,7 +77,7 @@ def _slot(snapshot: Snapshot, device: Device) -> list[ReadyPlan]:
 
 
 def _prepare(plan: Plan, batch: Batch, shapes: list[Shape], device: Device) -> ReadyPlan:
-    runs, needed_later = [], set()
+    runs, needed_later = [], set[Buffer]()
     for step in reversed(plan.steps):
         inputs = (value for position in step.positions for value in batch.launches[position].inputs)
         used = {value.buffer for value in inputs if isinstance(value, Address)}
@@ -97,17 +97,24 @@ def _prepare(plan: Plan, batch: Batch, shapes: list[Shape], device: Device) -> R
 
 def _prepare_step(step: Step, batch: Batch, shapes: list[Shape], device: Device, releases: tuple[int, ...]) -> _Run:
     if (fused := step.fused) is not None:
-        sources = tuple(_source(argument, step) for argument in fused.arguments)
-        return _Run(compile_module(device, fused.module), fused.grid, fused.block, 0, sources, releases)
+        sources = tuple(_source(argument) for argument in fused.arguments)
+        return _Run(
+            compile_module(device, fused.module),
+            (fused.blocks, 1, 1),
+            (fused.block_threads, 1, 1),
+            fused.shared_bytes,
+            sources,
+            releases,
+        )
     (position,) = step.positions
     shape, count = shapes[position], len(batch.launches[position].inputs)
     sources = tuple(_Input(position, index) for index in range(count))
     return _Run(shape.compiled, shape.grid, shape.block, shape.shared_bytes, sources, releases)
 
 
-def _source(argument: Argument, step: Step) -> _Input | _Place | bytes:
+def _source(argument: Argument) -> _Input | _Place | bytes:
     if isinstance(argument, Address):
         return _Place(argument.buffer.number, argument.offset)
     if isinstance(argument, Constant):
         return argument.value.to_bytes(argument.type.size, "little", signed=True)
-    return _Input(step.positions[argument.member], argument.input)
+    return _Input(*argument)

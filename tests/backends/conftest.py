@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from backends.harness import compiled
 
+from backends.harness import compiled
 from kfuse.backends.cpu import CpuDevice
 from kfuse.backends.sim import SimDevice
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends.harness import Probe, module_of
 
+from backends.harness import Probe, module_of
 from kfuse.backends.device import ALLOCATION_ALIGNMENT
 from kfuse.backends.host.lowering import lower
 from kfuse.backends.host.memory import Pool

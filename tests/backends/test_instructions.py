@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from backends.harness import Probe
 
+from backends.harness import Probe
 from kfuse.backends.host import runtime
 
 REGISTERS = {"f4": ("float", "f"), "f8": ("double", "d"), "2": ("i16", "h"), "4": ("i32", "r"), "8": ("i64", "l")}

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from backends.harness import Probe, module_of, read
 
+from backends.harness import Probe, module_of, read
 from kfuse.backends.sim import ARCHITECTURES, SimDevice
 from kfuse.errors import DeviceError
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-from frontends.bodies import assembled, inputs_of, llvm_kernel, opcodes_of, run, text_of
 
+from frontends.bodies import assembled, inputs_of, llvm_kernel, opcodes_of, run, text_of
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Kind
 from kfuse.frontends.program import Program

@@ -2,6 +2,7 @@ import struct
 
 import numpy as np
 import pytest
+
 from frontends.bodies import (
     assembled,
     cuda_kernel,
@@ -13,7 +14,6 @@ from frontends.bodies import (
     run,
     text_of,
 )
-
 from kfuse.errors import CompileError
 from kfuse.frontends.program import Program
 

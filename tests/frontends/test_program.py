@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from frontends.bodies import PTX_HEADER, cuda_kernel, ptx_kernel
 
+from frontends.bodies import PTX_HEADER, cuda_kernel, ptx_kernel
 from kfuse.errors import CompileError, UnknownKernelError
 from kfuse.frontends import nvrtc
 from kfuse.frontends.kernel import Kind

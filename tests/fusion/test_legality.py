@@ -6,6 +6,7 @@ import kfuse
 from harness import cuda, each, fused, groups, ints, reasons, run
 from kfuse import Reason
 from kfuse.fusion import legality
+from kfuse.fusion.host import ROW, Host
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.members import members_of
 from kfuse.fusion.placement import Placement
@@ -123,32 +124,46 @@ def test_sim_catches_a_check_that_always_says_yes(monkeypatch):
 BUFFERS = [Address(Buffer(number, 4 * 1024), 0) for number in range(2)]
 
 
-def placed(kernel, relation, schedule):
+def placed(kernel, *turns):
+    """Each turn is a relation from cells to points."""
     inputs = (*BUFFERS[: len(kernel.parameters) - 1], 64)
     (member,) = members_of(Launch(kernel, (1, 1, 1), (64, 1, 1), 0, inputs))
-    return Placement(member, isl.Map(relation).intersect_domain(member.points), isl.Map(schedule))
+    return Placement.of(member, (isl.Map(turn).intersect_range(member.points) for turn in turns))
+
+
+BLOCKS = Host(3, threads=(64,))
+ONE_BLOCK, TWO_BLOCKS = "{ [0, t, 0] -> [t] }", "{ [b, t, 0] -> [32b + t] : 0 <= t < 32 }"
 
 
 @pytest.mark.parametrize(
-    ("producer", "consumer", "is_legal"),
+    ("producer", "consumer", "order", "is_legal"),
     [
-        ("[0, c, 0, 0]", "[0, c, 1, 0]", True),  # one block, a barrier between
-        ("[0, c, 0, 0]", "[0, c, 0, 0]", False),  # one block, no barrier
-        ("[floor(c / 32), c mod 32, 0, 0]", "[floor(c / 32), c mod 32, 1, 0]", False),  # a barrier, but two blocks
-        ("[0, 0, 0, c]", "[0, 0, 0, c + 1]", True),  # one thread, the consumer an iteration behind
-        ("[0, 0, 0, c]", "[0, 0, 0, c]", False),  # one thread, the consumer too early
+        (ONE_BLOCK, ONE_BLOCK, BLOCKS.same_block, True),
+        (ONE_BLOCK, ONE_BLOCK, BLOCKS.same_thread, False),
+        (TWO_BLOCKS, TWO_BLOCKS, BLOCKS.same_block, False),
+        ("{ [0, 0, s] -> [s] }", "{ [0, 0, s] -> [s - 1] }", BLOCKS.same_thread_from_step, True),
+        ("{ [0, 0, s] -> [s] }", "{ [0, 0, s] -> [s] }", BLOCKS.same_thread_from_step, False),
     ],
+    ids=["barrier", "no barrier", "two blocks", "an iteration behind", "too early"],
 )
-def test_moments_order_conflicts(k, producer, consumer, is_legal):
-    first, second = (
-        placed(k[name], "{ [i] -> [i, 0] }", f"{{ [c, turn] -> {moment} }}")
-        for name, moment in (("grow", producer), ("pairs", consumer))
-    )
-    assert (legality.check_pair(first, second) is None) == is_legal
+def test_conflicts_must_fall_on_ordered_cells(k, producer, consumer, order, is_legal):
+    objection = legality.check_pair(placed(k["grow"], producer), placed(k["pairs"], consumer), order)
+    assert (objection is None) == is_legal
 
 
 def test_only_a_private_result_may_be_recomputed(k):
-    schedule, private = "{ [c, turn] -> [c, 0, 0, 0] }", {BUFFERS[1].buffer}
-    twice_over = placed(k["twice"], "{ [i] -> [c, turn] : c = i - turn and 0 <= turn <= 1 }", schedule)
-    assert legality.check_member(twice_over).reason is Reason.NO_PLACEMENT
-    assert legality.check_member(twice_over, private) is None
+    twice_over = placed(k["twice"], "{ [c] -> [c] }", "{ [c] -> [c + 1] }")
+    assert legality.check_member(twice_over, ROW).reason is Reason.NO_PLACEMENT
+    assert legality.check_member(twice_over, ROW, {BUFFERS[1].buffer}) is None
+
+
+def test_a_recomputed_value_must_be_in_the_cell_that_reads_it(k):
+    reader, private = placed(k["pairs"], "{ [c] -> [c] }"), {BUFFERS[0].buffer}
+    both = placed(k["grow"], "{ [c] -> [c] }", "{ [c] -> [c + 1] }")
+    assert legality.check_pair(both, reader, ROW.same_cell, private) is None
+    one = placed(k["grow"], "{ [c] -> [c] }")
+    assert legality.check_pair(one, reader, ROW.same_cell, private).reason is Reason.CROSS_THREAD_READ
+
+
+def test_a_point_that_is_left_out_is_noticed(k):
+    assert legality.check_member(placed(k["grow"], "{ [c] -> [c] : c > 0 }"), ROW).reason is Reason.NO_PLACEMENT

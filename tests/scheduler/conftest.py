@@ -10,7 +10,9 @@ struct Line { float slope; double offset; };
 
 __global__ void scale(const float* x, float a, float* out, int n) { EACH(i, n) out[i] = a * x[i]; }
 __global__ void add(const float* x, const float* y, float* out, int n) { EACH(i, n) out[i] = x[i] + y[i]; }
-__global__ void mirror(const float* x, float* out, int n) { EACH(i, n) out[i] = x[i] + x[n - 1 - i]; }
+__global__ void mirror(const float* x, float* out, int n) {
+    EACH(i, n) out[i] = x[i] + x[(int)(n - 1.0f - i)];  // an index that no proof can follow
+}
 __global__ void __launch_bounds__(64) bounded(float* out) { out[threadIdx.x] = 1; }
 __global__ void optional(const float* x, float* out) { *out = x ? *x : -1; }
 __global__ void line(Line line, double* out) { *out = 2 * line.slope + line.offset; }

@@ -45,7 +45,7 @@ def test_fields(device, report):
         assert (fused.ptx.count(".entry"), fused.shared_bytes, fused.local_bytes) == (1, 0, 0)
         assert fused.registers > 0
     (refusal,) = report.refusals
-    assert (refusal.first, refusal.second, refusal.reason) == (1, 2, kfuse.Reason.CROSS_THREAD_READ)
+    assert (refusal.first, refusal.second, refusal.reason) == (1, 2, kfuse.Reason.UNKNOWN_INDEX)
 
 
 def test_printing(report):
@@ -59,7 +59,7 @@ def test_to_dict_survives_json(report):
     plain = report.to_dict()
     assert json.loads(json.dumps(plain)) == plain
     assert [kernel["members"] for kernel in plain["kernels"]] == [[0, 1], [2]]
-    assert plain["refusals"][0]["reason"] == "CROSS_THREAD_READ"
+    assert plain["refusals"][0]["reason"] == "UNKNOWN_INDEX"
 
 
 def test_an_empty_report_says_why(queue):

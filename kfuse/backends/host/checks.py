@@ -93,6 +93,9 @@ class _Check:
                 code.when(self._within(variables.neighbour(index))),
             ):
                 code.ret()
+        in_arguments = first - self.launch["arguments"].bits
+        with code.when((in_arguments < self.launch["argument_bytes"]) & (self.access & Access.WRITE).equals(0)):
+            code.ret()
         for number, holds in ((SHARED, in_shared_memory), (LOCAL, in_local_memory)):
             with code.when((space.equals(number) | space.equals(GENERIC)) & holds(code, first) & holds(code, last)):
                 code.ret()

@@ -86,6 +86,7 @@ class HostExecutable(Executable):
         launch.nctaid_x, launch.nctaid_y, launch.nctaid_z = grid
         launch.ntid_x, launch.ntid_y, launch.ntid_z = block
         launch.dynamic_shared, launch.total_shared, launch.arguments = shared_bytes, total_shared, arguments
+        launch.argument_bytes = len(arguments)
         launch.blocks = launch.chunk = math.prod(grid)
         COUNTERS.device_launches += 1
         return launch

@@ -8,7 +8,7 @@ or one that starts a single thread for the runtime's scheduler.
 import ctypes
 import enum
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kfuse.backends.host.checks import check_accesses, list_variables
 from kfuse.backends.host.code import Code
@@ -84,9 +84,14 @@ def _worker_parameter() -> Parameter:
 
 def _load_arguments(code: Code, parameters: list[Parameter]) -> list[Value]:
     buffer = launch_of(worker_of(code)).fixed("arguments")
-    offsets, _ = lay_out(parameter.type for parameter in parameters)
+    offsets, _ = lay_out(parameter.byval or parameter.type for parameter in parameters)
     pairs = zip(parameters, offsets, strict=True)
-    return [code.load(parameter.type, buffer + offset, align=1, invariant=True) for parameter, offset in pairs]
+    return [
+        (buffer + offset).value
+        if parameter.byval
+        else code.load(parameter.type, buffer + offset, align=1, invariant=True)
+        for parameter, offset in pairs
+    ]
 
 
 def _read_own_arguments(kernel: Function) -> None:
@@ -103,7 +108,9 @@ def _loop_over_threads(module: Module, kernel: Function) -> None:
     own = kernel.parameters[2:]
     kernel.parameters[2:] = [Parameter(parameter.type, parameter.name) for parameter in own]
     kernel.attributes += ("alwaysinline",)
-    block = Function("kfuse.block", VOID, [_worker_parameter(), *own], linkage="internal")
+    block = Function(
+        "kfuse.block", VOID, [_worker_parameter(), *(replace(each, byval=None) for each in own)], linkage="internal"
+    )
     block.attributes = ("noinline", "nounwind", _VECTOR_WIDTH)
     module.add(block)
 

@@ -53,6 +53,7 @@ class Launch(ctypes.Structure):
     _fields_ = (
         *_fields(c_uint32, "nctaid_x nctaid_y nctaid_z ntid_x ntid_y ntid_z dynamic_shared total_shared"),
         ("arguments", ctypes.c_char_p),
+        ("argument_bytes", c_uint64),
         ("run_block", c_void_p),  # void (worker)
         ("start_thread", c_void_p),  # i64 (worker, thread), if `run_block` is the scheduler
         *_fields(c_uint64, "frame_bytes blocks"),

@@ -14,6 +14,8 @@ from kfuse.fusion import sets
 from kfuse.ir.values import signed as wrap_signed
 
 _MOST_PIECES = 16
+_MOST_DIVISIONS = 6
+_LARGEST_DIVISOR = 2**40
 
 _COMPARISONS: dict[str, tuple[Callable[[isl.PwAff, isl.PwAff], isl.Set], ...]] = {
     "eq": (isl.PwAff.eq_set, isl.PwAff.ne_set),
@@ -42,6 +44,17 @@ class Truth(NamedTuple):
 
     def choose(self, if_true: isl.PwAff, if_false: isl.PwAff) -> isl.PwAff:
         return if_true.intersect_domain(self.true).union_add(if_false.intersect_domain(self.false))
+
+
+def _is_tractable(value: isl.PwAff) -> bool:
+    """Hashes and the like would cost isl seconds, and prove nothing."""
+    forms = [form for _, form in value.get_pieces()]
+    divisors = (form.get_div(k).get_denominator_val() for form in forms for k in range(form.dim(sets.DIV)))
+    return (
+        value.n_piece() <= _MOST_PIECES
+        and all(form.dim(sets.DIV) <= _MOST_DIVISIONS for form in forms)
+        and all(sets.number(divisor) <= _LARGEST_DIVISOR for divisor in divisors)
+    )
 
 
 class Arithmetic:
@@ -81,7 +94,7 @@ class Arithmetic:
         result = self._apply(operation, left, right)
         if result.n_piece() > 1:
             result = result.coalesce()
-        return result if result.n_piece() <= _MOST_PIECES else self.unknown
+        return result if _is_tractable(result) else self.unknown
 
     def _apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
         match operation:

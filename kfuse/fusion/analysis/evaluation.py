@@ -20,6 +20,8 @@ from kfuse.ir.model import Instruction
 from kfuse.ir.types import I1, Int, Pointer
 from kfuse.ir.values import Integer, Local, Value
 
+_MOST_NESTED_GUESSES = 2
+
 
 class Reach(NamedTuple):
     """Where something may run, and where it certainly does."""
@@ -41,6 +43,7 @@ class Evaluation:
         self._edges: dict[tuple[str, str], Reach] = {}
         self._values: dict[Instruction, isl.PwAff] = {}
         self._truths: dict[Instruction, Truth] = {}
+        self._guesses = 0
         self._nothing = sets.empty(self.rank)
         self._unknown = Arithmetic(1, self._nothing).unknown
         self._visit_region(None)
@@ -199,16 +202,43 @@ class Evaluation:
     def _induction(self, phi: Instruction, header: str) -> isl.PwAff:
         loop = self._flow.loops[header]
         if (induction := self._integers.induction(phi, loop)) is None:
-            return self._unknown
+            return self._guessed_induction(phi, loop)
         step = sets.constant(self.rank, 0)
         for sign, amount in induction[1]:
             step = step.add(self.value(amount, header).scale_val(sets.val(sign)))
         counter = sets.coordinate(self.rank, self.grid.rank + loop.depth - 1)
         return self.value(induction[0], header).add(self._arithmetic(phi.result, header).apply("mul", counter, step))
 
+    def _guessed_induction(self, phi: Instruction, loop: Loop) -> isl.PwAff:
+        """Guess that the first step repeats, and keep the iterations up to which induction proves it.
+
+        This finds counters that are narrowed and widened again on their way round the loop.
+        """
+        incoming = dict(zip(phi.labels, phi.operands, strict=True))
+        following, axis = incoming.pop(loop.latches[0]), self.grid.rank + loop.depth - 1
+        if len(incoming) != 1 or self._guesses >= _MOST_NESTED_GUESSES:
+            return self._unknown
+        start, context = self.value(incoming.popitem()[1], loop.header), self.reach[loop.header].may
+        first_step = self._assuming(phi, start, following, loop.latches[0]).sub(start)
+        steps = sets.extent(context.fix_val(sets.SET, axis, sets.val(0)).apply(first_step.as_map()))
+        if steps is None or steps[0] != steps[1]:
+            return self._unknown
+        guess = start.add(sets.coordinate(self.rank, axis).scale_val(sets.val(steps[0])))
+        holds = self._assuming(phi, guess, following, loop.latches[0]).eq_set(sets.plus(guess, steps[0]))
+        return guess.intersect_domain(context.subtract(self._after(context.subtract(holds), axis)).coalesce())
+
+    def _assuming(self, phi: Instruction, assumed: isl.PwAff, value: Value, user: str) -> isl.PwAff:
+        known = self._values, self._truths
+        self._values, self._truths, self._guesses = self._values | {phi: assumed}, dict(self._truths), self._guesses + 1
+        result = self.value(value, user)
+        (self._values, self._truths), self._guesses = known, self._guesses - 1
+        return result
+
     def _join(self, phi: Instruction, label: str) -> isl.PwAff:
         """Return each incoming value where no other edge may have been taken."""
         incoming = dict(zip(phi.labels, phi.operands, strict=True))
+        if self._guesses and label not in self.reach:
+            return self._unknown
         arrivals = {source: self._arriving(source, label).may for source in incoming if source in self._flow.blocks}
         joined = self._unknown
         for source, taken in arrivals.items():

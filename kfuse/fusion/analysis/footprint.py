@@ -14,6 +14,7 @@ from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize, summar
 from kfuse.fusion.launch import Address, Launch
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
+from kfuse.ir.types import Pointer
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,21 +50,27 @@ class Footprint:
 
 def footprint_of(launch: Launch) -> Footprint | None:
     """Return the footprint, or None for a launch that must be taken to touch all memory."""
-    inputs = tuple(1 if isinstance(value, Address) else value for value in launch.inputs)
+    if (code := summary_of(launch.kernel).code) is None:
+        return None
+    inputs = tuple(
+        (1 if isinstance(parameter.type, Pointer) else None) if isinstance(value, Address) else value
+        for value, parameter in zip(launch.inputs, code.function.parameters, strict=True)
+    )
     return _analyze(launch.kernel, Grid(launch.grid, launch.block), inputs)
 
 
 @functools.lru_cache(maxsize=4096)
 def _analyze(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
+    """Prefer coordinates in which every offset is linear."""
     summary = summary_of(kernel)
-    best = None
-    for coordinates in (grid, replace(grid, split=True)):
-        found = _analyze_on(summary, coordinates, inputs)
-        if best is None or (found is not None and not _divides(found)):
-            best = found
-        if best is not None and not _divides(best):
-            break
-    return best
+    plain = _analyze_on(summary, grid, inputs)
+    if plain is not None and not _divisors(plain):
+        return plain
+    others = [replace(grid, split=True)]
+    if plain is not None and (digits := grid.with_digits(_divisors(plain))):
+        others.append(digits)
+    found = (_analyze_on(summary, coordinates, inputs) for coordinates in others)
+    return next((each for each in found if each is not None and (plain is None or not _divisors(each))), plain)
 
 
 def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
@@ -80,8 +87,9 @@ def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) ->
     return Footprint(summary, summary.code, evaluation, bounded)
 
 
-def _divides(footprint: Footprint) -> bool:
-    return any(each.offset is not None and sets.as_linear(each.offset) is None for each in footprint.accesses)
+def _divisors(footprint: Footprint) -> set[int]:
+    forms = (form for each in footprint.accesses if each.offset is not None for _, form in each.offset.get_pieces())
+    return {sets.number(form.get_div(k).get_denominator_val()) for form in forms for k in range(form.dim(sets.DIV))}
 
 
 def _access(site: Site, code: Code, evaluation: Evaluation) -> Access:

@@ -1,66 +1,92 @@
 """The coordinates by which a launch's threads are known."""
 
 import functools
-from dataclasses import dataclass
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import islpy as isl
 
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion import sets
 
+_MOST_DIGITS = 5
+
+
+class _Coordinate(NamedTuple):
+    axis: int
+    extent: int
+    weight: int
+    """What one step adds to `ctaid * ntid + tid`."""
+    register: str = ""
+
 
 @dataclass(frozen=True)
 class Grid:
-    """One coordinate for each axis in use, `ctaid * ntid + tid`, or two for an axis in `split`.
+    """Coordinates in which a kernel's offsets are linear, the outermost first.
 
-    Most kernels use only that sum, and their footprints are then linear in it. For the others, two coordinates avoid
-    divisions. The outermost coordinate comes first.
+    Most kernels use only `ctaid * ntid + tid`, and get that as one coordinate for each axis in use. With `split`,
+    `ctaid` and `tid` are coordinates of their own. With `radices`, the x coordinate is cut into the digits that the
+    kernel gets by dividing it by these.
     """
 
     blocks: Dim3
     block: Dim3
     split: bool = False
+    radices: tuple[int, ...] = ()
+
+    def with_digits(self, divisors: Collection[int]) -> "Grid | None":
+        radices = sorted(divisor for divisor in divisors if divisor < self._extent(0))
+        is_chain = all(larger % smaller == 0 for smaller, larger in itertools.pairwise(radices))
+        return replace(self, radices=tuple(radices)) if is_chain and 0 < len(radices) < _MOST_DIGITS else None
 
     @functools.cached_property
-    def _dimensions(self) -> list[tuple[str, int, int]]:
-        """The kind, axis and extent of each coordinate."""
+    def _coordinates(self) -> list[_Coordinate]:
         if self.split:
-            every = [(kind, axis, shape[axis]) for kind, shape in self._shapes for axis in (2, 1, 0)]
+            every = [_Coordinate(axis, self.blocks[axis], self.block[axis], "ctaid") for axis in (2, 1, 0)]
+            every += [_Coordinate(axis, self.block[axis], 1, "tid") for axis in (2, 1, 0)]
         else:
-            every = [("both", axis, self.blocks[axis] * self.block[axis]) for axis in (2, 1, 0)]
-        return [dimension for dimension in every if dimension[2] > 1] or every[-1:]
+            every = [_Coordinate(axis, self._extent(axis), 1) for axis in (2, 1)]
+            digits = itertools.pairwise((1, *self.radices, self._extent(0)))
+            every += reversed([_Coordinate(0, -(-above // weight), weight) for weight, above in digits])
+        return [each for each in every if each.extent > 1] or every[-1:]
 
-    @property
-    def _shapes(self) -> tuple[tuple[str, Dim3], ...]:
-        return ("ctaid", self.blocks), ("tid", self.block)
+    def _extent(self, axis: int) -> int:
+        return self.blocks[axis] * self.block[axis]
 
     @property
     def rank(self) -> int:
-        return len(self._dimensions)
+        return len(self._coordinates)
 
     def threads(self, rank: int) -> isl.Set:
         """Return all threads, in a space that has further, free dimensions up to `rank`."""
-        return sets.box((0, extent - 1) for _, _, extent in self._dimensions).add_dims(sets.SET, rank - self.rank)
+        box = sets.keep_dims(sets.box((0, each.extent - 1) for each in self._coordinates), rank)
+        return box.intersect(sets.between(self._position(0, rank), 0, self._extent(0) - 1)) if self.radices else box
 
     def register(self, name: str, axis: int, rank: int) -> isl.PwAff:
         """Return the value of `tid`, `ntid`, `ctaid` or `nctaid`."""
-        extent = dict(self._shapes)[name.removeprefix("n")][axis]
+        extent = (self.block if name.endswith("tid") else self.blocks)[axis]
         if name.startswith("n") or extent == 1:
             return sets.constant(rank, extent if name.startswith("n") else 0)
-        index = self._dimensions.index((name, axis, extent) if self.split else self._both(axis))
-        coordinate = sets.coordinate(rank, index)
-        if self.split or (name == "tid" and self.blocks[axis] == 1):
-            return coordinate
-        size = self.block[axis]
-        return coordinate.mod_val(sets.val(size)) if name == "tid" else sets.floor_divide(coordinate, size)
+        if self.split:
+            own = [int((each.register, each.axis) == (name, axis)) for each in self._coordinates]
+            return sets.linear(own + [0] * (rank - self.rank))
+        position, size = self._position(axis, rank), self.block[axis]
+        if name == "ctaid":
+            return sets.floor_divide(position, size)
+        return position if self.blocks[axis] == 1 else position.mod_val(sets.val(size))
 
-    def _both(self, axis: int) -> tuple[str, int, int]:
-        return "both", axis, self.blocks[axis] * self.block[axis]
+    def number(self, name: str, rank: int) -> isl.PwAff:
+        """Return a thread's number in its block (`tid`), or its block's number in the grid (`ctaid`)."""
+        shape = self.block if name == "tid" else self.blocks
+        return sets.flatten([self.register(name, axis, rank) for axis in (2, 1, 0)], shape[::-1])
+
+    def _position(self, axis: int, rank: int) -> isl.PwAff:
+        return sets.linear([each.weight * (each.axis == axis) for each in self._coordinates] + [0] * (rank - self.rank))
 
     def name_thread(self, point: list[int]) -> str:
         """Name a thread by `ctaid * ntid + tid`, as its author would."""
-        position = [0, 0, 0]
-        for (kind, axis, _), value in zip(self._dimensions, point, strict=False):
-            position[axis] += value * self.block[axis] if kind == "ctaid" else value
-        used = 1 + max((axis for _, axis, _ in self._dimensions), default=0)
-        return str(position[0]) if used == 1 else str(tuple(position[:used]))
+        used = 1 + max(each.axis for each in self._coordinates)
+        position = [sets.value_at(self._position(axis, len(point)), point) for axis in range(used)]
+        return str(position[0]) if used == 1 else str(tuple(position))

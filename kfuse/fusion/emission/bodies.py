@@ -1,8 +1,11 @@
-"""Writes the instances of a region one after another, each a copy of its member's body that is fitted to its place."""
+"""A copy of a member's body, fitted to one instance.
+
+What the body gets from outside (inputs, ids, counters, addresses) becomes a free name, and is built only if it is still
+used once the guards with a known outcome are gone.
+"""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import islpy as isl
 
@@ -10,83 +13,100 @@ from kfuse.fusion import sets
 from kfuse.fusion.analysis.effects import thread_id
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.instances import Instance, Use
-from kfuse.fusion.emission.transfers import Registers
-from kfuse.fusion.emission.windows import Window
-from kfuse.fusion.placement import Placement
+from kfuse.fusion.emission.shared_memory import Tile
+from kfuse.fusion.members import Member
 from kfuse.ir import edit
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import Instruction
-from kfuse.ir.types import PTR, Type
+from kfuse.ir.model import Block, Instruction
+from kfuse.ir.types import I32, I64, PTR, Type
 from kfuse.ir.values import Local, Value
 
 
-def emit_region(indexer: Indexer, instances: Sequence[Instance], windows: Sequence[Window]) -> None:
-    registers = [Registers(window, indexer) for window in windows]
-    home = {use: each for each in registers for use in each.window.positions}
-    for each in registers:
-        each.load()
-    for _, run in itertools.groupby(instances, key=lambda instance: str(instance.active)):
-        first, *others = run
-        with indexer.writer.builder.when(indexer.holds(first.active), "active"):
-            for instance in (first, *others):
-                _Copy(instance, indexer.within(instance.active), home).emit()
-    for each in registers:
-        each.store()
-
-
-class _Copy:
-    """What the body gets from outside (inputs, ids, counters, addresses) becomes a free name, built only if it is used."""
-
-    def __init__(self, instance: Instance, indexer: Indexer, home: dict[Use, Registers]) -> None:
-        self._instance, self._indexer, self._home = instance, indexer, home
-        self._member, self._writer = instance.placement.member, indexer.writer
-        self._body = self._writer.body(self._member)
-        self._editor = Builder(self._body)
-        self._blocks = {block.label: block for block in self._body.blocks}
+class Body:
+    def __init__(self, instance: Instance, indexer: Indexer, shared: Mapping[str, int]) -> None:
+        self._instance, self._indexer, self._writer = instance, indexer, indexer.writer
+        self._member = instance.turn.member
+        self._code = self._writer.body(self._member, shared)
+        self._editor = Builder(self._code)
+        self._blocks = {block.label: block for block in self._code.blocks}
         originals = self._member.footprint.code.function.instructions()
-        self._twin = dict(zip(originals, self._body.instructions(), strict=True))
+        self._twin = dict(zip(originals, self._code.instructions(), strict=True))
         self._free: dict[str, Callable[[], Value]] = {
             parameter.name: functools.partial(self._writer.input, instance.index, index, parameter.type)
-            for index, parameter in enumerate(self._body.parameters)
+            for index, parameter in enumerate(self._code.parameters)
         }
-
-    def emit(self) -> None:
-        self._redirect_accesses()
-        self._replace_ids_and_counters()
-        self._fold_branches()
-        self._cut_split_loops()
-        edit.remove_unreachable_blocks(self._body)
-        edit.remove_dead_code(self._body)
-        hint = f"m{self._instance.index}"
-        edit.splice(self._writer.builder, self._body, lambda value: self._free[value.name](), hint)
-
-    def _redirect_accesses(self) -> None:
-        flow = self._member.footprint.code.flow
         for access in self._twin.values():
             access.invariant = False  # it was true of one kernel only
-        for use in self._instance.uses:
-            access, buffer = self._twin[use.site.instruction], use.placed.touch.buffer
-            if registers := self._home.get(use):
-                if use in registers.window.written_through:
-                    block = self._blocks[flow.home[use.site.instruction]].instructions
-                    block.insert(block.index(access), through := access.copy())
-                    self._point_at_memory(through, use)
-                access.address = self._pointer(functools.partial(registers.at, registers.window.positions[use]))
-                access.align = 1
-            elif use.offset is not None:
-                self._point_at_memory(access, use)
-            if not registers and access.opcode == "load" and use.site.offset is not None:
-                access.invariant = self._writer.is_read_only(buffer)
+
+    def emit(self) -> dict[str, Block]:
+        """Write the body at the builder's position, and return where each of its blocks went."""
+        self._replace_ids_and_counters()
+        self._share_local_memory()
+        self._fold_branches()
+        self._cut_split_loops()
+        edit.remove_unreachable_blocks(self._code)
+        edit.remove_dead_code(self._code)
+        hint = f"m{self._instance.index}"
+        return edit.splice(self._writer.builder, self._code, lambda value: self._free[value.name](), hint)
+
+    # Accesses
+
+    def use_memory(self, use: Use) -> None:
+        self._point_at_memory(self._twin[use.site.instruction], use)
+
+    def use_registers(self, use: Use, address: Callable[[], Value], *, write_through: bool = False) -> None:
+        access = self._twin[use.site.instruction]
+        if write_through:
+            with edit.before(self._editor, self._home(use), access):
+                self._editor.emit(through := access.copy())
+            self._point_at_memory(through, use)
+        access.address, access.align = self._late(PTR, address), 1
+
+    def use_tile(self, use: Use, tile: Tile) -> None:
+        access, editor, offset = self._twin[use.site.instruction], self._editor, use.offset
+        first_byte = sets.keep_arguments(tile.first_byte, len(self._indexer.coordinates))
+        with edit.before(editor, self._home(use), access):
+            if offset is not None:
+                slot = sets.simplify(offset.sub(first_byte), use.may)
+                distance = self._late(I64, lambda: self._indexer.within(use.may).value(slot))
+            else:
+                assert use.site.offset is not None
+                start = self._late(I64, lambda: self._indexer.value(sets.plus(first_byte, -use.touch.base)))
+                distance = editor.binary("sub", use.site.offset, start)
+            distance = editor.resize(distance, I32) if tile.pitch < 2**31 // tile.size else distance
+            if tile.pitch:
+                rows = editor.binary("mul", editor.binary("udiv", distance, tile.pitch), tile.width)
+                distance = editor.binary("add", rows, editor.binary("urem", distance, tile.pitch))
+            access.address = editor.offset(self._writer.shared(tile.start), distance)
+        access.align = min(access.align or 1, use.site.size & -use.site.size)
 
     def _point_at_memory(self, access: Instruction, use: Use) -> None:
-        buffer, offset = use.placed.touch.buffer, use.offset
-        assert buffer is not None and offset is not None
-        access.address = self._pointer(lambda: self._indexer.within(use.may).address(buffer, offset))
+        buffer, offset = use.touch.buffer, use.offset
+        if buffer is not None and offset is not None:
+            access.address = self._late(PTR, lambda: self._indexer.within(use.may).address(buffer, offset))
+        if access.opcode == "load" and use.site.offset is not None:
+            access.invariant = self._writer.is_read_only(buffer)
 
-    def _pointer(self, build: Callable[[], Value]) -> Value:
-        name = self._editor.fresh("address")
+    def _share_local_memory(self) -> None:
+        if self._member.is_block:  # other members may run inside its loop
+            return
+        entry = self._code.blocks[0]
+        fixed = [each for each in entry.instructions if each.opcode == "alloca" and not each.operands]
+        for index, slot in enumerate(fixed):
+            assert slot.element is not None
+            copy = sum(each.element == slot.element for each in fixed[:index])
+            self._free[slot.result.name] = functools.partial(self._writer.scratch, slot.element, slot.align, copy)
+            entry.instructions.remove(slot)
+
+    def _home(self, use: Use) -> Block:
+        return self._blocks[self._member.footprint.code.flow.home[use.site.instruction]]
+
+    def _late(self, of: Type, build: Callable[[], Value]) -> Value:
+        name = self._editor.fresh("outer")
         self._free[name] = build
-        return Local(PTR, name)
+        return Local(of, name)
+
+    # Control
 
     def _replace_ids_and_counters(self) -> None:
         member = self._member
@@ -95,20 +115,21 @@ class _Copy:
         for original, function in known.items():
             self._free[original.result.name] = functools.partial(self._evaluate, function, original.type)
         replaced = {self._twin[original] for original in known}
-        for block in self._body.blocks:
+        for block in self._code.blocks:
             block.instructions = [each for each in block.instructions if each not in replaced]
 
     def _evaluate(self, of_points: isl.PwAff, of: Type) -> Value:
-        placement = self._instance.placement
-        function = self._instance.function(placement.place_function(of_points, placement.slots))
-        return self._writer.builder.resize(self._indexer.value(sets.simplify(function, self._instance.active)), of)
+        instance, turn = self._instance, self._instance.turn
+        function = instance.function(turn.function(of_points, turn.cells), instance.active)
+        return self._writer.builder.resize(self._indexer.value(function), of)
 
     def _fold_branches(self) -> None:
         """Take out the guards whose outcome is known in all threads that run this copy."""
-        for label, sides in _branch_sides(self._instance.placement).items():
+        instance = self._instance
+        for label, sides in _branch_sides(self._member).items():
             branch = self._blocks[label].terminator
-            for other, slots in zip(branch.labels[::-1], sides, strict=True):
-                if self._instance.threads(slots).is_empty():
+            for other, points in zip(branch.labels[::-1], sides, strict=True):
+                if points is None or instance.threads(instance.turn.cells_of(points)).is_empty():
                     branch.operands, branch.labels = [], [other]
                     break
 
@@ -119,15 +140,18 @@ class _Copy:
             for loop in self._member.split:
                 latch = self._blocks[loop.latches[0]].terminator
                 latch.labels = [done.label if label == loop.header else label for label in latch.labels]
+                if not self._member.footprint.summary.fatal:  # nothing after the loop has an effect
+                    latch.operands, latch.labels = [], [done.label]
 
 
 @functools.lru_cache(maxsize=1024)
-def _branch_sides(placement: Placement) -> dict[str, tuple[isl.Set, isl.Set]]:
-    """Return, for each branch on indices, the slots that may take its first target and those that may take its second."""
-    footprint, sides = placement.member.footprint, {}
+def _branch_sides(member: Member) -> dict[str, list[isl.Set | None]]:
+    """Return, for each branch on indices, the points that may take each of its targets, or None if there are none."""
+    footprint, sides = member.footprint, {}
     for label, block in footprint.code.flow.blocks.items():
         branch = block.terminator
         if branch.opcode == "br" and branch.operands and footprint.code.integers.is_knowable(branch.operands[0]):
             truth, may = footprint.evaluation.truth(branch.operands[0], label), footprint.evaluation.reach[label].may
-            sides[label] = placement.place_set(may.subtract(truth.false)), placement.place_set(may.subtract(truth.true))
+            taking = (member.restrict(may.subtract(ruled_out)) for ruled_out in truth.negated())
+            sides[label] = [None if points.is_empty() else points for points in taking]
     return sides

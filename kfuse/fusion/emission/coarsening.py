@@ -4,14 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import islpy as isl
-
 from kfuse.fusion import sets
-from kfuse.fusion.emission.instances import Instance, Use
+from kfuse.fusion.emission.instances import Use
 
 _MOST_INSTRUCTIONS = 8_000
-_SAMPLES = 24
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class Coarsening(NamedTuple):
@@ -43,7 +39,7 @@ def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
     for use in traffic:
         form = None if use.offset is None or use.site.is_atomic else sets.as_linear(use.offset)
         if form is not None and form[0][0]:
-            key = use.placed.touch.buffer, form[0][0]
+            key = use.touch.buffer, form[0][0]
             lanes.setdefault(key, set()).update(range(form[1], form[1] + use.site.size))
             written |= {key} if use.site.writes else set()
     return [
@@ -51,21 +47,3 @@ def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
         for key, touched in lanes.items()
         if len({byte % key[1] for byte in touched}) == abs(key[1])
     ]
-
-
-def find_interior(instances: Sequence[Instance], threads: isl.Set) -> isl.Set:
-    """Return a large set of threads that all make the same accesses, and so can share straight code.
-
-    An access that most threads skip, such as a boundary's, stays behind its guard instead of shrinking the set.
-    Any answer is correct, so sampling is good enough.
-    """
-    first, last = sets.extent(threads) or (0, 0)
-    picks = (first + int((last - first + 1) * (k * _GOLDEN % 1)) for k in range(1, _SAMPLES + 1))
-    samples = [sets.box([(pick, pick)]) for pick in picks]
-    conditions = {str(use.must): use.must for instance in instances for use in instance.uses}
-    interior = threads
-    for condition in conditions.values():
-        kept = [each for each in samples if each.is_subset(condition)]
-        if 2 * len(kept) > _SAMPLES:
-            interior, samples = interior.intersect(condition), kept
-    return sets.tidy(interior)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import islpy as isl
 
@@ -11,7 +12,8 @@ from kfuse.fusion.launch import Buffer
 from kfuse.ir.types import I32, I64
 from kfuse.ir.values import FALSE, TRUE, Integer, Value, integer
 
-_Op = isl.ast_expr_op_type
+_Op: Any = isl.ast_expr_op_type  # islpy's stubs misdescribe its enumerations
+_Kind: Any = isl.ast_expr_type
 _ARITHMETIC = {_Op.add: "add", _Op.sub: "sub", _Op.mul: "mul"}
 _LOGIC = {_Op.and_: "and", _Op.and_then: "and", _Op.or_: "or", _Op.or_else: "or"}
 _COMPARISONS = {_Op.eq: "eq", _Op.le: "sle", _Op.lt: "slt", _Op.ge: "sge", _Op.gt: "sgt"}
@@ -23,19 +25,19 @@ class Indexer:
 
     def __init__(self, writer: KernelWriter, coordinates: Sequence[Value], context: isl.Set) -> None:
         self.writer, self._builder = writer, writer.builder
-        self._coordinates, self.context = coordinates, context
+        self.coordinates, self.context = coordinates, context
 
     def within(self, context: isl.Set) -> "Indexer":
-        return Indexer(self.writer, self._coordinates, context)
+        return Indexer(self.writer, self.coordinates, context)
 
     def value(self, function: isl.PwAff) -> Value:
         if (form := sets.as_linear(function)) is None:
-            for axis in range(len(self._coordinates)):
+            for axis in range(len(self.coordinates)):
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
-            function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self._coordinates))
+            function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self.coordinates))
             return self._emit(self._build.expr_from_pw_aff(function.project_domain_on_params()))
         total = integer(I64, form[1])
-        for coordinate, coefficient in zip(self._coordinates, form[0], strict=True):
+        for coordinate, coefficient in zip(self.coordinates, form[0], strict=True):
             if coefficient:
                 total = self._builder.binary("add", self._builder.binary("mul", coordinate, coefficient), total)
         return total
@@ -47,7 +49,18 @@ class Indexer:
     def holds(self, where: isl.Set) -> Value:
         if self.context.is_subset(where):
             return TRUE
+        box = sets.bounds(where)
+        if len(box) == 1 and sets.box(box).is_subset(where):
+            return self._in_range(*box[0])
         return self._condition(self._build.expr_from_set(_as_parameters(where.gist(self.context))))
+
+    def _in_range(self, low: int, high: int) -> Value:
+        """Spell the commonest guard the same way for every size, so that launches can share their code."""
+        builder, (coordinate,), (least, _) = self._builder, self.coordinates, sets.bounds(self.context)[0]
+        below = builder.compare("sle", coordinate, self.writer.bound(high))
+        if low <= least:
+            return below
+        return builder.binary("and", builder.compare("sge", coordinate, self._hoisted(integer(I64, low))), below)
 
     @functools.cached_property
     def _build(self) -> isl.AstBuild:
@@ -59,29 +72,32 @@ class Indexer:
 
     def _emit(self, expression: isl.AstExpr) -> Value:
         builder = self._builder
-        if expression.get_type() == isl.ast_expr_type.int:
+        if expression.get_type() == _Kind.int:
             return integer(I64, sets.number(expression.get_val()))
-        if expression.get_type() == isl.ast_expr_type.id:
-            return self._coordinates[_axis(expression)]
+        if expression.get_type() == _Kind.id:
+            return self.coordinates[_axis(expression)]
         kind, arguments = expression.get_op_type(), _arguments(expression)
         if kind in _LOGIC:
-            return builder.binary(_LOGIC[kind], *map(self._condition, arguments))
+            return builder.binary(_LOGIC[kind], self._condition(arguments[0]), self._condition(arguments[1]))
         if kind in (_Op.cond, _Op.select):
             return builder.select(self._condition(arguments[0]), *map(self._emit, arguments[1:]))
+        if kind not in (*_ARITHMETIC, _Op.minus) and max(map(self._magnitude, arguments)) >= 2**63:
+            raise sets.OverBudgetError  # sums and products may wrap, but not what is divided or compared
         first, *others = map(self._emit, arguments)
         if kind in _COMPARISONS:
             return builder.compare(_COMPARISONS[kind], self._hoisted(first), self._hoisted(others[0]))
         if kind in _ARITHMETIC:
             return builder.binary(_ARITHMETIC[kind], first, others[0])
         if kind in (_Op.min, _Op.max):
-            return functools.reduce(lambda a, b: builder.call(I64, f"llvm.s{kind.name}.i64", a, b), others, first)
+            name = "llvm.smin.i64" if kind == _Op.min else "llvm.smax.i64"
+            return functools.reduce(lambda a, b: builder.call(I64, name, a, b), others, first)
         if kind == _Op.minus:
             return builder.binary("sub", integer(I64, 0), first)
         (divisor,) = others
         assert isinstance(divisor, Integer), kind
         return self._divide(kind, first, divisor.value, max(map(self._magnitude, arguments)) < 2**30)
 
-    def _divide(self, kind: isl.ast_expr_op_type, dividend: Value, divisor: int, is_narrow: bool) -> Value:
+    def _divide(self, kind: int, dividend: Value, divisor: int, is_narrow: bool) -> Value:
         builder = self._builder
         dividend = builder.resize(dividend, I32 if is_narrow else I64)  # a GPU divides 32-bit numbers much faster
         if kind == _Op.fdiv_q:
@@ -91,9 +107,9 @@ class Indexer:
 
     def _magnitude(self, expression: isl.AstExpr) -> int:
         """Return a bound on the absolute value."""
-        if expression.get_type() == isl.ast_expr_type.int:
+        if expression.get_type() == _Kind.int:
             return abs(sets.number(expression.get_val()))
-        if expression.get_type() == isl.ast_expr_type.id:
+        if expression.get_type() == _Kind.id:
             return max(map(abs, sets.extent(self.context, _axis(expression)) or (2**63,)))
         kind, sizes = expression.get_op_type(), list(map(self._magnitude, _arguments(expression)))
         if kind in (_Op.pdiv_q, _Op.fdiv_q, _Op.div):
@@ -125,3 +141,9 @@ def _as_parameters(points: isl.Set) -> isl.Set:
     for axis in range(rank):
         points = points.set_dim_id(sets.SET, axis, _name(axis))
     return points.move_dims(isl.dim_type.param, 0, sets.SET, 0, rank).params()
+
+
+def unflatten(writer: KernelWriter, number: Value, count: int, box: Sequence[tuple[int, int]]) -> list[Value]:
+    """Return the coordinates in a box of a row-major number below `count`."""
+    indexer = Indexer(writer, [number], sets.box([(0, count - 1)]))
+    return [indexer.value(coordinate) for coordinate in sets.unflatten(sets.coordinate(1, 0), box)]

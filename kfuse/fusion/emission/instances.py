@@ -3,40 +3,48 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import islpy as isl
 
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Site
-from kfuse.fusion.placement import PlacedTouch, Placement
+from kfuse.fusion.placement import Placement, Turn, TurnTouch
+from kfuse.fusion.touches import Touch
+
+MemberTouch = tuple[int, Touch]
+"""An access of the member that has this place in its group."""
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """One slot of one member, for each thread of a region. Its sets and functions are over those threads."""
+    """One turn in one cell, for each thread of a region. Its sets and functions are over those threads."""
 
     index: int
     """The member's place in its group."""
-    placement: Placement
-    slot: isl.PwMultiAff
+    turn: Turn
+    cell: isl.PwMultiAff
     region: isl.Set
 
-    def threads(self, slots: isl.Set) -> isl.Set:
-        return slots.preimage_pw_multi_aff(self.slot).intersect(self.region).coalesce()
+    def threads(self, cells: isl.Set) -> isl.Set:
+        return self.active if cells is self.turn.cells else self._threads(cells)
 
-    def function(self, of_slots: isl.PwAff) -> isl.PwAff:
-        return of_slots.pullback_pw_multi_aff(self.slot)
+    def function(self, of_cells: isl.PwAff, threads: isl.Set) -> isl.PwAff:
+        return sets.simplify(of_cells.pullback_pw_multi_aff(self.cell), threads)
 
     @functools.cached_property
     def active(self) -> isl.Set:
-        return self.threads(self.placement.slots)
+        return self._threads(self.turn.cells)
 
     @functools.cached_property
     def uses(self) -> tuple[Use, ...]:
-        uses = (Use(self, placed) for placed in self.placement.touches)
+        uses = (Use(self, source) for source in self.turn.touches.values())
         return tuple(use for use in uses if not use.may.is_empty())
+
+    def _threads(self, cells: isl.Set) -> isl.Set:
+        threads = cells.preimage_pw_multi_aff(self.cell)
+        return self.region if self.region.is_subset(threads) else threads.intersect(self.region).coalesce()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,43 +52,50 @@ class Use:
     """One access of an instance."""
 
     instance: Instance
-    placed: PlacedTouch
+    source: TurnTouch
+
+    @property
+    def touch(self) -> Touch:
+        return self.source.touch
 
     @property
     def site(self) -> Site:
-        assert self.placed.touch.access is not None
-        return self.placed.touch.access.site
+        return self.source.site
+
+    @property
+    def key(self) -> MemberTouch:
+        return self.instance.index, self.touch
 
     @functools.cached_property
     def may(self) -> isl.Set:
-        return self._threads(self.placed.may)
+        return self.instance.threads(self.source.may)
 
     @functools.cached_property
     def must(self) -> isl.Set:
-        return self._threads(self.placed.must)
+        return self.instance.threads(self.source.must)
 
     @functools.cached_property
     def offset(self) -> isl.PwAff | None:
-        offset = self.placed.offset
-        return None if offset is None else sets.simplify(self.instance.function(offset), self.may)
+        return None if self.source.offset is None else self.instance.function(self.source.offset, self.may)
 
     @functools.cached_property
     def bytes(self) -> isl.Map:
-        return self.placed.bytes.preimage_domain_pw_multi_aff(self.instance.slot).intersect_domain(self.may)
-
-    def _threads(self, slots: isl.Set) -> isl.Set:
-        return self.instance.active if slots is self.instance.placement.slots else self.instance.threads(slots)
+        return self.source.bytes.preimage_domain_pw_multi_aff(self.instance.cell).intersect_domain(self.may)
 
 
 def instantiate(
-    placements: Sequence[Placement], cells: Sequence[Sequence[isl.PwAff]], region: isl.Set
+    placements: Iterable[tuple[int, Placement]], cells: Sequence[Sequence[isl.PwAff]], region: isl.Set
 ) -> list[Instance]:
     """Return the instances of threads that each run `cells`, member by member, leaving out those that never run."""
-    rank = sets.rank_of(region)
+    functions = [sets.stack(cell) for cell in cells]
     instances = (
-        Instance(index, placement, sets.stack([*cell, sets.constant(rank, turn)]), region)
-        for index, placement in enumerate(placements)
-        for cell in cells
+        Instance(index, turn, cell, region)
+        for index, placement in placements
+        for cell in functions
         for turn in placement.turns
     )
     return [instance for instance in instances if not instance.active.is_empty()]
+
+
+def uses_of(instances: Iterable[Instance]) -> list[Use]:
+    return [use for instance in instances for use in instance.uses]

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from kfuse.fusion import sets
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.windows import Window
-from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT
+from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT, KernelWriter
 from kfuse.ir.types import I8, I32, Array, Int, Type, Vector, scalar_type
 from kfuse.ir.values import Value, undefined
 
@@ -14,8 +14,8 @@ from kfuse.ir.values import Value, undefined
 class Registers:
     """A window's storage: an alloca that is only ever indexed by constants, so that SROA removes it."""
 
-    def __init__(self, window: Window, indexer: Indexer) -> None:
-        self.window, self._indexer, self._builder = window, indexer, indexer.writer.builder
+    def __init__(self, window: Window, writer: KernelWriter) -> None:
+        self.window, self._builder = window, writer.builder
         self._start = window.start
         self._storage = self._builder.alloca(Array(window.stop - self._start, I8), BUFFER_ALIGNMENT, "window")
         types = {scalar_type(use.site.instruction.accessed_type) for use in window.positions}
@@ -24,15 +24,15 @@ class Registers:
     def at(self, position: int) -> Value:
         return self._builder.offset(self._storage, position - self._start)
 
-    def load(self) -> None:
-        builder, is_read_only = self._builder, self._indexer.writer.is_read_only(self.window.buffer)
+    def load(self, indexer: Indexer) -> None:
+        builder, is_read_only = self._builder, indexer.writer.is_read_only(self.window.buffer)
         for position, chunk in self._chunks(self.window.loaded):
-            value = builder.load(chunk, self._address(position), invariant=is_read_only)
+            value = builder.load(chunk, self._address(position, indexer), invariant=is_read_only)
             words = [builder.extract(value, k) for k in range(chunk.count)] if isinstance(chunk, Vector) else [value]
             for k, word in enumerate(words):
                 builder.store(word, self.at(position + k * word.type.size), 1)
 
-    def store(self) -> None:
+    def store(self, indexer: Indexer) -> None:
         builder = self._builder
         for position, chunk in self._chunks(self.window.stored):
             if isinstance(chunk, Vector):
@@ -42,10 +42,10 @@ class Registers:
                     value = builder.insert(value, word, k)
             else:
                 value = builder.load(chunk, self.at(position), 1)
-            builder.store(value, self._address(position))
+            builder.store(value, self._address(position, indexer))
 
-    def _address(self, position: int) -> Value:
-        return self._indexer.address(self.window.buffer, sets.plus(self.window.lane, position))
+    def _address(self, position: int, indexer: Indexer) -> Value:
+        return indexer.address(self.window.buffer, sets.plus(self.window.lane, position))
 
     def _chunks(self, positions: Collection[int]) -> Iterator[tuple[int, Type]]:
         remaining = set(positions)
@@ -60,7 +60,7 @@ class Registers:
 
     def _alignment(self, position: int) -> int:
         """Return the better of what the index proves, and what the author's own access at this place relied on."""
-        form = sets.as_linear(self.window.lane)
+        form = self.window.form
         proved = math.gcd(BUFFER_ALIGNMENT, *form[0], form[1] + position) if form else 1
         promised = (
             math.gcd(BUFFER_ALIGNMENT, use.site.instruction.align or 1, position - start)

@@ -4,7 +4,7 @@ A *window* is a run of bytes at a place that is a known function of the thread. 
 what it did not write, and stored once if somebody else may read what it wrote. A temporary is a window that needs
 neither; a 16-byte access is the load or store of a window that several cells share.
 
-This is sound because legality leaves no conflict between threads, and a window takes either all of a thread's accesses
+This is sound because no other thread conflicts on its buffer, and a window takes either all of a thread's accesses
 that conflict on its bytes, or none. It loads only bytes that the thread certainly touches, and stores only bytes that
 the thread certainly writes.
 """
@@ -12,16 +12,16 @@ the thread certainly writes.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.emission.instances import Instance, Use
+from kfuse.fusion.emission.instances import MemberTouch, Use
 from kfuse.fusion.launch import Buffer
-from kfuse.fusion.placement import PlacedTouch
 
 
 @dataclass(eq=False)
@@ -34,6 +34,10 @@ class Window:
     stored: set[int] = field(default_factory=set)
     written_through: set[Use] = field(default_factory=set)
     """The writes that go to memory as well, because not every thread is certain to make them."""
+
+    @functools.cached_property
+    def form(self) -> tuple[tuple[int, ...], int] | None:
+        return sets.as_linear(self.lane)
 
     @property
     def start(self) -> int:
@@ -55,13 +59,12 @@ class Window:
         self.written_through |= other.written_through
 
 
-def plan_windows(
-    instances: Sequence[Instance], dead: Collection[PlacedTouch], is_tracked: Callable[[Buffer], bool]
-) -> list[Window]:
+def plan_windows(candidates: Iterable[Use], dead: Collection[MemberTouch]) -> list[Window]:
+    """`candidates` are, in order, all of a thread's accesses to some buffers on which no two threads conflict."""
     by_buffer: dict[Buffer, list[Use]] = collections.defaultdict(list)
-    for use in (use for instance in instances for use in instance.uses):
-        if (buffer := use.placed.touch.buffer) is not None and is_tracked(buffer):
-            by_buffer[buffer].append(use)
+    for use in candidates:
+        assert use.touch.buffer is not None
+        by_buffer[use.touch.buffer].append(use)
     windows: list[Window] = []
     for buffer, uses in by_buffer.items():
         for lane, positions in _lanes(uses):
@@ -90,6 +93,9 @@ def _lanes(uses: list[Use]) -> list[tuple[isl.PwAff, dict[Use, int]]]:
 
 def _distance(use: Use, lane: isl.PwAff) -> int | None:
     assert use.offset is not None
+    forms = sets.as_linear(use.offset), sets.as_linear(lane)
+    if forms[0] and forms[1] and forms[0][0] == forms[1][0]:
+        return forms[0][1] - forms[1][1]
     difference = use.offset.sub(lane)
     if not use.may.is_subset(difference.domain()):
         return None
@@ -117,21 +123,21 @@ def _is_exclusive(window: Window, strangers: list[Use]) -> bool:
         use.bytes.is_disjoint(other.bytes)
         for other in strangers
         for use in window.positions
-        if use.placed.touch.may_conflict(other.placed.touch)
+        if use.touch.may_conflict(other.touch)
     )
 
 
-def _plan_traffic(window: Window, dead: Collection[PlacedTouch]) -> bool:
+def _plan_traffic(window: Window, dead: Collection[MemberTouch]) -> bool:
     """Decide what to load and store. Return False if the window would need a load that may be out of bounds."""
     region = next(iter(window.positions)).instance.region
     spans = {use: range(position, position + use.site.size) for use, position in window.positions.items()}
-    needed = [use for use in spans if use.site.writes and use.placed not in dead]
-    can_defer = True
+    needed = [use for use in spans if use.site.writes and use.key not in dead]
+    rank, can_defer = sets.rank_of(region), True
     for start, stop in itertools.pairwise(
         sorted({edge for span in spans.values() for edge in (span.start, span.stop)})
     ):
         uses = [use for use, span in spans.items() if start in span]
-        written = sets.empty(sets.rank_of(region))
+        written = sets.empty(rank)
         needs_load = False
         for use in uses:
             if use.site.writes:
@@ -139,7 +145,8 @@ def _plan_traffic(window: Window, dead: Collection[PlacedTouch]) -> bool:
             else:
                 needs_load = needs_load or not use.may.is_subset(written)
         if needs_load:
-            if not region.is_subset(sets.union((use.must for use in uses), sets.rank_of(region))):
+            certain = (use.must for use in uses)
+            if all(use.must is not region for use in uses) and not region.is_subset(sets.union(certain, rank)):
                 return False
             window.loaded.update(range(start, stop))
         if any(use in needed for use in uses):

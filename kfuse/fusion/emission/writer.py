@@ -1,26 +1,31 @@
 """The fused kernel's module: its parameters, the constants that it links, and its annotations."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import Member
+from kfuse.fusion.touches import Touch, spanned_bytes
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import KERNEL_CONVENTION, Function, Module, Parameter
-from kfuse.ir.types import I64, PTR, Pointer, Type
-from kfuse.ir.values import Literal, Local, Value
+from kfuse.ir.model import KERNEL_CONVENTION, Function, Module, Parameter, Variable
+from kfuse.ir.types import I8, I32, I64, PTR, SHARED, Array, Pointer, Type
+from kfuse.ir.values import Expression, Literal, Local, Symbol, Value, integer
 
 BUFFER_ALIGNMENT = 16
+SHARED_ALIGNMENT = 128
+SHARED_ARENA = "kfuse_shared"
+NAME_PREFIX = "fused"
 _LONGEST_NAME = 80
 _CLEAN_UP = ("sroa", "instruction_combine", "simplify_cfg", "aggressive_dce", "global_dead_code_eliminate")
 
 
 class Scalar(NamedTuple):
-    """An input of a member that no proof looked at. It may differ at every launch."""
+    """An input of a launch that no proof looked at. It may differ at every launch."""
 
-    member: int
+    launch: int
     input: int
 
 
@@ -34,16 +39,41 @@ class Constant(NamedTuple):
 Argument = Address | Scalar | Constant
 
 
+@dataclass(frozen=True, eq=False)
+class FusedKernel:
+    """A kernel for a one-dimensional grid."""
+
+    module: Module
+    blocks: int
+    block_threads: int
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    """One for each scalar in the parameters."""
+    eliminated_bytes: int
+
+
+def new_kernel(name: str, block_threads: int) -> Module:
+    """Return a module with one empty kernel, whose only annotation is a true bound on its blocks."""
+    bounds = (f'"nvvm.maxntid"="{block_threads}"',)
+    return Module({name: Function(name, convention=KERNEL_CONVENTION, attributes=bounds)})
+
+
+def kernel_name(parts: Iterable[str]) -> str:
+    names = dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_") for part in parts)
+    return "_".join([NAME_PREFIX, *names])[:_LONGEST_NAME]
+
+
 class KernelWriter:
     """Builds a fresh module, so nothing of the members' annotations or functions can be left in it."""
 
-    def __init__(self, members: Sequence[Member], block_threads: int) -> None:
-        self._members = members
-        bounds = (f'"nvvm.maxntid"="{block_threads}"',)
-        self._function = Function(_name(members), convention=KERNEL_CONVENTION, attributes=bounds)
-        self._module = Module({self._function.name: self._function})
+    def __init__(self, members: Sequence[Member], block_threads: int, crossing: Collection[Buffer | None] = ()) -> None:
+        """`crossing` are the buffers through which threads of a block hand each other data."""
+        self._members, self._block_threads, self._crossing = members, block_threads, crossing
+        self._module = new_kernel(kernel_name(member.name for member in members), block_threads)
+        (self._function,) = self._module.functions.values()
         self.builder = Builder(self._function)
         self._parameters: dict[tuple[type, Argument], Local] = {}  # tuples of different classes compare equal
+        self._scratch: dict[tuple[Type, int | None, int], Value] = {}
         self._linked: dict[Module, Function] = {}
 
         touches = [touch for member in members for touch in member.touches]
@@ -58,6 +88,10 @@ class KernelWriter:
         """Whether every access to a buffer is known to be one."""
         return buffer is not None and not (buffer.exposed and self._has_wild_pointers)
 
+    def is_per_thread(self, buffer: Buffer | None) -> bool:
+        """Whether a thread may take it that no other thread changes, or looks at, its bytes of a buffer."""
+        return self.is_tracked(buffer) and buffer not in self._crossing
+
     def is_read_only(self, buffer: Buffer | None) -> bool:
         return self.is_tracked(buffer) and buffer not in self._written
 
@@ -66,7 +100,7 @@ class KernelWriter:
         return self._origins[buffer]
 
     def pointer(self, buffer: Buffer) -> Value:
-        attributes = ("noalias",) * self.is_tracked(buffer) + (f"align {BUFFER_ALIGNMENT}",)
+        attributes = ("noalias",) * self.is_per_thread(buffer) + (f"align {BUFFER_ALIGNMENT}",)
         return self._parameter(Address(buffer, self.origin(buffer)), PTR, "buffer", attributes)
 
     def bound(self, value: int) -> Value:
@@ -81,25 +115,46 @@ class KernelWriter:
             return self._parameter(Scalar(member, index), of, "scalar")
         return Literal(of, "null") if isinstance(of, Pointer) else self._parameter(Constant(of, value), of, "index")
 
-    def body(self, member: Member) -> Function:
-        """Return a copy of a member's kernel, with the constants of its module linked under a prefix of their own."""
+    def register(self, name: str) -> Value:
+        return self.builder.resize(self.builder.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x"), I64)
+
+    def scratch(self, of: Type, align: int | None, copy: int) -> Value:
+        """Return local memory that all instances share, since they run one after another."""
+        if (of, align, copy) not in self._scratch:
+            self._scratch[of, align, copy] = self.builder.alloca(of, align, "local")
+        return self._scratch[of, align, copy]
+
+    def shared(self, offset: int) -> Value:
+        """Return an address in the one array that holds all shared memory."""
+        arena = Variable(SHARED_ARENA, Array(0, I8), space=SHARED, align=SHARED_ALIGNMENT)
+        self._module.add(arena)
+        return Expression(Pointer(SHARED), "getelementptr", (arena.symbol, integer(I64, offset)), I8)
+
+    def body(self, member: Member, shared: Mapping[str, int]) -> Function:
+        """Return a copy of a member's kernel. Its constants are linked under a prefix of their own, once, and its
+        shared variables lie at the given offsets."""
         source = member.footprint.code.module
         if source not in self._linked:
             module = source.copy()
-            module.rename_symbols({name: f"k{len(self._linked)}_{name}" for name in module.variables})
-            self._module.variables |= module.variables
+            constants = [each for each in module.variables.values() if each.space != SHARED]
+            module.rename_symbols({each.name: f"k{len(self._linked)}_{each.name}" for each in constants})
+            self._module.variables |= {each.name: each for each in constants}
             self._module.functions |= {name: each for name, each in module.functions.items() if not each.blocks}
             self._linked[source] = module.entry
-        return self._linked[source].copy()
+        body = self._linked[source].copy()
+        if moved := {source.variables[name].symbol: self.shared(offset) for name, offset in shared.items()}:
+            body.map_uses(lambda value: moved.get(value, value) if isinstance(value, Symbol) else value)
+        return body
 
-    def finish(self) -> tuple[Module, tuple[Argument, ...]]:
-        """Return the module, and what to pass for each parameter that is still used."""
+    def finish(self, blocks: int, shared_bytes: int, eliminated: Iterable[Touch]) -> FusedKernel:
+        """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
         module = llvm.run_passes(self._module, *_CLEAN_UP)
         kernel = module.entry
         used = {value for instruction in kernel.instructions() for value in instruction.uses()}
         kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
-        return module, tuple(argument for (_, argument), value in self._parameters.items() if value in used)
+        arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
+        return FusedKernel(module, blocks, self._block_threads, shared_bytes, arguments, spanned_bytes(eliminated))
 
     def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:
         key = type(argument), argument
@@ -108,8 +163,3 @@ class KernelWriter:
             self._function.parameters.append(parameter)
             self._parameters[key] = parameter.value
         return self._parameters[key]
-
-
-def _name(members: Sequence[Member]) -> str:
-    names = dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", member.name).strip("_") for member in members)
-    return "_".join(["fused", *names])[:_LONGEST_NAME]

@@ -1,0 +1,99 @@
+"""Whether all threads of a block kernel meet all of its barriers and warp operations.
+
+A thread that has exited counts as arrived. In a fused kernel it would instead go on to the next member, and pair off
+that member's barrier with this one's. So a kernel whose threads can part ways around such an operation must run last.
+"""
+
+import functools
+import re
+
+import networkx as nx
+
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.effects import Effect, effect_of, thread_id
+from kfuse.fusion.analysis.footprint import Footprint
+from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, Origins
+from kfuse.ir.cfg import ControlFlow
+from kfuse.ir.model import Instruction
+from kfuse.ir.values import Local
+
+WARP_THREADS = 32
+_WHOLE_BLOCK = re.compile(r"llvm\.nvvm\.barrier\.cta\.(sync|red)\..*all\Z")
+_EXIT = ""
+
+
+@functools.lru_cache(maxsize=1024)
+def exits_early(footprint: Footprint) -> bool:
+    flow = footprint.code.flow
+    meetings = [each for each in flow.home if effect_of(each) is Effect.COOPERATE and "sreg" not in each.callee_name]
+    if not meetings:
+        return False
+    barriers = [each for each in meetings if ".barrier." in each.callee_name]
+    if not all(_WHOLE_BLOCK.match(each.callee_name) for each in barriers):
+        return True
+    for label, region in _divergent_regions(footprint).items():
+        inside = [each for each in meetings if flow.home[each] in region]
+        if any(each in barriers for each in inside) or (inside and _parts(footprint, label, WARP_THREADS)):
+            return True
+    return False
+
+
+def _divergent_regions(footprint: Footprint) -> dict[str, set[str]]:
+    """Return, for each branch at which a block's threads may part, the blocks that run before they meet again."""
+    flow, joins = footprint.code.flow, _joins(footprint.code.flow)
+    origins = Origins(footprint.code.module, footprint.code.function)
+    varying = {each.name for each in flow.home if each.name and _differs_by_thread(each, origins)}
+    regions: dict[str, set[str]] = {}
+    judged: set[str] = set()
+    count = -1
+    while count != len(varying) + len(judged):
+        count = len(varying) + len(judged)
+        for instruction, label in flow.home.items():
+            if not any(isinstance(value, Local) and value.name in varying for value in instruction.uses()):
+                continue
+            if instruction.name is not None:
+                varying.add(instruction.name)
+            elif instruction.labels and label not in judged:
+                judged.add(label)
+                if _parts(footprint, label, 2**31):
+                    regions[label] = _region(flow, label, joins.get(label, _EXIT))
+                    merges = regions[label] | {joins.get(label, _EXIT)} - {_EXIT}
+                    varying |= {phi.result.name for merge in merges for phi in flow.blocks[merge].phis}
+    return regions
+
+
+def _differs_by_thread(instruction: Instruction, origins: Origins) -> bool:
+    if instruction.opcode == "load":
+        return not origins.of(instruction.address).isdisjoint((PRIVATE, ANYWHERE))
+    if register := thread_id(instruction):
+        return register[0] == "tid"
+    is_collective = effect_of(instruction) is not Effect.NONE and not _WHOLE_BLOCK.match(instruction.callee_name)
+    return is_collective or instruction.opcode in ("atomicrmw", "cmpxchg", "alloca")
+
+
+def _joins(flow: ControlFlow) -> dict[str, str]:
+    """Return each block's immediate post-dominator. Runs that abort do not count."""
+    backwards = flow.graph.reverse()
+    backwards.add_node(_EXIT)
+    backwards.add_edges_from((_EXIT, label) for label, block in flow.blocks.items() if block.terminator.opcode == "ret")
+    return dict(nx.immediate_dominators(backwards, _EXIT))
+
+
+def _region(flow: ControlFlow, branch: str, join: str) -> set[str]:
+    region, pending = set(), list(flow.graph.successors(branch))
+    while pending:
+        if (label := pending.pop()) != join and label not in region:
+            region.add(label)
+            pending += flow.graph.successors(label)
+    return region
+
+
+def _parts(footprint: Footprint, label: str, team: int) -> bool:
+    """Whether, in this launch, a run of `team` threads of one block may take both ways out of a block."""
+    evaluation, flow = footprint.evaluation, footprint.code.flow
+    grid, rank = evaluation.grid, evaluation.rank
+    counters = sets.identity(rank)[grid.rank : grid.rank + len(flow.nest(label))]
+    teams = sets.stack([grid.number("ctaid", rank), sets.floor_divide(grid.number("tid", rank), team), *counters])
+    truth = evaluation.truth(flow.blocks[label].terminator.operands[0], label)
+    one, other = (evaluation.reach[label].may.subtract(side).apply(teams.as_map()) for side in truth)
+    return not one.is_disjoint(other)

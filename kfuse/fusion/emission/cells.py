@@ -1,0 +1,76 @@
+"""Lays independent cells out on threads, and writes their kernel.
+
+thread = ctaid.x * block + tid.x
+if thread is in the interior:   all its cells at once, with wide accesses and no guards
+else:                           its cells one by one, each member behind its own guard
+"""
+
+from collections.abc import Sequence
+
+import islpy as isl
+
+from kfuse.fusion import cost, sets
+from kfuse.fusion.analysis.divergence import WARP_THREADS
+from kfuse.fusion.emission.coarsening import Coarsening, choose_coarsening
+from kfuse.fusion.emission.indexing import Indexer, unflatten
+from kfuse.fusion.emission.instances import MemberTouch, instantiate, uses_of
+from kfuse.fusion.emission.interior import find_interior
+from kfuse.fusion.emission.regions import Region, RegionWriter
+from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
+from kfuse.fusion.group import Group
+from kfuse.fusion.target import Target
+from kfuse.ir.types import round_up
+
+_WIDE_ROW = 8 * WARP_THREADS  # padding such a row to whole warps wastes little, and keeps warps aligned
+
+
+def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+    writer = KernelWriter([placement.member for placement in group.placements], target.block_threads)
+    builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.host.rank
+
+    def region(cells: Sequence[Sequence[isl.PwAff]], threads: isl.Set) -> Region:
+        return Region(instantiate(placements, cells, threads), dead, writer.is_per_thread, group.private)
+
+    # The margins hold every cell that a thread can have. Being wider than that keeps guards the same for all sizes.
+    box, most = _padded(group.bounds), max(target.vector_bytes, 1)
+    cells = sets.box([(box[0][0] - most, box[0][1] + most * (target.block_threads + 1)), *box[1:]])
+    edge = region([sets.identity(rank)], cells)
+    layout = Coarsening(1, box[0][0])
+    if rank == 1 and not group.private:
+        layout = choose_coarsening(edge.traffic, box[0][0], cost.instruction_count(group), target.vector_bytes)
+    busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
+    blocks = -(-sets.volume(busy) // target.block_threads)
+    threads = sets.box([(0, busy[0][1] + target.block_threads), *box[1:]])
+
+    number = builder.binary("mul", writer.register("ctaid"), target.block_threads, "nsw")
+    number = builder.binary("add", number, writer.register("tid"), "nsw")
+    indexer = Indexer(writer, unflatten(writer, number, blocks * target.block_threads, busy), threads)
+    outermost, *inner = sets.identity(rank)
+    first = sets.plus(outermost.scale_val(sets.val(layout.factor)), layout.first)
+    own_cells = [[sets.plus(first, k), *inner] for k in range(layout.factor)]
+    everywhere = instantiate(placements, own_cells, threads)
+    inside = find_interior(uses_of(everywhere), threads, busy) if target.is_gpu else sets.empty(rank)
+
+    regions = []
+    if not inside.is_empty():
+        regions.append(region(own_cells, inside))
+        with builder.when(indexer.holds(inside), "interior"):
+            RegionWriter(regions[0], writer).write(indexer.within(inside))
+            builder.ret()
+    if layout.factor > 1:
+        start = indexer.value(first)
+        with builder.loop(start, builder.binary("add", start, layout.factor), "cell") as cell:
+            RegionWriter(edge, writer).write(Indexer(writer, [cell], cells))
+        regions.append(edge)
+    elif any(not instance.active.is_subset(inside) for instance in everywhere):
+        RegionWriter(edge, writer).write(Indexer(writer, [indexer.value(each) for each in own_cells[0]], cells))
+        regions.append(edge)
+
+    in_memory = {use.key for each in regions for use in each.traffic}
+    return writer.finish(blocks, 0, (touch for _, touch in dead - in_memory))
+
+
+def _padded(box: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    *outer, (low, high) = box
+    is_padded = outer and high - low >= _WIDE_ROW
+    return [*outer, (low, low + round_up(high - low + 1, WARP_THREADS) - 1)] if is_padded else box

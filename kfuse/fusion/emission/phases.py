@@ -1,0 +1,56 @@
+"""Chooses where a block kernel needs barriers between its members, and so which of them can share memory."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from kfuse.fusion import legality
+from kfuse.fusion.emission.shared_memory import lay_out_variables
+from kfuse.fusion.group import Group
+from kfuse.fusion.launch import Buffer
+from kfuse.fusion.placement import Placement
+
+_WORTH_A_BARRIER = 8 * 1024  # of shared memory: beyond this it starts to limit how many blocks are resident
+
+
+@dataclass
+class Phases:
+    barriers: set[int] = field(default_factory=set)
+    """The members in front of which the block waits."""
+    variables: dict[int, dict[str, int]] = field(default_factory=dict)
+    """Where each member's shared variables lie."""
+    shared_bytes: int = 0
+
+
+def plan_phases(group: Group) -> Phases:
+    """Put a barrier only where legality objects to its absence, or where it lets a member reuse much shared memory."""
+    phases, used = Phases(), 0
+    since_barrier: list[Placement] = []
+    for index, placement in enumerate(group.placements):
+        if placement.inside is not None:
+            continue
+        stage = [each for each in group.placements if group.stage(each) == index]
+        end = lay_out_variables(placement.member, used)[1]
+        if (0 < used < end and end > _WORTH_A_BARRIER) or not _can_follow(group, since_barrier, stage):
+            phases.barriers.add(index)
+            since_barrier, used = [], 0
+        since_barrier += stage
+        phases.variables[index], used = lay_out_variables(placement.member, used)
+        phases.shared_bytes = max(phases.shared_bytes, used)
+    return phases
+
+
+def _can_follow(group: Group, earlier: list[Placement], later: list[Placement]) -> bool:
+    pairs = itertools.product(earlier, later)
+    in_program_order = (pair for pair in pairs if group.placements.index(pair[0]) < group.placements.index(pair[1]))
+    return not any(legality.check_pair(*pair, group.order(*pair, barrier=False)) for pair in in_program_order)
+
+
+def crossing_buffers(group: Group) -> set[Buffer | None]:
+    """Return the buffers on which two threads may conflict, within one member too."""
+    touches = [each for placement in group.placements for each in placement.touches]
+    crossing: set[Buffer | None] = set()
+    for first, second in itertools.combinations_with_replacement(touches, 2):
+        is_open = first.touch.may_conflict(second.touch) and not {first.touch.buffer, second.touch.buffer} <= crossing
+        if is_open and not legality.is_ordered(first, second, group.host.same_thread):
+            crossing |= {first.touch.buffer, second.touch.buffer}
+    return crossing

@@ -1,0 +1,91 @@
+"""Lays out a block's shared memory: members' own variables, and temporaries that stay within a block."""
+
+import functools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.group import Group
+from kfuse.fusion.launch import Buffer
+from kfuse.fusion.members import Member
+from kfuse.fusion.placement import PlacedTouch
+from kfuse.ir.types import SHARED, round_up
+
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a buffer that one block touches. Rows `pitch` bytes apart in the buffer lie `width` bytes apart."""
+
+    start: int
+    """Its offset in shared memory."""
+    size: int
+    first_byte: isl.PwAff
+    """Its offset in the buffer, as a function of the block."""
+    pitch: int = 0
+    width: int = 0
+
+
+def lay_out_variables(member: Member, start: int) -> tuple[dict[str, int], int]:
+    """Return the offset of each shared variable of a member, and where the last ends. Dynamic memory comes last."""
+    variables = [each for each in member.footprint.code.module.variables.values() if each.space == SHARED]
+    offsets = {}
+    for variable in sorted(variables, key=lambda each: each.initializer is None):
+        is_dynamic = variable.initializer is None
+        offsets[variable.name] = round_up(start, max(variable.align or variable.type.align, ALIGNMENT * is_dynamic))
+        start = offsets[variable.name] + (member.launch.shared_bytes if is_dynamic else variable.type.size)
+    return offsets, start
+
+
+def plan_tiles(
+    group: Group, candidates: Collection[Buffer], dead: Collection[MemberTouch], start: int, room: int
+) -> dict[Buffer, Tile]:
+    """Return the temporaries that fit between `start` and `room`. Legality keeps each of their bytes in one block."""
+    tiles = {}
+    for buffer in sorted(candidates):
+        uses = [(k, each) for k, placement in enumerate(group.placements) for each in placement.touches]
+        uses = [(k, each) for k, each in uses if each.touch.buffer == buffer and each.cells]
+        if _is_temporary(uses, dead):
+            tile = min(
+                _shapes(group, [each for _, each in uses], round_up(start, ALIGNMENT)), key=lambda each: each.size
+            )
+            if tile.start + tile.size <= room:
+                tiles[buffer], start = tile, tile.start + tile.size
+    return tiles
+
+
+def _is_temporary(uses: list[tuple[int, PlacedTouch]], dead: Collection[MemberTouch]) -> bool:
+    for index, placed in uses:
+        touch = placed.touch
+        if touch.offset is None or (touch.writes and (touch.reads or (index, touch) not in dead)):
+            return False
+        if touch.reads and not touch.touched.is_subset(
+            sets.union((e.touch.overwritten for k, e in uses if k < index), 1)
+        ):
+            return False
+    return bool(uses)
+
+
+def _shapes(group: Group, uses: list[PlacedTouch], start: int) -> Iterator[Tile]:
+    host = group.host
+    cells = functools.reduce(
+        isl.Map.union, (isl.Map(text) for text in dict.fromkeys(use.cells for use in uses) if text)
+    )
+    touched = sets.keep_inputs(cells.reverse(), host.block_rank).coalesce()
+    unit = max(use.touch.access.site.size for use in uses if use.touch.access)
+    unit = min(1 << (unit - 1).bit_length(), ALIGNMENT)
+    first = sets.floor_divide(touched.lexmin_pw_multi_aff().get_at(0), unit).scale_val(sets.val(unit))
+    first = sets.simplify(first, touched.domain())
+    distances = sets.tidy(touched.sum(first.neg().as_map()).range())
+    span = sets.bounds(distances)[0][1] + 1
+    yield Tile(start, span, first)
+    forms = (sets.as_linear(use.touch.offset) for use in uses if use.touch.offset is not None)
+    for pitch in {abs(stride) for form in forms if form for stride in form[0] if unit < abs(stride) < span}:
+        if pitch % unit == 0:
+            columns = distances.apply(sets.coordinate(1, 0).mod_val(sets.val(pitch)).as_map())
+            width = round_up(sets.bounds(columns)[0][1] + 1, unit)
+            yield Tile(start, -(-span // pitch) * width, first, pitch, width)

@@ -1,0 +1,85 @@
+"""Placements on the threads of a block kernel."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.host import Host
+from kfuse.fusion.members import Member
+from kfuse.fusion.placement import Placement
+from kfuse.fusion.search.following import follow, in_turns, neighbours
+from kfuse.fusion.search.rows import memory_orders, thread_order
+
+_MOST_NEIGHBOURS = 4
+
+
+def host_of(member: Member) -> Host:
+    threads = tuple(member.launch.block[axis] for axis in _axes(member.launch.block))
+    return Host(len(_axes(member.launch.grid)) + len(threads) + 1, threads)
+
+
+def _axes(shape: tuple[int, ...]) -> list[int]:
+    return [axis for axis in (2, 1, 0) if shape[axis] > 1] or [0]
+
+
+def propose_on_blocks(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[Placement | None]:
+    if member.is_block:
+        yield from _whole_blocks(member, placed, host)
+        return
+    yield from follow(member, placed, host.cells)
+    order = next(iter(memory_orders(member)), thread_order(member))
+    for block in _blocks_beside(member, placed, host):
+        yield _spread(member, block, order, host)
+    blocks = [sets.constant(member.rank, 0)] * (host.block_rank - 1)
+    yield _spread(member, [sets.floor_divide(order, host.block_threads), *blocks], order, host)
+
+
+def _whole_blocks(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[Placement | None]:
+    grid, rank = member.footprint.evaluation.grid, member.rank
+    own = [grid.register("ctaid", axis, rank) for axis in _axes(grid.blocks)]
+    numberings = [own] if len(own) == host.block_rank else []
+    numberings += _blocks_beside(member, placed, host)
+    if placed and placed[0].turns:
+        numberings.append(sets.unflatten(grid.number("ctaid", rank), placed[0].bounds[0][: host.block_rank]))
+    if math.prod(grid.block) == host.block_threads:
+        for block in numberings:
+            yield in_turns(member, _cell(block, grid.number("tid", rank), host), sets.constant(rank, 0))
+
+
+def _blocks_beside(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[list[isl.PwAff]]:
+    """Yield, as functions of the point, the one block in which a placed member touches the same bytes."""
+    for touch, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
+        kin = [each.cells for each in other.placement.touches if each.cells and touch.may_overlap(each.touch)]
+        owners = isl.Map(kin[0]) if kin else None
+        if owners is None:
+            continue
+        for cells in kin[1:]:
+            owners = owners.union(isl.Map(cells))
+        owners = owners.project_out(sets.OUT, host.block_rank, host.rank - host.block_rank).coalesce()
+        blocks = member.relation(touch).apply_range(owners)
+        if member.is_block:  # a thread that skips the access goes with its block
+            number = member.footprint.evaluation.grid.number("ctaid", member.rank).as_map()
+            number = number.intersect_domain(member.points)
+            blocks = number.apply_range(blocks.apply_domain(number))
+        if blocks.is_single_valued() and member.points.is_subset(blocks.domain()):
+            function = sets.simplify_tuple(blocks.as_pw_multi_aff(), member.points)
+            yield [function.get_at(axis) for axis in range(host.block_rank)]
+
+
+def _spread(member: Member, block: list[isl.PwAff], order: isl.PwAff, host: Host) -> Placement | None:
+    """Deal each block's points out to its threads, in `order`."""
+    blocks = sets.stack(block)
+    numbers = order.as_map().intersect_domain(member.points).apply_domain(blocks.as_map())
+    if numbers.is_empty():
+        return Placement(member, ())
+    first = sets.simplify(numbers.lexmin_pw_multi_aff().get_at(0), numbers.domain())
+    local = order.sub(first.pullback_pw_multi_aff(blocks))
+    thread = local.mod_val(sets.val(host.block_threads))
+    return in_turns(member, _cell(block, thread, host), sets.floor_divide(local, host.block_threads))
+
+
+def _cell(block: list[isl.PwAff], thread: isl.PwAff, host: Host) -> list[isl.PwAff]:
+    within = sets.unflatten(thread, [(0, extent - 1) for extent in host.threads])
+    return [*block, *within, sets.constant(thread.dim(sets.IN), 0)]

@@ -1,0 +1,117 @@
+"""Puts a member's points in the cells that touch the same bytes."""
+
+from collections.abc import Iterator, Sequence
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.members import Member
+from kfuse.fusion.placement import PlacedTouch, Placement, Turn, TurnTouch
+from kfuse.fusion.touches import Touch
+
+MOST_TURNS = 64
+
+
+def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[Touch, PlacedTouch]]:
+    """Return the pairs of accesses that may overlap: conflicts first, then those that lie closest."""
+    pairs = [
+        (touch, other)
+        for touch in member.touches
+        if member.offset(touch) is not None
+        for placement in reversed(placed)
+        for other in placement.touches
+        if touch.may_overlap(other.touch) and other.touch.offset is not None
+    ]
+    return sorted(pairs, key=lambda pair: (not pair[0].may_conflict(pair[1].touch), _distance(*pair)))
+
+
+def _distance(touch: Touch, other: PlacedTouch) -> int:
+    """Return how far apart the accesses of two threads with the same ids are, or failing that their spans."""
+    one, two = (None if each.offset is None else sets.as_linear(each.offset) for each in (touch, other.touch))
+    return abs(one[1] - two[1]) if one and two else abs(touch.span[0] - other.touch.span[0])
+
+
+def points_behind(member: Member, touch: Touch, source: TurnTouch) -> Iterator[isl.Map]:
+    """Yield relations from cells to the points whose `touch` has their bytes, one for each part of a wider access."""
+    assert touch.access is not None
+    if source.offset is not None:
+        owners = member.relation(touch).reverse()
+        for distance in range(0, source.site.size, touch.access.site.size):
+            yield sets.plus(source.offset, distance).as_map().intersect_domain(source.may).apply_range(owners)
+
+
+def follow(member: Member, placed: Sequence[Placement], cells: isl.Set) -> Iterator[Placement]:
+    """Yield placements, within `cells`, that run each point once, beside the accesses of one placed member."""
+    tried = set()
+    for touch, other in neighbours(member, placed):
+        if not member.relation(touch).is_injective():
+            continue
+        host = other.placement
+        kin = [each for each in host.touches if touch.may_overlap(each.touch)]
+        for followed in ([other], kin):
+            if (key := (touch, *followed)) in tried:
+                continue
+            tried.add(key)
+            sources = [source for each in followed for source in each.in_turns]
+            yield from _once_each(member, touch, sources, cells if host.inside is None else None, host.inside)
+            if looping := [each.in_iteration for each in followed if each.in_iteration]:
+                yield from _once_each(member, touch, looping, None, host)
+
+
+def _once_each(
+    member: Member, touch: Touch, sources: list[TurnTouch], cells: isl.Set | None, inside: Placement | None
+) -> Iterator[Placement]:
+    graphs, missing = [], member.points
+    for graph in (graph for source in sources for graph in points_behind(member, touch, source)):
+        graph = graph.intersect_range(missing)
+        if not graph.is_empty():
+            graphs.append(graph if graph.is_injective() else graph.reverse().lexmin().reverse())
+            missing = sets.tidy(missing.subtract(graph.range()))
+    if not 0 < len(graphs) <= MOST_TURNS:
+        return
+    exact = Placement.of(member, graphs, inside)
+    if missing.is_empty():
+        yield exact
+    elif cells is not None:
+        yield Placement(member, tuple(Turn.on(member, turn.point, cells) for turn in exact.turns))
+
+
+def in_turns(member: Member, cell: Sequence[isl.PwAff], turn: isl.PwAff) -> Placement | None:
+    """Return the placement that gives each point this cell and turn, unless it needs too many turns."""
+    first, last = sets.extent(member.points.apply(turn.as_map())) or (0, -1)
+    if last - first >= MOST_TURNS:
+        return None
+    cells = sets.stack(cell).as_map().intersect_domain(member.points)
+    graphs = (cells.intersect_domain(sets.between(turn, k, k)).reverse() for k in range(first, last + 1))
+    return Placement.of(member, graphs)
+
+
+def recompute(
+    member: Member, readers: Sequence[tuple[Touch, TurnTouch]], centre: list[int], cells: isl.Set
+) -> Placement:
+    """Return the placement that runs, in each cell, every point whose write one of `readers` reads there.
+
+    Reads that want the same point in the `centre` cell share a turn. What the edges still lack gets turns of its own.
+    """
+    turns: dict[object, Turn] = {}
+    lacking = []
+    for touch, reader in readers:
+        for graph in points_behind(member, touch, reader):
+            here = sets.single(centre).apply(graph)
+            key = None if here.is_empty() else tuple(sets.sample(here))
+            if key is not None and key not in turns:
+                turns[key] = _widened(Turn.of(member, graph), cells)
+            if key is None or not graph.is_subset(turns[key].graph):
+                lacking.append(graph)
+    for graph in lacking:
+        for turn in turns.values():
+            graph = graph.subtract(turn.graph)
+        if not graph.is_empty():
+            turns[len(turns)] = Turn.of(member, graph.coalesce())
+    return Placement(member, tuple(turns.values()))
+
+
+def _widened(turn: Turn, cells: isl.Set) -> Turn:
+    """A copy that nobody reads is harmless, and a plain guard is cheaper than an exact one."""
+    is_linear = all(sets.as_linear(turn.point.get_at(axis)) for axis in range(turn.member.rank))
+    return Turn.on(turn.member, turn.point, cells) if is_linear else turn

@@ -1,0 +1,90 @@
+"""Kernels that aim at the corners of the proofs behind element-wise fusion."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import kfuse
+
+N = 1000
+X = np.arange(N, dtype=np.int32) * 7 % 1001 - 500
+INDEX = np.arange(N)
+
+
+@functools.cache
+def kernel(body, extra=""):
+    prologue = "int i = blockIdx.x * blockDim.x + threadIdx.x, threads = blockDim.x * gridDim.x;"
+    source = f'extern "C" __global__ void k(int* x, int* y, int n{extra}) {{ {prologue} {body} }}'
+    return kfuse.Program.from_cuda(source)["k"]
+
+
+def then_increment(queue, producer, *extra, blocks=4, block=256):
+    """Run `producer` into a temporary, and add one to that."""
+    x, y = queue.array(X), queue.zeros(N, np.int32)
+    with queue.fusion() as region:
+        t = queue.empty_like(x)
+        queue.launch(producer, blocks, block, x, t, N, *extra)
+        queue.launch(kernel("if (i < n) y[i] = x[i] + 1;"), 4, 256, t, y, N)
+        del t
+    return y.numpy(), region.report
+
+
+def check_fused(result, report, expected):
+    np.testing.assert_array_equal(result, expected)
+    assert (len(report.kernels), report.eliminated_bytes) == (1, X.nbytes)
+
+
+@pytest.mark.parametrize(
+    ("index", "expected"),
+    [("(size_t)i / 3", INDEX // 3), ("(i + c) / 7", (INDEX + 5) // 7), ("(i + c) % 7", (INDEX + 5) % 7)],
+)
+def test_a_64_bit_index_is_divided_by_a_constant(queue, index, expected):
+    gather = kernel(f"if (i < n) y[i] = x[{index}];", ", size_t c")
+    check_fused(*then_increment(queue, gather, 5), X[expected] + 1)
+
+
+def test_a_large_64_bit_index_is_divided_by_a_constant(queue):
+    step, divisor = 2**64 // 1001, 100000000000000003
+    gather = kernel(f"if (i < n) y[i] = x[(i * c + 77) / {divisor}ull];", ", size_t c")
+    check_fused(*then_increment(queue, gather, step), X[[(i * step + 77) // divisor for i in range(N)]] + 1)
+
+
+def test_an_address_that_is_only_compared_is_not_a_known_number(queue):
+    number = kfuse.Program.from_ptx("""
+        .version 7.0
+        .target sm_70
+        .address_size 64
+        .visible .entry k(.param .u64 p, .param .u64 y) {
+            .reg .b64 %a, %y, %d; .reg .b32 %i; .reg .pred %p;
+            ld.param.u64 %a, [p]; ld.param.u64 %y, [y]; mov.u32 %i, %tid.x;
+            and.b64 %a, %a, 15; setp.ne.u64 %p, %a, 0; @%p bra DONE;
+            mul.wide.u32 %d, %i, 4; add.u64 %y, %y, %d; st.global.u32 [%y], %i;
+        DONE: ret;
+        }""")["k"]
+    x, y = queue.array(X), queue.zeros(N, np.int32)
+    with queue.fusion() as region:
+        queue.launch(kernel("if (i < n) y[i] = x[i] + 1;"), 4, 256, x, y, N)
+        queue.launch(number, 1, N, x, y)
+    np.testing.assert_array_equal(y.numpy(), INDEX)
+    assert len(region.report.kernels) == 1
+
+
+def test_a_trip_count_made_of_bits_of_the_index(queue):
+    """From a random program: the fused guard had a divisor of 2**65, and the whole kernel became `ret`."""
+    body = """for (unsigned j = i; j < n; j += threads) {
+        int i = j; unsigned v = a;
+        for (int k = 0; k < ((i / 4) & 3); k++) {
+            v = v * 3 + y[i];
+            if ((size_t)i != (size_t)b) goto next;
+            if ((v & 2 ? blockIdx.x : i) != 29) continue;
+            v += k;
+        }
+        y[i] = v + 92;
+        next:;
+    }"""
+    x, y = queue.array(X), queue.zeros(N, np.int32)
+    with queue.fusion():
+        queue.launch(kernel(body, ", int a, int b"), 4, 64, x, y, 64, 8, 81)
+        queue.launch(kernel("if (i < n) y[i] = x[i] + 1;"), 4, 256, y, x, N)
+    np.testing.assert_array_equal(x.numpy(), np.where((INDEX < 64) & (INDEX // 4 % 4 == 0), 101, 1))
