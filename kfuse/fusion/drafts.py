@@ -124,6 +124,7 @@ def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callabl
 
 
 @functools.lru_cache(maxsize=1024)
+@sets.bounded(otherwise=False)
 def gains_alone(group: Group) -> bool:
     """Whether a launch is worth writing anew by itself: a sizeable map whose accesses would all be coalesced."""
     (placement,) = group.placements

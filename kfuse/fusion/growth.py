@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kfuse.fusion import cost, legality, sets
-from kfuse.fusion.analysis.footprint import footprint_of
+from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from kfuse.fusion import cost
+from kfuse.fusion import cost, sets
 from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.drafts import Assemble, Draft
 from kfuse.fusion.emission.tables import emit_side_by_side, row_type
@@ -19,6 +19,7 @@ _KEPT_OCCUPANCY = 0.75
 _GOOD_BLOCKS = range(2 * WARP_THREADS, 16 * WARP_THREADS + 1, WARP_THREADS)
 
 
+@sets.bounded(otherwise=False)
 def is_small(draft: Draft) -> bool:
     """Whether a kernel's time is mostly that of its launch."""
     return cost.seconds(draft.group, draft.target) < _SMALL_IN_LAUNCHES * draft.target.rates.launch_seconds

@@ -80,7 +80,7 @@ def _finds_its_copy(write: PlacedTouch, read: PlacedTouch) -> bool:
     writers = write.placement.member.relation(write.touch)
     needed = read.placement.member.relation(read.touch).apply_range(writers.reverse())
     wanted = (turn.graph.apply_range(needed) for turn in read.placement.turns)
-    return all(each.is_subset(write.placement.graph) if write.placement.turns else each.is_empty() for each in wanted)
+    return all(each.is_empty() or write.placement.runs(each) for each in wanted)
 
 
 def _runs_once(placement: Placement) -> bool:

@@ -27,6 +27,7 @@ class Liveness:
         for discard in batch.discards:
             bisect.insort(self._events[discard.start.buffer], (discard.position - 0.5, discard), key=_time)
 
+    @sets.bounded(otherwise=False)
     def is_dead(self, position: int, write: Touch, group: Collection[int]) -> bool:
         """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
         if write.buffer is None or write.offset is None:

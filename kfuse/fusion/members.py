@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.footprint import Footprint, footprint_of
+from kfuse.fusion.analysis.footprint import Footprint
+from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import Freedom
 from kfuse.fusion.analysis.unrolling import unroll_short_loops
 from kfuse.fusion.launch import Launch

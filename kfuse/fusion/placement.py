@@ -111,6 +111,12 @@ class Placement:
         """From cells to the points that they run. There must be a turn."""
         return functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)).coalesce()
 
+    def runs(self, wanted: isl.Map) -> bool:
+        """Whether each cell runs the points that a relation gives it. Mostly one turn does, which is quick to show."""
+        if any(wanted.is_subset(turn.graph) for turn in self.turns):
+            return True
+        return len(self.turns) > 1 and wanted.is_subset(self.graph)
+
     @functools.cached_property
     def bounds(self) -> list[list[tuple[int, int]]]:
         """The bounding box of each turn's cells."""

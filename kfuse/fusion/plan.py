@@ -44,6 +44,15 @@ class Plan:
 
 
 def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:
+    try:
+        with sets.budget():  # for the few questions that have no budget, and no safe answer, of their own
+            return _plan(batch, commands, target, assemble)
+    except sets.OverBudgetError:
+        refusal = Refusal(0, len(commands) - 1, Reason.BUDGET, "planning took too many steps")
+        return Plan(tuple(Step((position,)) for position in commands), tuple(commands.edges), (refusal,))
+
+
+def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:
     planner = _Planner(batch, commands, target, assemble)
     graph: KernelGraph[Step] = KernelGraph()
     for step in planner.steps(tuple(commands)):

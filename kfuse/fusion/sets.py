@@ -3,12 +3,16 @@
 import functools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
 
 import islpy as isl
 
 IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
@@ -36,6 +40,23 @@ def budget(factor: int = 1) -> Iterator[None]:
     finally:
         context.reset_operations()
         context.set_max_operations(outer)
+
+
+def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Give each call of a function a budget. `otherwise` is the answer that is safe when that runs out."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            try:
+                with budget():
+                    return function(*arguments, **keywords)
+            except OverBudgetError:
+                return otherwise
+
+        return call
+
+    return decorate
 
 
 def _has_budget_left() -> bool:

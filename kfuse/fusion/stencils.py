@@ -22,6 +22,7 @@ from kfuse.fusion.target import Target
 from kfuse.fusion.touches import Touch
 
 _MOST_PRODUCERS = 4
+_PLACEMENT_BUDGET = 4  # a recomputed member has many turns
 
 
 def pull_producers(
@@ -70,6 +71,7 @@ class _Puller:
         apart = sum(map(self._seconds, nodes))
         return cost.slower(cost.seconds(group, self._target, group.private), apart) or Node(positions, group)
 
+    @sets.bounded(otherwise=False)
     def _is_maps(self, node: Node) -> bool:
         launches = (self._launches[position] for position in node.positions)
         return not any(why_unplaceable(each, self._target) or members_of(each)[0].is_block for each in launches)
@@ -77,6 +79,7 @@ class _Puller:
     def _member(self, position: int) -> Member:
         return _sound_member(self._launches[position])
 
+    @sets.bounded(otherwise=False)
     def _only_feeds(self, producer: Node, nodes: list[Node]) -> bool:
         if not self._is_maps(producer):
             return False
@@ -116,6 +119,7 @@ def _sound_member(launch: Launch) -> Member:
 
 
 @functools.lru_cache(maxsize=1024)
+@sets.bounded(otherwise=False)
 def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
     """Whether all writes are certain and of one size, and every read lies within what earlier members wrote."""
     sites = [touch.access.site for member, touch in uses if touch.access and member.offset(touch) is not None]
@@ -145,7 +149,7 @@ def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Tar
     in_memory = [touch for member in members for touch in member.touches if touch.buffer not in private]
     try:
         for member in reversed(members):
-            with sets.budget():
+            with sets.budget(_PLACEMENT_BUDGET):
                 if group is EMPTY:
                     group = Group(Host(member.rank), (), private)
                     proposals = iter([propose_tiling(member, in_memory, target.vector_bytes)])

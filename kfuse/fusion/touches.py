@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.footprint import Access, Footprint, footprint_of
+from kfuse.fusion.analysis.footprint import Access, Footprint
+from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.launch import Address, Buffer, Launch
 
 _ALL_BYTES = (0, 2**63)

@@ -7,7 +7,7 @@ import kfuse
 from harness import cuda, each, fused, groups, ints, plane
 from kfuse.frontends.normalize.staircases import Staircase
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.footprint import footprint_of
+from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.launch import Address, Buffer, Launch
 
 TYPES = {"int16": "short", "uint16": "unsigned short", "int32": "int", "uint32": "unsigned"}

@@ -3,9 +3,10 @@ import pytest
 import kfuse
 from harness import cuda, floats
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.footprint import footprint_of
+from kfuse.fusion.analysis.footprint import analyze
+from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.rerolling import reroll
-from kfuse.fusion.launch import Address, Buffer, Launch
+from kfuse.fusion.analysis.summary import summary_of
 from kfuse.ir.printer import print_module
 
 GRID, BLOCK, SIZE = 3, 32, 4096
@@ -59,8 +60,7 @@ TAILED(tail_is_kept_apart, float t = s; ROLLED (; i < n; i += 96) t += a[i]; s =
 
 
 def footprint(kernel, n, grid=GRID):
-    inputs = (Address(Buffer(0, 4 * SIZE), 0), Address(Buffer(1, 4 * SIZE), 0), n)
-    return footprint_of(Launch(kernel, (grid, 1, 1), (BLOCK, 1, 1), 0, inputs))
+    return analyze(summary_of(kernel), Grid((grid, 1, 1), (BLOCK, 1, 1)), (1, 1, n))
 
 
 def loads(found):

@@ -5,6 +5,7 @@ that reads a value as a number asks for its `signed` or `unsigned` reading. The 
 have wrapped, or depends on data, they are undefined, and that means "unknown".
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from kfuse.ir.values import signed as wrap_signed
 
 _MOST_PIECES = 16
 _MOST_DIVISIONS = 6
+_MOST_PERIODS = 3
 _LARGEST_DIVISOR = 2**40
 
 _COMPARISONS: dict[str, tuple[Callable[[isl.PwAff, isl.PwAff], isl.Set], ...]] = {
@@ -131,9 +133,10 @@ class Arithmetic:
                 read = self.unsigned if operation == "lshr" else self.signed
                 return sets.floor_divide(read(value), 1 << constant)
             case "udiv" if constant:
-                return sets.floor_divide(self.unsigned(value), divisor)
+                return self._floor_divide(self.unsigned(value), divisor)
             case "urem" if constant:
-                return self.unsigned(value).mod_val(sets.val(divisor))
+                value = self.unsigned(value)
+                return value.sub(self._floor_divide(value, divisor).scale_val(sets.val(divisor)))
             case "sdiv" | "srem" if constant:
                 quotient = self._truncating_divide(self.signed(value), constant)
                 return quotient if operation == "sdiv" else value.sub(quotient.scale_val(sets.val(constant)))
@@ -145,11 +148,25 @@ class Arithmetic:
                 return sets.plus(value.sub(self._masked(value, constant).scale_val(sets.val(2))), constant)
         return self.unknown
 
+    def _floor_divide(self, value: isl.PwAff, divisor: int) -> isl.PwAff:
+        """A quotient with few values, as at a periodic edge, is a choice of constants, which isl finds far easier."""
+        extent = sets.extent(self.context.apply(value.as_map()))
+        quotients = range(extent[0] // divisor, extent[1] // divisor + 1) if extent else range(0)
+        if not quotients or quotients[_MOST_PERIODS:]:
+            return sets.floor_divide(value, divisor)
+        pieces = (
+            sets.constant(self.rank, each).intersect_domain(
+                sets.between(value, each * divisor, (each + 1) * divisor - 1)
+            )
+            for each in quotients
+        )
+        return functools.reduce(isl.PwAff.union_add, pieces)
+
     def _truncating_divide(self, value: isl.PwAff, divisor: int) -> isl.PwAff:
-        if self.context.is_subset(value.nonneg_set()):
-            quotient = sets.floor_divide(value, abs(divisor))
-        else:
-            quotient = value.tdiv_q(sets.constant(self.rank, abs(divisor)))
+        quotient = self._floor_divide(value, abs(divisor))
+        if not self.context.is_subset(value.nonneg_set()):
+            towards_zero = self._floor_divide(value.neg(), abs(divisor)).neg()
+            quotient = Truth(value.nonneg_set(), value.neg().pos_set()).choose(quotient, towards_zero)
         return quotient if divisor > 0 else quotient.neg()
 
     def _masked(self, value: isl.PwAff, mask: int) -> isl.PwAff:

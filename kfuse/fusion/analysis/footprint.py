@@ -5,16 +5,13 @@ from dataclasses import dataclass, replace
 
 import islpy as isl
 
-from kfuse.frontends.kernel import Kernel
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.arithmetic import Arithmetic
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.grid import Grid
-from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize, summary_of
-from kfuse.fusion.launch import Address, Launch
+from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
-from kfuse.ir.types import Pointer
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +45,8 @@ class Footprint:
         return _analyze_on(summarize(module), self.evaluation.grid, self.evaluation.inputs)
 
 
-def footprint_of(launch: Launch) -> Footprint | None:
-    """Return the footprint, or None for a launch that must be taken to touch all memory."""
-    if (code := summary_of(launch.kernel).code) is None:
-        return None
-    inputs = tuple(
-        (1 if isinstance(parameter.type, Pointer) else None) if isinstance(value, Address) else value
-        for value, parameter in zip(launch.inputs, code.function.parameters, strict=True)
-    )
-    return _analyze(launch.kernel, Grid(launch.grid, launch.block), inputs)
-
-
-@functools.lru_cache(maxsize=4096)
-def _analyze(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
-    """Prefer coordinates in which every offset is linear."""
-    summary = summary_of(kernel)
+def analyze(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
+    """Return the footprint in coordinates that make every offset linear, if there are such."""
     plain = _analyze_on(summary, grid, inputs)
     if plain is not None and not _divisors(plain):
         return plain

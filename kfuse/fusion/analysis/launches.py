@@ -1,0 +1,28 @@
+"""The footprint of a launch. Launches that differ only in their arrays and floats share one."""
+
+import functools
+
+from kfuse.frontends.kernel import Kernel
+from kfuse.fusion.analysis.footprint import Footprint, analyze
+from kfuse.fusion.analysis.grid import Grid
+from kfuse.fusion.analysis.rerolling import reroll
+from kfuse.fusion.analysis.summary import summary_of
+from kfuse.fusion.launch import Address, Launch
+from kfuse.ir.types import Pointer
+
+
+def footprint_of(launch: Launch) -> Footprint | None:
+    """Return the footprint, or None for a launch that must be taken to touch all memory."""
+    if (code := summary_of(launch.kernel).code) is None:
+        return None
+    inputs = tuple(
+        (1 if isinstance(parameter.type, Pointer) else None) if isinstance(value, Address) else value
+        for value, parameter in zip(launch.inputs, code.function.parameters, strict=True)
+    )
+    return _footprint(launch.kernel, Grid(launch.grid, launch.block), inputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _footprint(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
+    footprint = analyze(summary_of(kernel), grid, inputs)
+    return footprint and reroll(footprint)
