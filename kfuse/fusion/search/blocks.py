@@ -1,5 +1,6 @@
 """Placements on the threads of a block kernel."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from kfuse.fusion.search.following import follow, in_turns, neighbours
 from kfuse.fusion.search.rows import memory_orders, thread_order
 
 _MOST_NEIGHBOURS = 4
+_MOST_FOLLOWED_TURNS = 16  # each turn that is followed brings a division of its own into the proofs
 
 
 def host_of(member: Member) -> Host:
@@ -28,10 +30,13 @@ def propose_on_blocks(member: Member, placed: Sequence[Placement], host: Host) -
     if member.is_block:
         yield from _whole_blocks(member, placed, host)
         return
-    yield from follow(member, placed, host.cells)
     order = next(iter(memory_orders(member)), thread_order(member))
-    for block in _blocks_beside(member, placed, host):
-        yield _spread(member, block, order, host)
+    followed = follow(member, placed, host.cells)
+    dealt = (_spread(member, block, order, host) for block in _blocks_beside(member, placed, host))
+    if any(len(other.in_turns) > _MOST_FOLLOWED_TURNS for _, other in neighbours(member, placed)[:1]):
+        yield from itertools.chain(dealt, followed)
+    else:
+        yield from itertools.chain(followed, dealt)
     blocks = [sets.constant(member.rank, 0)] * (host.block_rank - 1)
     yield _spread(member, [sets.floor_divide(order, host.block_threads), *blocks], order, host)
 
