@@ -20,6 +20,8 @@ from kfuse.fusion.target import Target
 
 EMPTY = Group()
 _MOST_PROPOSALS = 8
+_CONFLICTS_PER_BUDGET = 128
+_MOST_BUDGETS = 8
 
 
 class Rejection(NamedTuple):
@@ -87,9 +89,17 @@ def _check(group: Group, index: int) -> Rejection | None:
     others = [other for other in group.placements if other is not placement]
     for rival, other in reversed(list(enumerate(others))):
         pair = (other, placement) if rival < index else (placement, other)
-        if objection := legality.check_pair(*pair, group.order(*pair), group.private):
-            return Rejection(objection, rival)
+        with sets.budget(_pair_budget(*pair)):
+            if objection := legality.check_pair(*pair, group.order(*pair), group.private):
+                return Rejection(objection, rival)
     return None
+
+
+def _pair_budget(earlier: Placement, later: Placement) -> int:
+    """Unrolled loops ask many easy questions, which must not be taken for one hard one."""
+    pairs = itertools.product(earlier.member.touches, later.member.touches)
+    conflicts = sum(first.may_conflict(second) for first, second in pairs)
+    return min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)
 
 
 def _no_proposal(member: Member) -> Rejection:
