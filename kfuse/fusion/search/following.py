@@ -7,9 +7,11 @@ import islpy as isl
 from kfuse.fusion import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch, Placement, Turn, TurnTouch
+from kfuse.fusion.search.regularity import is_regular
 from kfuse.fusion.touches import Touch
 
 MOST_TURNS = 64
+_FEW = 8  # a member is small beside one with this many times its points
 
 
 def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[Touch, PlacedTouch]]:
@@ -17,10 +19,10 @@ def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[Touch,
     pairs = [
         (touch, other)
         for touch in member.touches
-        if member.offset(touch) is not None
+        if member.offset(touch) is not None and is_regular(touch)
         for placement in reversed(placed)
         for other in placement.touches
-        if touch.may_overlap(other.touch) and other.touch.offset is not None
+        if touch.may_overlap(other.touch) and is_regular(other.touch)
     ]
     return sorted(pairs, key=lambda pair: (not pair[0].may_conflict(pair[1].touch), _distance(*pair)))
 
@@ -61,12 +63,7 @@ def follow(member: Member, placed: Sequence[Placement], cells: isl.Set) -> Itera
 def _once_each(
     member: Member, touch: Touch, sources: list[TurnTouch], cells: isl.Set | None, inside: Placement | None
 ) -> Iterator[Placement]:
-    graphs, missing = [], member.points
-    for graph in (graph for source in sources for graph in points_behind(member, touch, source)):
-        graph = graph.intersect_range(missing)
-        if not graph.is_empty():
-            graphs.append(graph if graph.is_injective() else graph.reverse().lexmin().reverse())
-            missing = sets.tidy(missing.subtract(graph.range()))
+    graphs, missing = _share_out(member, touch, sources)
     if not 0 < len(graphs) <= MOST_TURNS:
         return
     exact = Placement.of(member, graphs, inside)
@@ -74,6 +71,32 @@ def _once_each(
         yield exact
     elif cells is not None:
         yield Placement(member, tuple(Turn.on(member, turn.point, cells) for turn in exact.turns))
+
+
+def _share_out(member: Member, touch: Touch, sources: list[TurnTouch]) -> tuple[list[isl.Map], isl.Set]:
+    """Return turns that give each point to the first source with its bytes, and the points that none has."""
+    graphs, missing = [], member.points
+    for graph in (graph for source in sources for graph in points_behind(member, touch, source)):
+        graph = graph.intersect_range(missing)
+        if not graph.is_empty():
+            graphs.append(graph if graph.is_injective() else graph.reverse().lexmin().reverse())
+            missing = sets.tidy(missing.subtract(graph.range()))
+    return graphs, missing
+
+
+def follow_in_part(member: Member, placed: Sequence[Placement], home: isl.PwAff) -> Iterator[Placement]:
+    """Yield a placement in which the few points that meet small members go to them, and the others stay at `home`.
+
+    One thread of a boundary kernel often tends two opposite edges, which no order of memory puts in one cell.
+    """
+    if any(_FEW * each.member.size > member.size for each in placed):
+        return
+    for touch, _ in neighbours(member, placed)[:1]:
+        if member.relation(touch).is_injective():
+            kin = (each for placement in placed for each in placement.touches if touch.may_overlap(each.touch))
+            graphs, missing = _share_out(member, touch, [source for each in kin for source in each.in_turns])
+            if len(graphs) < MOST_TURNS:
+                yield Placement.of(member, [home.as_map().intersect_domain(missing).reverse(), *graphs])
 
 
 def in_turns(member: Member, cell: Sequence[isl.PwAff], turn: isl.PwAff) -> Placement | None:

@@ -10,7 +10,8 @@ from kfuse.fusion import sets
 from kfuse.fusion.host import ROW
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
-from kfuse.fusion.search.following import follow, in_turns, neighbours
+from kfuse.fusion.search.following import follow, follow_in_part, in_turns, neighbours
+from kfuse.fusion.search.regularity import is_regular
 
 _MOST_NEIGHBOURS = 4
 
@@ -25,8 +26,10 @@ def propose_on_row(member: Member, placed: Sequence[Placement]) -> Iterator[Plac
             assert offset is not None
             yield _on_stream(member, sets.plus(offset, -form[1]), form[0][0], touch.access.site.size)
     yield from follow(member, placed, ROW.cells)
-    for cell in (*memory_orders(member), thread_order(member)):
+    orders = [*memory_orders(member), thread_order(member)]
+    for cell in orders:
         yield in_turns(member, [cell], sets.constant(member.rank, 0))
+    yield from follow_in_part(member, placed, orders[0])
 
 
 def _on_stream(member: Member, distance: isl.PwAff, stride: int, size: int) -> Placement | None:
@@ -41,7 +44,7 @@ def memory_orders(member: Member) -> list[isl.PwAff]:
     votes: collections.Counter[str] = collections.Counter()
     orders = {}
     for touch in member.touches:
-        if (offset := member.offset(touch)) is None or touch.access is None:
+        if (offset := member.offset(touch)) is None or touch.access is None or not is_regular(touch):
             continue
         starts = member.points.apply(offset.as_map())
         if (extent := sets.extent(starts)) is None or extent[0] == extent[1]:

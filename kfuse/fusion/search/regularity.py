@@ -1,0 +1,36 @@
+"""Tells the indices of arrays from those of hashes.
+
+To invert a hash, isl works on ever longer numbers. Its budget counts steps and not their length, so the search must
+not start.
+"""
+
+import functools
+import itertools
+import math
+
+import islpy as isl
+
+from kfuse.fusion import sets
+from kfuse.fusion.touches import Touch
+
+_SMALL_STRIDE = 8  # in units of the strides' common divisor
+
+
+@functools.lru_cache(maxsize=16384)
+def is_regular(touch: Touch) -> bool:
+    """Whether an access has a known offset that reads like the digits of a number."""
+    if touch.offset is None or touch.access is None:
+        return False
+    extents = [high - low for low, high in sets.bounds(touch.access.may)]
+    return not any(_interleaves(form, extents) for _, form in touch.offset.get_pieces())
+
+
+def _interleaves(form: isl.Aff, extents: list[int]) -> bool:
+    """Whether one coordinate runs across several steps of another, and neither stride is a simple part of the other."""
+    values = (form.get_coefficient_val(sets.IN, axis) for axis in range(form.dim(sets.IN)))
+    strides = (abs(sets.number(value)) if value.is_int() else 0 for value in values)
+    axes = sorted((stride, extent) for stride, extent in zip(strides, extents, strict=True) if stride and extent)
+    return any(
+        small * extent > large and small > _SMALL_STRIDE * math.gcd(small, large)
+        for (small, extent), (large, _) in itertools.combinations(axes, 2)
+    )
