@@ -75,7 +75,6 @@ def test_one_thread_changes_one_cell(queue, k, at):
     assert_one_kernel(result, t)
 
 
-@pytest.mark.xfail(strict=True, reason="the analysis does not read `(a | b) == 0`")
 def test_one_thread_of_many_reads_one_cell(queue, k):
     result, t = between_sweeps(queue, k, lambda t, seen: queue.launch(k["probe"], 2, 32, t, 500, seen), seen=ints(1))
     assert result.seen[0] == t.flat[500]

@@ -153,3 +153,17 @@ def test_a_proof_that_runs_out_of_budget_is_a_refusal(monkeypatch, queue, steps)
     result = after_bump(queue, k, "shuffled", a)
     assert (groups(result), reasons(result)) == ([[0], [1]], [Reason.BUDGET])
     np.testing.assert_array_equal(result.out, a[(i % 37 * 41 + i // 37 * 29) % a.size])
+
+
+@pytest.mark.parametrize(
+    ("step", "rounds"),
+    [("at % 7 * 131 + at % 11 * 71 + at % 13 * 37", 1), ("at % 37 * 41 + at / 37 * 29", 2), ("at % 37 + at % 11", 6)],
+)
+def test_a_hash_of_remainders_is_an_unknown_index(queue, step, rounds):
+    """isl's numbers grow so long on these that its budget does not stop it in time."""
+    body = f"at = ({step}) % n;" * rounds
+    k = cuda(
+        f"{SOURCE}KERNEL hashed(const int* a, int* b, int n) {{ ID; int at = i; {body} if (i < n) b[i] = a[at]; }}"
+    )
+    result = after_bump(queue, k, "hashed", ints(1009))
+    assert (groups(result), reasons(result)) == ([[0], [1]], [Reason.UNKNOWN_INDEX])

@@ -102,9 +102,7 @@ def test_three_stages_on_a_line(queue, device, k, edge):
 
 
 @pytest.mark.parametrize("edge", PADDING)
-def test_two_stages_on_a_plane(request, queue, device, k, edge):
-    if edge == "clamped" and device != "cpu":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the analysis does not read `llvm.usub.sat`"))
+def test_two_stages_on_a_plane(queue, device, k, edge):
     a = ints(23, 37)
     out = pipeline(queue, device, a, *[tiled(queue, k[edge])] * 2)
     np.testing.assert_array_equal(out, cross(cross(a, edge), edge))

@@ -6,6 +6,7 @@ have wrapped, or depends on data, they are undefined, and that means "unknown".
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -56,7 +57,27 @@ def _is_tractable(value: isl.PwAff) -> bool:
         value.n_piece() <= _MOST_PIECES
         and all(form.dim(sets.DIV) <= _MOST_DIVISIONS for form in forms)
         and all(sets.number(divisor) <= _LARGEST_DIVISOR for divisor in divisors)
+        and not any(map(_mixes_moduli, forms))
     )
+
+
+def _mixes_moduli(form: isl.Aff) -> bool:
+    """Whether one number is divided in ways that are not its digits, as in `i % 7 + i % 11`.
+
+    isl's numbers then grow so long that its budget, which counts steps, no longer bounds its time.
+    """
+    divisors: dict[tuple[bool, ...], set[int]] = {}
+    for division in map(form.get_div, range(form.dim(sets.DIV))):
+        divisor = division.get_denominator_val()
+        plain, nested = (
+            [abs(sets.number(division.get_coefficient_val(kind, k).mul(divisor))) for k in range(division.dim(kind))]
+            for kind in (sets.IN, sets.DIV)
+        )
+        if not any(nested):
+            divisors.setdefault(tuple(map(bool, plain)), set()).add(sets.number(divisor))
+        elif 1 not in plain + nested:  # a scrambled number is divided again
+            return True
+    return any(large % small for each in divisors.values() for small, large in itertools.pairwise(sorted(each)))
 
 
 class Arithmetic:
@@ -107,6 +128,8 @@ class Arithmetic:
             case "smin" | "smax" | "umin" | "umax":
                 read = self.signed if operation[0] == "s" else self.unsigned
                 return read(left).min(read(right)) if operation.endswith("min") else read(left).max(read(right))
+            case "usub.sat":
+                return self.unsigned(left).sub(self.unsigned(right)).max(sets.constant(self.rank, 0))
             case "abs":
                 return self.signed(left).max(self.signed(left).neg())
         if operation in ("mul", "and", "or", "xor") and self._constant(right) is None:

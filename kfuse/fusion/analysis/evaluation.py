@@ -4,6 +4,7 @@ The space is the thread's coordinates, then one iteration counter for each depth
 block is not in are free.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -189,6 +190,9 @@ class Evaluation:
             case "icmp":
                 if isinstance(operands[0].type, Pointer) and not any(map(is_null, operands)):
                     return undecided
+                if instruction.predicate in ("eq", "ne") and isinstance(operands[1], Integer) and not operands[1].value:
+                    is_zero = self._is_zero(operands[0], label)
+                    return is_zero if instruction.predicate == "eq" else is_zero.negated()
                 left, right = (self.value(operand, label) for operand in operands)
                 return self._arithmetic(operands[0], label).compare(instruction.predicate, left, right)
             case "trunc" | "freeze":
@@ -198,6 +202,12 @@ class Evaluation:
             case "and" | "or" | "xor" | "select":
                 return _logic(instruction.opcode, *(self.truth(operand, label) for operand in operands))
         return undecided
+
+    def _is_zero(self, value: Value, user: str) -> Truth:
+        """Compilers spell `a == 0 && b == 0` as `(a | b) == 0`."""
+        if (source := self._source(value, user)) is not None and source.opcode == "or":
+            return functools.reduce(Truth.both, (self._is_zero(operand, user) for operand in source.operands))
+        return self._arithmetic(value, user).compare("eq", self.value(value, user), sets.constant(self.rank, 0))
 
     def _induction(self, phi: Instruction, header: str) -> isl.PwAff:
         loop = self._flow.loops[header]

@@ -10,7 +10,7 @@ from kfuse.ir.values import Integer, Literal, Local, Value
 
 ARITHMETIC = frozenset(
     {"add", "sub", "mul", "shl", "lshr", "ashr", "udiv", "sdiv", "urem", "srem", "and", "or", "xor"}
-    | {"trunc", "zext", "sext", "freeze", "icmp", "select", "phi", "smin", "smax", "umin", "umax", "abs"}
+    | {"trunc", "zext", "sext", "freeze", "icmp", "select", "phi", "smin", "smax", "umin", "umax", "abs", "usub.sat"}
 )
 
 Step = list[tuple[int, Value]]
@@ -20,6 +20,8 @@ Step = list[tuple[int, Value]]
 def operation(instruction: Instruction) -> str:
     """Return the opcode, or the short name of the intrinsic that is called."""
     name = instruction.callee_name
+    if name.startswith("llvm.usub.sat."):
+        return "usub.sat"
     return name.split(".")[1] if name.startswith("llvm.") else instruction.opcode
 
 
