@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection
 
 import islpy as isl
+import networkx as nx
 
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.divergence import exits_early
@@ -36,6 +37,8 @@ def check_member(placement: Placement, host: Host, private: Collection[Buffer] =
         return Objection(
             Reason.BLOCK_KERNEL, f"{member.name} has {member.footprint.summary.constraint}, and needs its own blocks"
         )
+    if any(copies_of(member, buffer) is None for buffer in private):
+        return Objection(Reason.NO_PLACEMENT, f"{member.name} writes over different results in different threads")
     return check_split(member)
 
 
@@ -64,6 +67,26 @@ def is_recomputable(member: Member, private: Collection[Buffer]) -> bool:
     writes = (touch for touch in member.touches if touch.writes)
     is_quiet = not member.is_block and not member.footprint.summary.outputs
     return is_quiet and all(touch.buffer in private and not touch.reads for touch in writes)
+
+
+@functools.lru_cache(maxsize=4096)
+def copies_of(member: Member, buffer: Buffer) -> dict[Touch, int] | None:
+    """Number the copies that a point keeps of a private buffer. Writes that may hit the same bytes share a copy, so
+    that the last one counts. Return None if a point may then put two different places into one copy."""
+    writes = [touch for touch in member.touches if touch.writes and touch.buffer == buffer]
+    overlaps: nx.Graph[Touch] = nx.Graph()
+    overlaps.add_nodes_from(writes)
+    overlaps.add_edges_from(pair for pair in itertools.combinations(writes, 2) if _overlap_in_a_point(member, *pair))
+    sharing = list(nx.connected_components(overlaps))
+    for first, second in (pair for touches in sharing for pair in itertools.combinations(touches, 2)):
+        both = member.reach[first][0].intersect(member.reach[second][0])
+        if not member.relation(first).intersect_domain(both).is_subset(member.relation(second)):
+            return None
+    return {touch: number for number, touches in enumerate(sharing) for touch in touches}
+
+
+def _overlap_in_a_point(member: Member, first: Touch, second: Touch) -> bool:
+    return first.may_overlap(second) and not member.relation(first).is_disjoint(member.relation(second))
 
 
 def is_ordered(first: PlacedTouch, second: PlacedTouch, order: Order) -> bool:

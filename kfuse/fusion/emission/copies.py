@@ -1,4 +1,4 @@
-"""Promotion of recomputed temporaries: each write has a register of its own, and each read takes the right one.
+"""Promotion of recomputed temporaries: each place written has a register of its own, and each read takes the right one.
 
 Legality has shown that every point that writes what a cell reads runs in that cell. At a clamped edge it depends on
 the cell which turn that is, and the read then chooses among several registers.
@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from kfuse.fusion import sets
-from kfuse.fusion.emission.instances import Use
+from kfuse.fusion import legality, sets
+from kfuse.fusion.emission.instances import Instance, Use
 from kfuse.fusion.emission.windows import Window
 from kfuse.fusion.launch import Buffer
 
@@ -25,14 +25,18 @@ class Source(NamedTuple):
 def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Source]]]:
     """Return the registers for all accesses to private buffers, and the reads that must choose among several."""
     written: dict[Buffer | None, list[Window]] = collections.defaultdict(list)
+    registers: dict[tuple[Instance, Buffer, int], Window] = {}
     choices = {}
     for use in uses:
         windows = written[use.touch.buffer]
         assert use.offset is not None and use.touch.buffer is not None
         if use.site.writes:
-            if (window := next((each for each in windows if _is_alternative(use, each)), None)) is None:
-                windows.append(window := Window(use.touch.buffer, use.offset, {}))
-            window.positions[use] = 0
+            copies = legality.copies_of(use.instance.turn.member, use.touch.buffer)
+            assert copies is not None
+            if (key := (use.instance, use.touch.buffer, copies[use.touch])) not in registers:
+                registers[key] = Window(use.touch.buffer, use.offset, {})
+                windows.append(registers[key])
+            registers[key].positions[use] = 0
         elif len(sources := _sources(use, windows)) == 1:
             sources[0].window.positions[use] = sources[0].position
         else:
@@ -42,12 +46,6 @@ def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Sourc
 
 def _writes(window: Window) -> list[Use]:
     return [use for use in window.positions if use.site.writes]
-
-
-def _is_alternative(write: Use, window: Window) -> bool:
-    """Whether the same instance has written these bytes before, or would have in another arm of a branch."""
-    assert write.offset is not None
-    return _writes(window)[0].instance is write.instance and write.may.is_subset(write.offset.eq_set(window.lane))
 
 
 def _sources(read: Use, windows: list[Window]) -> list[Source]:
@@ -69,5 +67,9 @@ def _matches(read: Use, window: Window) -> Iterator[Source]:
     assert read.offset is not None
     writes = _writes(window)
     for position in range(0, writes[0].site.size, read.site.size):
-        same = read.offset.eq_set(sets.plus(window.lane, position))
-        yield Source(same.intersect(sets.union((write.must for write in writes), sets.rank_of(same))), window, position)
+        same = (
+            read.offset.eq_set(sets.plus(write.offset, position)).intersect(write.must)
+            for write in writes
+            if write.offset is not None
+        )
+        yield Source(sets.union(same, sets.rank_of(read.may)), window, position)
