@@ -11,6 +11,7 @@ import islpy as isl
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.analysis.stack import carries_on_stack
 from kfuse.fusion.analysis.summary import Freedom
 from kfuse.fusion.analysis.unrolling import unroll_short_loops
 from kfuse.fusion.launch import Launch
@@ -141,4 +142,5 @@ def _can_start_anywhere(member: Member) -> bool:
         and all(loop in member.split or loop.header in innermost.blocks for loop in flow.loops.values())
         and all(innermost.header in flow.dominators(label) for label in footprint.summary.fatal)
         and all(member.points.is_subset(value.domain()) for value in member.counters.values())
+        and not any(carries_on_stack(footprint.code, loop) for loop in member.split)
     )

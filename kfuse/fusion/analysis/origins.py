@@ -20,7 +20,11 @@ class Origins:
 
     def of(self, pointer: Value) -> set[int]:
         """Return the inputs, or other origins, that a pointer may be derived from."""
-        origins, seen, pending = set(), set(), [pointer]
+        return set(map(self._root, self.roots(pointer)))
+
+    def roots(self, pointer: Value) -> set[Value]:
+        """Return the values that a pointer may be derived from."""
+        roots, seen, pending = set(), set(), [pointer]
         while pending:
             value = pending.pop()
             if value in seen or isinstance(value, Literal):  # an access through null never happens
@@ -30,8 +34,8 @@ class Origins:
             if source is not None and source.opcode in _FORWARDS:
                 pending += source.operands[_FORWARDS[source.opcode]]
             else:
-                origins.add(self._root(value))
-        return origins
+                roots.add(value)
+        return roots
 
     def offset(self, pointer: Value) -> Value | None:
         """Return the distance of a normalised address from its input."""
