@@ -19,6 +19,7 @@ _MOST_PIECES = 16
 _MOST_DIVISIONS = 6
 _MOST_PERIODS = 3
 _LARGEST_DIVISOR = 2**40
+_WORD_MODULUS = 2**31
 
 _COMPARISONS: dict[str, tuple[Callable[[isl.PwAff, isl.PwAff], isl.Set], ...]] = {
     "eq": (isl.PwAff.eq_set, isl.PwAff.ne_set),
@@ -205,6 +206,10 @@ class Arithmetic:
     def _modulo(self, value: isl.PwAff, modulus: int) -> isl.PwAff:
         if modulus > 1 and self.context.is_subset(sets.between(value, 0, modulus - 1)):
             return value
+        if modulus >= _WORD_MODULUS and sets.extent(self.context.apply(value.as_map())) is None:
+            # A counter that is cut to a word. Its loop ends long before a second wrap, which costs isl dearly.
+            near_zero = value.intersect_domain(sets.between(value, -modulus, modulus - 1))
+            return Truth(value.nonneg_set(), value.neg().pos_set()).choose(near_zero, sets.plus(near_zero, modulus))
         return value.mod_val(sets.val(modulus))
 
     def _disjoint_sum(self, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:

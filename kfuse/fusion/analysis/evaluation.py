@@ -263,10 +263,15 @@ class Evaluation:
         if not left:
             return value
         kept, edge = self.grid.rank + left[0].depth - 1, self._edges[source, target].may
-        last = sets.keep_inputs(value.intersect_domain(edge).as_map(), kept)
-        if not (edge.is_subset(value.domain()) and last.is_single_valued()):
+        if not edge.is_subset(value.domain()):
             return self._unknown
-        return last.as_pw_multi_aff().get_at(0).add_dims(sets.IN, self.rank - kept)
+        # Solve for the counters, then substitute. Projecting them out of the value's graph can cost isl minutes.
+        counters = sets.keep_dims(edge, self.grid.rank + left[-1].depth)
+        leaving = isl.Map.from_range(counters).move_dims(sets.IN, 0, sets.OUT, 0, kept).lexmin_pw_multi_aff()
+        point = sets.stack(sets.identity(kept)).flat_range_product(leaving)
+        last = sets.keep_arguments(value, sets.rank_of(counters)).pullback_pw_multi_aff(point)
+        last = last.add_dims(sets.IN, self.rank - kept)
+        return last if edge.is_subset(value.eq_set(last)) else self._unknown
 
 
 def _logic(opcode: str, first: Truth, second: Truth, third: Truth | None = None) -> Truth:
