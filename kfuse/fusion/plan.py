@@ -24,6 +24,8 @@ from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.fusion.stencils import pull_producers
 from kfuse.fusion.target import Target
 
+_OVERALL_BUDGET = 20  # it must outlast a run of the assembler
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -45,7 +47,9 @@ class Plan:
 
 def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:
     try:
-        with sets.budget():  # for the few questions that have no budget, and no safe answer, of their own
+        with sets.budget(
+            _OVERALL_BUDGET
+        ):  # for the few questions that have no budget, and no safe answer, of their own
             return _plan(batch, commands, target, assemble)
     except sets.OverBudgetError:
         refusal = Refusal(0, len(commands) - 1, Reason.BUDGET, "planning took too many steps")

@@ -9,6 +9,8 @@ from typing import ParamSpec, TypeVar
 
 import islpy as isl
 
+from kfuse.fusion import watchdog
+
 IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
 
 P = ParamSpec("P")
@@ -18,6 +20,7 @@ LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
 
 OPERATION_BUDGET = 500_000
+SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
 
 
 class OverBudgetError(Exception):
@@ -26,11 +29,9 @@ class OverBudgetError(Exception):
 
 @contextmanager
 def budget(factor: int = 1) -> Iterator[None]:
-    """Bound the work of the isl calls inside. It counts operations, so the outcome does not depend on the machine."""
-    context = isl.DEFAULT_CONTEXT
-    outer = context.get_max_operations()
-    context.reset_operations()
-    context.set_max_operations(factor * OPERATION_BUDGET)
+    """Bound the work of the isl calls inside. Operations are counted, so the machine rarely decides the outcome."""
+    outer = isl.DEFAULT_CONTEXT.get_max_operations()
+    _allow(factor * OPERATION_BUDGET)
     try:
         yield
     except isl.Error as error:
@@ -38,8 +39,13 @@ def budget(factor: int = 1) -> Iterator[None]:
             raise
         raise OverBudgetError from error
     finally:
-        context.reset_operations()
-        context.set_max_operations(outer)
+        _allow(outer)
+
+
+def _allow(operations: int) -> None:
+    isl.DEFAULT_CONTEXT.reset_operations()
+    isl.DEFAULT_CONTEXT.set_max_operations(operations)
+    watchdog.allow(SECONDS_PER_BUDGET * operations / OPERATION_BUDGET)
 
 
 def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:

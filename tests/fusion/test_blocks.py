@@ -126,7 +126,6 @@ def test_a_softmax_of_long_rows_is_one_kernel(request, queue, device, k):
     result = softmax(queue, k, 70, 6000)
     if device != "cpu":
         assert groups(result) == [[0, 1, 2, 3]]
-        request.applymarker(pytest.mark.xfail(strict=True, reason="a row is larger than the room for tiles"))
         assert result.report.eliminated_bytes >= result.a.nbytes
 
 

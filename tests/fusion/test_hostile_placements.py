@@ -95,8 +95,9 @@ def test_a_local_array_that_each_iteration_fills_does_not_tie_them(sim):
             4592,
         ),
         ('_Pragma("unroll 4") for (long j = n - 1 - i; int(j) >= 0; j -= all) sum = 3 * sum + t[j];', 2, 48, 4608),
+        ("for (int j = first; j < end; j += threads) sum = 5 * sum + t[j] + t[j ^ 1];", 3, 64, 250),
     ],
-    ids=["counter after its loop", "sign of a cut counter"],
+    ids=["counter after its loop", "sign of a cut counter", "neighbours in an odd row"],
 )
 def test_an_awkward_loop_is_planned_in_seconds(sim, loop, blocks, block, n):
     program = cuda(f"""{TRIPLE}

@@ -17,7 +17,7 @@ from kfuse.ir.types import I32, I64, VOID
 from kfuse.ir.values import Value, integer
 
 _BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
-_TILE_BYTES_PER_THREAD = 128  # leaves a multiprocessor most of its threads
+_TILE_BYTES_PER_THREAD = 256  # leaves a multiprocessor enough threads to keep memory busy
 _LEAST_TILE_ROOM = 16 * 1024
 
 

@@ -7,7 +7,7 @@ import islpy as isl
 from kfuse.fusion import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch, Placement, Turn, TurnTouch
-from kfuse.fusion.search.regularity import is_regular
+from kfuse.fusion.search.regularity import is_regular, is_tangled
 from kfuse.fusion.touches import Touch
 
 MOST_TURNS = 64
@@ -78,7 +78,7 @@ def _share_out(member: Member, touch: Touch, sources: list[TurnTouch]) -> tuple[
     graphs, missing = [], member.points
     for graph in (graph for source in sources for graph in points_behind(member, touch, source)):
         graph = graph.intersect_range(missing)
-        if not graph.is_empty():
+        if not graph.is_empty() and not is_tangled(graph.range()):
             graphs.append(graph if graph.is_injective() else graph.reverse().lexmin().reverse())
             missing = sets.tidy(missing.subtract(graph.range()))
     return graphs, missing

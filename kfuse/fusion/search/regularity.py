@@ -34,3 +34,8 @@ def _interleaves(form: isl.Aff, extents: list[int]) -> bool:
         small * extent > large and small > _SMALL_STRIDE * math.gcd(small, large)
         for (small, extent), (large, _) in itertools.combinations(axes, 2)
     )
+
+
+def is_tangled(points: isl.Set) -> bool:
+    """Whether a set has several unknowns. isl solves for them in few operations, but on ever longer numbers."""
+    return "exists (e0, e1" in str(points)
