@@ -6,7 +6,9 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.program import Program
 from kfuse.fusion.refusal import Reason
 from kfuse.scheduler.array import Array
+from kfuse.scheduler.defaults import fuse
 from kfuse.scheduler.event import Event
+from kfuse.scheduler.param import Param
 from kfuse.scheduler.queue import Queue
 from kfuse.scheduler.report import Report
 
@@ -18,9 +20,11 @@ __all__ = [
     "Event",
     "Kernel",
     "LaunchError",
+    "Param",
     "Program",
     "Queue",
     "Reason",
     "Report",
+    "fuse",
     "stats",
 ]

@@ -38,5 +38,9 @@ class ViewError(Error, IndexError, ValueError):
     """An index, a shape or a type does not give a view of an array."""
 
 
+class ReplayWarning(UserWarning):
+    """A graph is replayed many times, and each does what the first did."""
+
+
 class InternalErrorWarning(RuntimeWarning):
     """kfuse failed to fuse some launches through a fault of its own, and ran them unfused."""

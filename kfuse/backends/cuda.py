@@ -1,29 +1,25 @@
 """The `cuda` device: PTX from LLVM's NVPTX back end, loaded and launched by the driver."""
 
 import contextlib
-import ctypes
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from kfuse.backends import nvptx
-from kfuse.backends.device import Bytes, Device, Executable, Marker, Resources, Stream
+from kfuse.backends.cuda_chains import CudaChain, Function
+from kfuse.backends.cuda_graphs import CudaGraph
+from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
 from kfuse.backends.driver import Context, checked
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
-from kfuse.frontends.kernel import Dim3, Kernel
+from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.target import GPU
 from kfuse.ir.model import Module
 
-_MOST_PARAMETER_BYTES = 32_764
 _Attribute = cu.CUdevice_attribute
-
-
-@dataclass(eq=False)
-class _Function(Executable):
-    handle: Any
 
 
 class CudaDevice(Device):
@@ -44,6 +40,9 @@ class CudaDevice(Device):
     def compile(self, module: Module) -> Executable:
         return self._load(module.entry.name, *nvptx.build(module, self.architecture))
 
+    def chain(self, calls: Sequence[Call]) -> Chain:
+        return CudaChain(calls, self.context)
+
     def assess(self, module: Module) -> Resources:
         return nvptx.build(module, self.architecture)[1]
 
@@ -56,7 +55,7 @@ class CudaDevice(Device):
         COUNTERS.compiles += 1
         call, action = self.context.call, f"load {name}"
         module = call(action, cu.cuModuleLoadData, cubin)
-        function = _Function(name, resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
+        function = Function(name, resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
         weakref.finalize(function, self._unload, module).atexit = False
         # Blocks get more than 48 KiB of shared memory only on request.
         attributes = cu.CUfunction_attribute
@@ -110,10 +109,6 @@ class _CudaStream(Stream):
     def __init__(self, device: CudaDevice, handle: int) -> None:
         self.handle, self._stream = handle, cu.CUstream(handle)
         self._context, self._call, self._pool = device.context, device.context.call, device.pool
-        # The driver takes packed arguments as a list of (key, value): a buffer, its size, and the end.
-        self._arguments, self._size = ctypes.create_string_buffer(_MOST_PARAMETER_BYTES), ctypes.c_size_t()
-        self._extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(self._arguments), 2, ctypes.addressof(self._size), 0)
-        self._extra_address = ctypes.addressof(self._extra)
 
     def allocate(self, nbytes: int) -> int:
         action = f"allocate {nbytes:,} bytes"
@@ -137,12 +132,19 @@ class _CudaStream(Stream):
     def clear(self, address: int, nbytes: int) -> None:
         self._call("clear memory", cu.cuMemsetD8Async, address, 0, nbytes, self._stream)
 
-    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        assert isinstance(executable, _Function)
-        self._arguments.raw, self._size.value = arguments, len(arguments)
-        tail = shared_bytes, self._stream, 0, self._extra_address if arguments else 0
-        self._call(f"launch {executable.name}", cu.cuLaunchKernel, executable.handle, *grid, *block, *tail)
-        COUNTERS.device_launches += 1
+    def run(self, chain: Chain, arguments: bytes) -> None:
+        assert isinstance(chain, CudaChain)
+        chain.launch(self.handle, arguments)
+
+    def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:
+        assert isinstance(chain, CudaChain)
+        return CudaGraph(self, chain, edges) if len(chain.calls) > 1 else Replayer(self, chain)
+
+    def follow(self, marker: Marker) -> None:
+        if isinstance(marker, _CudaMarker):
+            self._call("wait for another stream", cu.cuStreamWaitEvent, self._stream, marker.event, 0)
+        else:
+            marker.wait()
 
     def mark(self) -> Marker:
         return _CudaMarker(self._context, self._stream)

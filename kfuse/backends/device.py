@@ -1,7 +1,10 @@
 """The interface that every device implements."""
 
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +40,37 @@ class Executable:
     """None on the CPU."""
 
 
+class Call(NamedTuple):
+    """All of a launch but its arguments."""
+
+    executable: Executable
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+    argument_bytes: int
+
+
+class Chain:
+    """Calls that are made in one go. Their packed arguments come as one string of bytes, each after the last."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = calls
+        self.starts = list(itertools.accumulate((call.argument_bytes for call in calls), initial=0))
+
+    def split(self, arguments: bytes) -> Iterator[bytes]:
+        return (arguments[start:stop] for start, stop in itertools.pairwise(self.starts))
+
+
+class Replayer:
+    """Runs a chain again and again."""
+
+    def __init__(self, stream: "Stream", chain: Chain) -> None:
+        self._stream, self._chain = stream, chain
+
+    def run(self, arguments: bytes) -> None:
+        self._stream.run(self._chain, arguments)
+
+
 class Marker:
     """A point in a stream. This one has been passed already, as on a device whose calls return when they are done."""
 
@@ -55,6 +89,7 @@ class Stream(ABC):
     """The CUDA stream."""
     keeper: object = None
     """The user's stream object, which would destroy the CUDA stream if it died."""
+    heeds_discards = False
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -77,14 +112,22 @@ class Stream(ABC):
         """Set memory to zero."""
 
     @abstractmethod
-    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        """Run a kernel, and count it. `arguments` are packed as `ir.types.lay_out` says; the grid is not empty."""
+    def run(self, chain: Chain, arguments: bytes) -> None:
+        """Run kernels, and count them. Arguments are packed as `ir.types.lay_out` says, and no grid is empty."""
+
+    def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:
+        """Return what runs a chain most cheaply. Calls that no path of `edges` joins may run side by side."""
+        return Replayer(self, chain)
 
     def discard(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Learn that nobody will read what these bytes hold."""
 
     def mark(self) -> Marker:
         return Marker()
+
+    def follow(self, marker: Marker) -> None:
+        """Start nothing more until a point in another stream, of any device, has been passed."""
+        marker.wait()
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for everything submitted."""
@@ -107,6 +150,9 @@ class Device(ABC):
     @abstractmethod
     def compile(self, module: Module) -> Executable:
         """Compile and load a module with one kernel, whose parameters are scalars or `byval`. It is not changed."""
+
+    def chain(self, calls: Sequence[Call]) -> Chain:
+        return Chain(calls)
 
     def assess(self, module: Module) -> Resources | None:
         """Return what a kernel would need, without loading it."""

@@ -53,11 +53,11 @@ class Context:
 
     def __init__(self, ordinal: int) -> None:
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(ordinal), "open its context")
-        self._address = int(self._handle)
+        self.address = int(self._handle)
 
     def call(self, action: str, function: Any, *arguments: Any) -> Any:
         current = cu.cuCtxGetCurrent()[1]
-        if int(current) == self._address:
+        if int(current) == self.address:
             return checked(function(*arguments), action)
         checked(cu.cuCtxSetCurrent(self._handle), action)
         try:

@@ -79,6 +79,8 @@ def _shape(bound: str | None) -> tuple[int, ...] | None:
 
 
 class SimStream(HostStream):
+    heeds_discards = True
+
     def __init__(self) -> None:
         self._pool, self._allocations = Pool(), _Allocations()
         self._random, self._launches = random.Random(0), 0

@@ -105,7 +105,9 @@ def _traffic(members: Sequence[Member], temporaries: Collection[Buffer | None]) 
         dense: list[Touch] = []
         for touch in (touch for member in members for touch in member.touches):
             if touch.buffer not in temporaries and (touch.writes if writing else touch.reads):
-                if (sparse := SECTOR_BYTES * touch.count) < touch.span[1] - touch.span[0]:
+                if touch.offset is None:  # as likely a small table in the cache as scattered sectors
+                    total += touch.count * (touch.access.site.size if touch.access else 0)
+                elif (sparse := SECTOR_BYTES * touch.count) < touch.span[1] - touch.span[0]:
                     total += sparse
                 else:
                     dense.append(touch)

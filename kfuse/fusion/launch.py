@@ -6,10 +6,12 @@ from kfuse.frontends.kernel import Dim3, Kernel
 
 
 class Buffer(NamedTuple):
-    """An allocation, numbered within one batch. Buffers never overlap, and each starts on a multiple of 16 bytes."""
+    """An allocation, numbered within one batch. Buffers never overlap.
+
+    Offsets count from some multiple of 16 bytes in it, and may be negative. No proof needs its size.
+    """
 
     number: int
-    nbytes: int
     exposed: bool = False
     """Whether its address has been let out, so that a pointer of unknown origin may lead here."""
 
@@ -44,6 +46,10 @@ class Batch(NamedTuple):
     launches: tuple[Launch, ...]
     discards: tuple[Discard, ...] = ()
     abandoned: frozenset[Buffer] = frozenset()
-    """The buffers that nothing can reach after the batch."""
+    """The buffers that nothing can reach after the batch and what follows it."""
     orderings: tuple[tuple[int, int], ...] = ()
     """Pairs of launches that events put in order."""
+    following: tuple[Launch, ...] = ()
+    """Launches that certainly come next. They are not planned, but what they overwrite need not be stored."""
+    repeats: bool = False
+    """Whether the batch may run again on the same buffers, as a recorded graph does."""

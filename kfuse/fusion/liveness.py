@@ -11,6 +11,8 @@ from kfuse.fusion import sets
 from kfuse.fusion.launch import Batch, Buffer, Discard
 from kfuse.fusion.touches import Touch, touches_of
 
+_MOST_COVERING_WRITES = 64
+
 Event = tuple[float, Touch | Discard]
 """A launch's position, or a fraction below it for a discard that precedes that launch."""
 
@@ -20,8 +22,9 @@ class Liveness:
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
+        self._next_replay = reads_from_before(batch) if batch.repeats else []
         self._events: dict[Buffer | None, list[Event]] = collections.defaultdict(list)
-        for position, launch in enumerate(batch.launches):
+        for position, launch in enumerate(batch.launches + batch.following):
             for touch in sorted(touches_of(launch), key=lambda touch: not touch.reads):
                 self._events[touch.buffer].append((position, touch))
         for discard in batch.discards:
@@ -32,10 +35,10 @@ class Liveness:
         """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
         if write.buffer is None or write.offset is None:
             return False
-        remaining = write.touched
+        remaining = wanted = write.touched
         for time, event in self._after(position, write.buffer):
             if isinstance(event, Discard):
-                remaining = remaining.subtract(_discarded(event))
+                wanted = wanted.subtract(_discarded(event))  # a later read still gets what it would without fusion
             elif not event.may_overlap(write):
                 continue
             elif event.reads and time not in group and not remaining.is_disjoint(event.touched):
@@ -44,13 +47,40 @@ class Liveness:
                 remaining = remaining.subtract(event.overwritten)
             if remaining.is_empty():
                 return True
-        return write.buffer in self._batch.abandoned
+        if any(read.may_overlap(write) and not remaining.is_disjoint(read.touched) for read in self._next_replay):
+            return False
+        return write.buffer in self._batch.abandoned or remaining.is_disjoint(wanted)
 
     def _after(self, position: int, buffer: Buffer) -> Iterator[Event]:
         """Yield what happens to a buffer next. Of one launch, the reads come first."""
         timelines = [self._events[key] for key in ((None, buffer) if buffer.exposed else (buffer,))]
-        later = [events[bisect.bisect_right(events, float(position), key=_time) :] for events in timelines]
+        later = [
+            map(events.__getitem__, range(bisect.bisect_right(events, float(position), key=_time), len(events)))
+            for events in timelines
+        ]
         return heapq.merge(*later, key=lambda event: (event[0], isinstance(event[1], Discard) or not event[1].reads))
+
+
+def reads_from_before(batch: Batch) -> list[Touch]:
+    """Return the reads that may see what a buffer held before the batch."""
+    writes: dict[Buffer | None, list[Touch]] = collections.defaultdict(list)
+    reads: dict[Touch, None] = {}
+    for touches in map(touches_of, batch.launches):
+        reads |= {each: None for each in touches if each.reads and not _is_covered(each, writes[each.buffer])}
+        for touch in touches:
+            writes[touch.buffer] += [touch] * touch.writes
+    return list(reads)
+
+
+@sets.bounded(otherwise=False)
+def _is_covered(read: Touch, earlier: list[Touch]) -> bool:
+    if read.offset is None or not earlier:
+        return False
+    missing = read.touched
+    for write in filter(read.may_overlap, reversed(earlier[-_MOST_COVERING_WRITES:])):
+        if (missing := missing.subtract(write.overwritten)).is_empty():
+            return True
+    return False
 
 
 def _time(event: Event) -> float:

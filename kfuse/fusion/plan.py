@@ -53,7 +53,11 @@ def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target, assembl
             return _plan(batch, commands, target, assemble)
     except sets.OverBudgetError:
         refusal = Refusal(0, len(commands) - 1, Reason.BUDGET, "planning took too many steps")
-        return Plan(tuple(Step((position,)) for position in commands), tuple(commands.edges), (refusal,))
+        return plan_as_written(commands, refusal)
+
+
+def plan_as_written(commands: nx.DiGraph[int], *refusals: Refusal) -> Plan:
+    return Plan(tuple(Step((position,)) for position in commands), tuple(commands.edges), refusals)
 
 
 def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:

@@ -21,6 +21,7 @@ class Reason(enum.Enum):
     TOO_LARGE = "the fused kernel would be too large"
     SPILLS = "the fused kernel would run out of registers"
     SLOWER = "the fused kernel would be slower"
+    CHANGING = "their sizes change too often to be worth a proof"
     BUDGET = "the proof ran out of its budget"
     INTERNAL_ERROR = "kfuse failed"
 

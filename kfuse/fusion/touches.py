@@ -13,7 +13,7 @@ from kfuse.fusion.analysis.footprint import Access, Footprint
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.launch import Address, Buffer, Launch
 
-_ALL_BYTES = (0, 2**63)
+_ALL_BYTES = (-(2**48), 2**48)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +36,8 @@ class Touch:
     @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The first byte and the last that may be touched."""
-        if self.buffer is None:
+        if self.buffer is None or self.access is None or self.access.span is None:
             return _ALL_BYTES
-        if self.access is None or self.access.span is None:
-            return 0, self.buffer.nbytes - 1
         return self.base + self.access.span[0], self.base + self.access.span[1]
 
     @functools.cached_property

@@ -14,7 +14,7 @@ import numpy as np
 from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Kernel, Kind, Parameter
 from kfuse.scheduler.array import Array, pointer_to
-from kfuse.scheduler.launcher import Value
+from kfuse.scheduler.commands import Value
 
 Converter = Callable[[Any], Value]
 """Raises a ValueError whose text follows "argument 2 (float a)"."""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kfuse.errors import LaunchError, UnsupportedError, ViewError
 from kfuse.scheduler import exports, transfers
+from kfuse.scheduler.commands import Command
 from kfuse.scheduler.memory import Claim, Pointer, View
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.scheduler import Scheduler
 
 
 class Array:
@@ -120,14 +124,10 @@ class Array:
         return bool(self.item())
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        target = self[index]._view
-        scheduler = target.start.allocation.owner
-        if isinstance(value, Array):
-            transfers.copy(scheduler, target, value._view)
-        elif (elements := transfers.as_elements(value, target.dtype)).ndim:
-            transfers.write(scheduler, target, elements)
-        else:
-            transfers.fill(scheduler, target, elements)
+        target = self[index]
+        owner = target._view.start.allocation.owner
+        scheduler = recording.scheduler if (recording := owner.peers.recording) else owner
+        scheduler.submit(_assign, (target, value))
 
     # Exports
 
@@ -158,6 +158,20 @@ class Array:
 
 
 _GHOST_MEMORY = ctypes.c_double()
+
+
+def _assign(scheduler: Scheduler, target: Array, value: Any) -> list[Command]:
+    if isinstance(value, Array):
+        return transfers.copy(scheduler, target._view, value._view)
+    if not (elements := transfers.as_elements(value, target.dtype)).ndim:
+        return transfers.fill(scheduler, target._view, elements)
+    transfers.check_alike(target._view, elements)
+    return transfers.copy(scheduler, target._view, transfers.upload(scheduler, elements)[0])
+
+
+def without_claim(array: Array) -> Array:
+    """Return the same view, as one that does not count as a way to read it."""
+    return Array(array._view, Claim())
 
 
 def element_type(dtype: DTypeLike) -> np.dtype[Any]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from kfuse.backends.device import Marker
+from kfuse.errors import LaunchError
 
 if TYPE_CHECKING:
+    from kfuse.scheduler.recording import Recording
     from kfuse.scheduler.scheduler import Scheduler
 
 
@@ -16,27 +19,56 @@ class Event:
     __slots__ = ("_marker", "_number", "_scheduler")
 
     def __init__(self, scheduler: Scheduler, number: int) -> None:
-        self._scheduler, self._number = scheduler, number
+        self._scheduler = scheduler
+        self._number = number
         self._marker: Marker | None = None
 
     @property
     def done(self) -> bool:
         """Whether the command has finished. Asking submits nothing."""
-        return not self._scheduler.is_pending(self._number) and self._passed().done
+        return not self._scheduler.is_pending(self._number) and self._passed("").done
 
     def wait(self) -> None:
         """Submit the command if it is pending, and wait for it."""
-        if self._scheduler.is_pending(self._number):
-            self._scheduler.flush("a wait")
-        self._passed().wait()
+        self._passed("a wait").wait()
 
-    def _passed(self) -> Marker:
-        if self._marker is None:  # made on demand, since most events are never asked
-            with self._scheduler.lock:
+    def _passed(self, cause: str) -> Marker:
+        with self._scheduler.lock:
+            if self._scheduler.is_pending(self._number):
+                self._scheduler.flush(cause)
+            if self._marker is None:  # made on demand, since most events are never asked
                 self._marker = self._scheduler.stream.mark()
-        return self._marker
+            return self._marker
 
 
-def number_in(event: Event, scheduler: Scheduler) -> int | None:
-    """Return the number of an event's command, if it belongs to this scheduler."""
-    return event._number if event._scheduler is scheduler else None
+class RecordedEvent(Event):
+    """A command of a graph. It orders later commands of that graph, and is never done."""
+
+    __slots__ = ("_recording",)
+
+    def __init__(self, recording: Recording, number: int) -> None:
+        super().__init__(recording.scheduler, number)
+        self._recording = recording.identity
+
+    @property
+    def done(self) -> bool:
+        return False
+
+    def _passed(self, cause: str) -> Marker:
+        raise LaunchError("this event stands for a command that was only recorded: wait for that of graph.replay()")
+
+
+def sort_events(after: object, scheduler: Scheduler, recording: Recording | None) -> tuple[list[int], list[int]]:
+    """Make a stream wait for other queues' events. Return the numbers of its own, and those of the recording's."""
+    events: list[Any] = list(after) if isinstance(after, Iterable) else [] if after is None else [after]
+    if not all(isinstance(event, Event) for event in events):
+        raise LaunchError(f"after= takes the events that launches return, not {after!r:.60}")
+    own, recorded = [], []
+    for event in events:
+        if isinstance(event, RecordedEvent) and recording is not None and event._recording is recording.identity:
+            recorded.append(event._number)
+        elif event._scheduler is scheduler and not isinstance(event, RecordedEvent):
+            own.append(event._number)
+        else:
+            scheduler.stream.follow(event._passed("another queue"))
+    return own, recorded

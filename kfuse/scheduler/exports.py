@@ -42,7 +42,7 @@ def _exposed_address(view: View) -> int:
     allocation = view.start.allocation
     with allocation.owner.lock:
         allocation.owner.flush("an export")
-        allocation.exposed = True
+        allocation.expose()
         return allocation.address() + view.start.offset
 
 

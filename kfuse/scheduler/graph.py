@@ -1,51 +1,113 @@
-"""The command graph: launches are nodes, and footprints and events give the edges."""
+"""Recorded graphs."""
 
-import collections
-from typing import NamedTuple
+from __future__ import annotations
 
-import networkx as nx
+import itertools
+import operator
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
-from kfuse.fusion.analysis.summary import summary_of
-from kfuse.fusion.launch import Batch, Buffer
-from kfuse.fusion.touches import touches_of
+import numpy as np
 
-
-class _Entry(NamedTuple):
-    position: int
-    first: int
-    last: int
-
-
-class _Frontier:
-    """The accesses to one buffer that a later one may need an edge from."""
-
-    def __init__(self) -> None:
-        self.reads: list[_Entry] = []
-        self.writes: list[_Entry] = []
-
-    def add(self, entry: _Entry, writes: bool) -> list[int]:
-        """Return the launches that this access must follow."""
-        rivals = self.writes + self.reads if writes else self.writes
-        earlier = [each.position for each in rivals if each.first <= entry.last and entry.first <= each.last]
-        if writes:  # whatever conflicts with an access inside this span conflicts with this one, which follows it
-            for entries in (self.reads, self.writes):
-                entries[:] = [each for each in entries if each.first < entry.first or each.last > entry.last]
-        (self.writes if writes else self.reads).append(entry)
-        return earlier
+from kfuse.errors import LaunchError, ReplayWarning
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.history import History
+from kfuse.scheduler.recording import Recording
+from kfuse.scheduler.replays import Replays
+from kfuse.scheduler.report import Report
+from kfuse.scheduler.scheduler import Scheduler
 
 
-def build_command_graph(batch: Batch) -> "nx.DiGraph[int]":
-    """Return a graph with a path between every two launches that may conflict, from the earlier to the later."""
-    graph: nx.DiGraph[int] = nx.DiGraph()
-    graph.add_nodes_from(range(len(batch.launches)))
-    graph.add_edges_from(batch.orderings)
-    buffers = {touch.buffer for launch in batch.launches for touch in touches_of(launch)}
-    anywhere = [buffer for buffer in buffers if buffer is None or buffer.exposed]
-    frontiers: dict[Buffer | None, _Frontier] = collections.defaultdict(_Frontier)
-    for position, launch in enumerate(batch.launches):
-        for touch in touches_of(launch):
-            for buffer in anywhere if touch.buffer is None else [touch.buffer]:
-                earlier = frontiers[buffer].add(_Entry(position, *touch.span), touch.writes)
-                graph.add_edges_from((each, position) for each in earlier if each != position)
-    nx.add_path(graph, [position for position, launch in enumerate(batch.launches) if summary_of(launch.kernel).prints])
-    return graph
+class Graph:
+    """A `with queue.record():` block, and afterwards what it recorded."""
+
+    def __init__(self, scheduler: Scheduler, why_unfused: str) -> None:
+        self._scheduler, self._why_unfused = scheduler, why_unfused
+        self._recording: Recording | None = None
+        self._replays: Replays | None = None
+
+    def __enter__(self) -> Self:
+        scheduler = self._scheduler
+        with scheduler.lock:
+            if self._recording is not None:
+                raise LaunchError("this graph has been recorded already: call queue.record() again for another")
+            if scheduler.peers.recording is not None:
+                raise LaunchError(
+                    "a graph is being recorded already: record each by itself, and replay one in the other"
+                )
+            self._recording = Recording(scheduler, fuses=not self._why_unfused)
+            scheduler.peers.recordings[threading.get_ident()] = self._recording
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert self._recording is not None
+        recordings = self._scheduler.peers.recordings
+        for thread in [thread for thread, each in recordings.copy().items() if each is self._recording]:
+            del recordings[thread]
+        self._replays = Replays(self._recording)
+
+    def replay(self, times: int = 1, **params: Any) -> Event:
+        """Run what was recorded. Each keyword replaces a `Param`, and a list or a range gives a value for each time."""
+        scheduler = self._scheduler
+        with scheduler.lock:
+            replays = self._finished()
+            if scheduler.peers.recordings and (outer := scheduler.peers.recording):
+                return replays.record_into(outer, self._values(_count(times), params))
+            if not params and times.__class__ is int and times == 1:
+                return replays.run(params, 1)
+            times = _count(times)
+            if any(self._varies(name, value) for name, value in params.items()):
+                for values in self._values(times, params):
+                    replays.run(values, 1)
+                return replays.run(params, 0)
+            replays.recording.check(params)
+            if times > 1 and not replays.feeds_itself(params):
+                advice = "Python's swaps are frozen in a graph, so update in place, or record two steps"
+                message = f"nothing that this graph writes feeds its next replay, so all {times} do the same: {advice}"
+                warnings.warn(ReplayWarning(message), stacklevel=2)
+            return replays.run(params, times)
+
+    @property
+    def report(self) -> Report:
+        """What one replay runs, with the values that were replayed last."""
+        history = History(self._why_unfused)
+        with self._scheduler.lock:
+            for submission in self._finished().submissions():
+                history.add(submission)
+        return Report(history)
+
+    def _finished(self) -> Replays:
+        if self._replays is None:
+            raise LaunchError("the graph is not complete: use it after its `with queue.record() as graph:` block")
+        return self._replays
+
+    def _varies(self, name: str, value: Any) -> bool:
+        param = self._finished().recording.params.get(name)
+        is_series = isinstance(value, np.ndarray) and value.ndim == 1 and param and np.isscalar(param.default)
+        return bool(is_series) or isinstance(value, list | range)
+
+    def _values(self, times: int, params: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+        """Return the values for each time. All are checked first, so that a bad one leaves nothing half done."""
+        series: dict[str, Sequence[Any]] = {name: each for name, each in params.items() if self._varies(name, each)}
+        for name, each in series.items():
+            if len(each) != times:
+                raise LaunchError(f"{name!r} has {len(each)} values, and needs one for each of {times} replays")
+
+        def every() -> Iterator[Mapping[str, Any]]:
+            rows = zip(*series.values(), strict=True) if series else itertools.repeat((), times)
+            return ({**params, **dict(zip(series, row, strict=True))} for row in rows)
+
+        for values in every():
+            self._finished().recording.try_out(values)
+        return every()
+
+
+def _count(times: Any) -> int:
+    try:
+        if (count := operator.index(times)) >= 0:
+            return count
+    except TypeError:
+        pass
+    raise LaunchError(f"replay takes a number of times, and Params by name; not {times!r:.60}")

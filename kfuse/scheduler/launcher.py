@@ -7,66 +7,69 @@ import itertools
 import math
 import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfuse.backends.cache import compile_cached
-from kfuse.backends.device import Device, Executable, Stream
+from kfuse.backends.device import Call, Chain, Device, Executable, Stream
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.ir import types
 from kfuse.ir.model import Module
+from kfuse.scheduler.binding import Binder, binder_for, decline
+from kfuse.scheduler.commands import ADDRESS, Command, Facts, Value
 from kfuse.scheduler.memory import Pointer
 from kfuse.scheduler.variables import locate
 
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
 
-Value = Pointer | bytes
-
 _REGISTERS_PER_BLOCK = 65_536
 _MOST_SHAPES = 4096
+_NULL = bytes(8)
 
 
 class Compiled(NamedTuple):
     executable: Executable
     llvm_ir: str | None
     """None for a kernel that cannot be lifted."""
-    packer: struct.Struct
+    fields: tuple[tuple[int, int], ...]
+    """The offset and the size of each input in the packed arguments."""
+    argument_bytes: int
 
-    def launch(self, stream: Stream, grid: Dim3, block: Dim3, shared_bytes: int, values: Iterable[Value]) -> None:
-        encoded = [value.encode() if isinstance(value, Pointer) else value for value in values]
-        stream.launch(self.executable, grid, block, shared_bytes, self.packer.pack(*encoded))
+    def call(self, grid: Dim3, block: Dim3, shared_bytes: int) -> Call:
+        return Call(self.executable, grid, block, shared_bytes, self.argument_bytes)
+
+    def layout(self, are_addresses: Iterable[bool]) -> str:
+        """Return the `struct` format of the arguments, which takes addresses as integers and all else as bytes."""
+        layout, end = "", 0
+        for (offset, size), is_address in zip(self.fields, are_addresses, strict=True):
+            layout += f"{offset - end}x{'Q' if is_address else f'{size}s'}"
+            end = offset + size
+        return f"{layout}{self.argument_bytes - end}x"
 
 
 def compile_module(device: Device, module: Module) -> Compiled:
-    return Compiled(*compile_cached(device, module), _packer_for(module))
+    return Compiled(*compile_cached(device, module), *_fields_of(module))
 
 
 @functools.lru_cache(maxsize=256)
-def _packer_for(module: Module) -> struct.Struct:
+def _fields_of(module: Module) -> tuple[tuple[tuple[int, int], ...], int]:
     parameters = [each.byval or each.type for each in module.entry.parameters]
     scalars = types.scalars_in(types.Struct(tuple(parameters)))
-    return _packer(((of.size, offset) for offset, of in scalars), types.lay_out(parameters)[1])
+    return tuple((offset, of.size) for offset, of in scalars), types.lay_out(parameters)[1]
 
 
-def _packer(sizes_and_offsets: Iterable[tuple[int, int]], total: int) -> struct.Struct:
-    layout, end = "<", 0
-    for size, offset in sizes_and_offsets:
-        layout += f"{offset - end}x{size}s"
-        end = offset + size
-    return struct.Struct(f"{layout}{total - end}x")
-
-
-def _packer_as_declared(kernel: Kernel) -> struct.Struct:
+def _fields_as_declared(kernel: Kernel) -> tuple[tuple[tuple[int, int], ...], int]:
     fields, end = [], 0
     for parameter in kernel.parameters:
-        fields.append((parameter.size, types.round_up(end, parameter.align)))
+        fields.append((types.round_up(end, parameter.align), parameter.size))
         end = sum(fields[-1])
-    return _packer(fields, end)
+    return tuple(fields), end
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,42 +80,62 @@ class Shape:
     grid: Dim3
     block: Dim3
     shared_bytes: int
-    is_empty: bool
+    bind: Binder
 
     @functools.cached_property
     def compiled(self) -> Compiled:
         return self.launcher.compiled_for(math.prod(self.block))
 
+    @functools.cached_property
+    def call(self) -> Call:
+        return self.compiled.call(self.grid, self.block, self.shared_bytes)
+
+    @functools.cached_property
+    def _chain(self) -> Chain:
+        return self.launcher.device.chain([self.call])
+
+    def run(self, stream: Stream, values: Iterable[Value]) -> None:
+        encoded = [value if isinstance(value, bytes) else value.encode() for value in values]
+        stream.run(self._chain, self.launcher.pack(*encoded))
+
+    def commands(self, arguments: Sequence[Value]) -> list[Command]:
+        """Return the command for the author's arguments, or none if the grid is empty."""
+        return [] if 0 in self.grid else [(self, *self.launcher.inputs(arguments))]
+
 
 class Launcher:
     def __init__(self, kernel: Kernel, scheduler: Scheduler) -> None:
         self.kernel, self.device = kernel, scheduler.device
-        self._shapes: dict[tuple[Any, ...], Shape] = {}
+        self.shapes: dict[tuple[Any, ...], Shape] = {}
+        """By their dimensions, and by each way in which those were spelled."""
+        self._bind: Binder = decline
         with sets.LOCK:
-            self.summary = summary_of(kernel)
+            self._summary = summary_of(kernel)
         self._module: Module | None = None
         self._sources: list[Pointer | tuple[int, slice]] = [(k, slice(None)) for k in range(len(kernel.parameters))]
-        self.pointers: frozenset[int] = frozenset()
+        self._pointers: frozenset[int] = frozenset()
         """The inputs that are addresses, whatever is passed for them."""
-        self.escaping = self.summary.escaping
+        self._escaping = self._summary.escaping
         """The inputs whose array may be reached, from now on, in ways that kfuse cannot see."""
         try:
             body = kernel.body
         except CompileError as reason:
-            self._compiled = Compiled(self.device.load_original(kernel, reason), None, _packer_as_declared(kernel))
+            self._compiled = Compiled(self.device.load_original(kernel, reason), None, *_fields_as_declared(kernel))
             return
         self._module, parameters = body.module, body.module.entry.parameters
         self._sources = [
             _source(origin, parameter.type.size, scheduler)
             for origin, parameter in zip(body.inputs, parameters, strict=True)
         ]
-        self.pointers = frozenset(k for k, each in enumerate(parameters) if isinstance(each.type, types.Pointer))
-        self.escaping |= {  # an address that the code takes for a number
+        self._pointers = frozenset(k for k, each in enumerate(parameters) if isinstance(each.type, types.Pointer))
+        self._escaping |= {  # an address that the code takes for a number
             k
             for k, origin in enumerate(body.inputs)
             if isinstance(origin, Field) and kernel.parameters[origin.argument].kind is Kind.WORD
-        } - self.pointers
-        if self.summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
+        } - self._pointers
+        if not self._escaping:
+            self._bind = binder_for(kernel, self._pointers, self._summary.index_inputs)
+        if self._summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
             self._compiled = compile_module(self.device, body.module)
 
     @functools.cached_property
@@ -131,24 +154,45 @@ class Launcher:
         bounded.entry.attributes = (*others, f'"nvvm.maxntid"="{threads}"')
         return compile_module(self.device, bounded)
 
-    def inputs(self, arguments: Sequence[Value]) -> list[Value]:
+    @functools.cached_property
+    def pack(self) -> Callable[..., bytes]:
+        return struct.Struct("<" + self._compiled.layout([False] * len(self._sources))).pack
+
+    def inputs(self, arguments: Sequence[Value]) -> tuple[Facts, tuple[Pointer, ...], tuple[Value, ...]]:
         """Return what the normalised code takes, given the author's arguments."""
         values: list[Value] = []
-        for source in self._sources:
-            if isinstance(source, Pointer):
-                values.append(source)
+        facts: list[bytes | bool | None] = []
+        for index, source in enumerate(self._sources):
+            value = source if isinstance(source, Pointer) else arguments[source[0]]
+            if isinstance(value, Pointer):
+                facts.append(ADDRESS)
+                if index in self._escaping:
+                    value.allocation.expose()
             else:
-                argument = arguments[source[0]]
-                values.append(argument if isinstance(argument, Pointer) else argument[source[1]])
-        return values
+                assert not isinstance(source, Pointer)
+                value = value[source[1]]
+                is_known = index in self._summary.index_inputs or (index in self._pointers and value == _NULL)
+                facts.append(value if is_known else None)
+            values.append(value)
+        return tuple(facts), tuple(value for value in values if isinstance(value, Pointer)), tuple(values)
+
+    def written(self, pointers: Sequence[Pointer]) -> Iterable[Pointer]:
+        """Guess which of a command's addresses are written through."""
+        origins = {site.origin for site in self._summary.sites if site.writes}
+        if self._summary.code is None or len(pointers) != len(self._pointers) or not origins <= self._pointers:
+            return pointers
+        return (pointer for index, pointer in zip(sorted(self._pointers), pointers, strict=True) if index in origins)
 
     def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
         key = _dimensions(grid, "grid"), _dimensions(block, "block"), _dimensions(shared_bytes, "shared_bytes", 1)[0]
-        if (shape := self._shapes.get(key)) is None:
+        if (shape := self.shapes.get(key)) is None:
             self._check(*key)
-            if len(self._shapes) >= _MOST_SHAPES:
-                self._shapes.clear()
-            shape = self._shapes[key] = Shape(self, *key, is_empty=0 in key[0])
+            if len(self.shapes) >= _MOST_SHAPES:
+                self.shapes.clear()
+            shape = self.shapes[key] = Shape(self, *key, decline if 0 in key[0] else self._bind)
+        with suppress(TypeError):  # a list is checked each time
+            if not isinstance(grid, Iterator) and not isinstance(block, Iterator):
+                self.shapes[grid, block, shared_bytes, type(grid), type(block)] = shape
         return shape
 
     def _check(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:

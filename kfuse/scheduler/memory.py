@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from kfuse.errors import DeviceError
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
 
+KEPT, ABANDONED, EXPOSED = range(3)
+"""What may happen to an allocation after the commands so far: a read, nothing, or an access that kfuse cannot see."""
+
 _ADDRESS_SPACE = 1 << 47
+_EPOCHS = itertools.count(1)
 
 
 class Claim:
@@ -26,7 +31,10 @@ class Claim:
 class Allocation:
     """Memory that is not allocated until something needs its address, so that a temporary never is."""
 
-    __slots__ = ("_address", "_claim", "_starts_zeroed", "exposed", "nbytes", "owner")
+    __slots__ = ("_address", "_claim", "_starts_zeroed", "exposed", "graphs", "nbytes", "owner")
+
+    epoch: ClassVar[int] = 0
+    """Moves on whenever the fate or the owner of an allocation changes in a way that a graph may need to know."""
 
     def __init__(self, owner: Scheduler, nbytes: int, claim: Claim, *, zeroed: bool = False) -> None:
         self._address = 0
@@ -36,10 +44,29 @@ class Allocation:
         """The scheduler that used it last."""
         self.exposed = False
         """Whether its address has been exported, or handed to a kernel that may keep it."""
+        self.graphs = 0
+        """How many graphs use it. Each of them may read what anything else wrote."""
 
-    @property
-    def is_abandoned(self) -> bool:
-        return self._claim() is None and not self.exposed
+    def fate(self, own_graphs: int = 0) -> int:
+        if self.exposed:
+            return EXPOSED
+        return ABANDONED if self._claim() is None and self.graphs == own_graphs else KEPT
+
+    def expose(self) -> None:
+        if not self.exposed:
+            self.exposed = True
+            _next_epoch()
+
+    def hand_to(self, owner: Scheduler) -> None:
+        self.owner = owner
+        _next_epoch()
+
+    def hold(self) -> None:
+        """Count one more graph."""
+        self.graphs += 1
+        if (claim := self._claim()) is not None:
+            self._claim = weakref.ref(claim, _next_epoch)
+        _next_epoch()
 
     @property
     def is_resident(self) -> bool:
@@ -60,6 +87,10 @@ class Allocation:
     def __del__(self) -> None:
         if self._address and not sys.is_finalizing():
             self.release()
+
+
+def _next_epoch(_: object = None) -> None:
+    Allocation.epoch = next(_EPOCHS)
 
 
 class Pointer(NamedTuple):

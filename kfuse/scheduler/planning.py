@@ -1,120 +1,68 @@
-"""The plan cache, and plans made ready for one device."""
+"""The plan cache."""
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from kfuse.backends.device import Device, Stream
+from kfuse.backends.device import Device
 from kfuse.counters import COUNTERS
-from kfuse.frontends.kernel import Dim3
 from kfuse.fusion import sets
-from kfuse.fusion.emission.writer import Argument, Constant
-from kfuse.fusion.launch import Address, Batch, Buffer
-from kfuse.fusion.plan import Plan, Step, plan_fusion
-from kfuse.scheduler.graph import build_command_graph
-from kfuse.scheduler.launcher import Compiled, Shape, Value, compile_module
-from kfuse.scheduler.memory import Pointer
-from kfuse.scheduler.pending import Pending, Snapshot
-from kfuse.scheduler.report import KernelReport, Submission
+from kfuse.fusion.plan import plan_as_written, plan_fusion
+from kfuse.scheduler.dependencies import build_command_graph
+from kfuse.scheduler.policy import EAGER_VARIANTS, Policy
+from kfuse.scheduler.prepared import ReadyPlan, prepare
+from kfuse.scheduler.snapshots import Snapshot
+
+MOST_CACHED_LAUNCHES = 16_384
+_LEAST_WEIGHT = 32  # a plan keeps its kernels loaded, however short it is
 
 
-class _Input(NamedTuple):
-    position: int
-    input: int
+class _Cache:
+    """Two generations, which forget what was not used lately and hash a key only once for a hit."""
+
+    def __init__(self) -> None:
+        self.young: dict[Snapshot, ReadyPlan] = {}
+        self._old: dict[Snapshot, ReadyPlan] = {}
+        self._weight = 0
+
+    def get(self, snapshot: Snapshot) -> ReadyPlan | None:
+        if (plan := self.young.get(snapshot)) is None and (plan := self._old.pop(snapshot, None)) is not None:
+            self.add(snapshot, plan)
+        return plan
+
+    def add(self, snapshot: Snapshot, plan: ReadyPlan) -> None:
+        if self._weight >= MOST_CACHED_LAUNCHES:
+            self._old, self.young, self._weight = self.young, {}, 0
+        self.young[snapshot] = plan
+        self._weight += max(snapshot.length, _LEAST_WEIGHT)
 
 
-class _Place(NamedTuple):
-    buffer: int
-    offset: int
+@functools.cache
+def _cache_of(device: Device) -> _Cache:
+    return _Cache()
 
 
-class _Run(NamedTuple):
-    compiled: Compiled
-    grid: Dim3
-    block: Dim3
-    shared_bytes: int
-    sources: tuple[_Input | _Place | bytes, ...]
-    releases: tuple[int, ...]
-    """The abandoned buffers that no later kernel needs."""
+class Planner:
+    """Plans for one queue or graph, with the cache of its device. The caller holds the device's lock."""
 
+    def __init__(self, device: Device) -> None:
+        self._device, self._cache, self._policy = device, _cache_of(device), Policy()
 
-@dataclass(frozen=True)
-class ReadyPlan:
-    runs: tuple[_Run, ...]
-    submission: Submission
-
-    def run(self, pending: Pending, stream: Stream) -> None:
-        commands, allocations = pending.commands, list(pending.allocations)
-        for compiled, grid, block, shared_bytes, sources, releases in self.runs:
-            values: list[Value] = []
-            for source in sources:
-                if isinstance(source, _Input):
-                    values.append(commands[source.position].values[source.input])
-                elif isinstance(source, _Place):
-                    values.append(Pointer(allocations[source.buffer], source.offset))
-                else:
-                    values.append(source)
-            compiled.launch(stream, grid, block, shared_bytes, values)
-            for buffer in releases:
-                allocations[buffer].release()
-
-
-def find_plan(snapshot: Snapshot, device: Device) -> ReadyPlan:
-    slot = _slot(snapshot, device)
-    if slot:
+    def find(self, snapshot: Snapshot, eager: int = EAGER_VARIANTS) -> ReadyPlan | None:
+        """Return a plan, or None for launches that change too often to be worth one."""
+        if (plan := self._cache.get(snapshot)) is None:
+            if (chosen := self._policy.choose(snapshot, eager)) is None:
+                return None
+            if chosen is snapshot or (plan := self._cache.get(chosen)) is None:
+                self._cache.add(chosen, plan := make_plan(chosen, self._device))
+                return plan
         COUNTERS.plan_hits += 1
-    else:
-        batch = snapshot.to_batch()
-        with sets.LOCK:
-            plan = plan_fusion(batch, build_command_graph(batch), device.target, device.assess)
-        slot.append(_prepare(plan, batch, snapshot.shapes, device))
-    return slot[0]
+        return plan
 
 
-@functools.lru_cache(maxsize=256)
-def _slot(snapshot: Snapshot, device: Device) -> list[ReadyPlan]:
-    return []
-
-
-def _prepare(plan: Plan, batch: Batch, shapes: list[Shape], device: Device) -> ReadyPlan:
-    runs, needed_later = [], set[Buffer]()
-    for step in reversed(plan.steps):
-        inputs = (value for position in step.positions for value in batch.launches[position].inputs)
-        used = {value.buffer for value in inputs if isinstance(value, Address)}
-        releases = tuple(buffer.number for buffer in (used & batch.abandoned) - needed_later)
-        needed_later |= used
-        runs.append(_prepare_step(step, batch, shapes, device, releases))
-    runs.reverse()
-
-    names = tuple(launch.kernel.name for launch in batch.launches)
-    kernels = (
-        KernelReport.of(run.compiled, step.positions, names, run.grid, run.block, run.shared_bytes)
-        for step, run in zip(plan.steps, runs, strict=True)
-    )
-    eliminated = sum(step.fused.eliminated_bytes for step in plan.steps if step.fused)
-    return ReadyPlan(tuple(runs), Submission(len(names), tuple(kernels), plan.edges, plan.refusals, eliminated))
-
-
-def _prepare_step(step: Step, batch: Batch, shapes: list[Shape], device: Device, releases: tuple[int, ...]) -> _Run:
-    if (fused := step.fused) is not None:
-        sources = tuple(_source(argument) for argument in fused.arguments)
-        return _Run(
-            compile_module(device, fused.module),
-            (fused.blocks, 1, 1),
-            (fused.block_threads, 1, 1),
-            fused.shared_bytes,
-            sources,
-            releases,
+def make_plan(snapshot: Snapshot, device: Device) -> ReadyPlan:
+    batch = snapshot.to_batch()
+    with sets.LOCK:
+        commands = build_command_graph(batch)
+        plan = (
+            plan_fusion(batch, commands, device.target, device.assess) if snapshot.fuses else plan_as_written(commands)
         )
-    (position,) = step.positions
-    shape, count = shapes[position], len(batch.launches[position].inputs)
-    sources = tuple(_Input(position, index) for index in range(count))
-    return _Run(shape.compiled, shape.grid, shape.block, shape.shared_bytes, sources, releases)
-
-
-def _source(argument: Argument) -> _Input | _Place | bytes:
-    if isinstance(argument, Address):
-        return _Place(argument.buffer.number, argument.offset)
-    if isinstance(argument, Constant):
-        return argument.value.to_bytes(argument.type.size, "little", signed=True)
-    return _Input(*argument)
+    return prepare(plan, batch, snapshot.shapes, device)

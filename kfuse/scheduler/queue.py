@@ -1,9 +1,8 @@
-"""Queues, and the regions in which they fuse."""
+"""Queues."""
 
 from __future__ import annotations
 
 import operator
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -16,11 +15,14 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.scheduler import transfers
 from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, element_type, view_of
+from kfuse.scheduler.commands import Command
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.history import History
+from kfuse.scheduler.graph import Graph
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import allocate
-from kfuse.scheduler.report import Report
+from kfuse.scheduler.param import Param, defaults
+from kfuse.scheduler.peers import ForkedLock
+from kfuse.scheduler.regions import Region, why_unfused
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
 Extents = int | Sequence[int]
@@ -52,6 +54,11 @@ class Queue:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if not isinstance(self._scheduler.lock, ForkedLock):
+            self.close()
+
+    def close(self) -> None:
+        """Submit what is pending, and wait for it, as leaving `with queue:` does. Its arrays stay usable."""
         self.wait()
 
     def array(self, data: Any) -> Array:
@@ -60,15 +67,19 @@ class Queue:
             return data
         host = _on_host(data)
         element_type(host.dtype)
-        return Array(*transfers.upload(self._scheduler, host), is_dense=True)
+        with self._scheduler.lock:
+            return Array(*transfers.upload(self._scheduler, host), is_dense=True)
 
     def empty(self, shape: Extents, dtype: DTypeLike = np.float64) -> Array:
         """Return an array without values. It takes no memory until a kernel needs it there."""
         return Array(*allocate(self._scheduler, _shape(shape), element_type(dtype)), is_dense=True)
 
     def zeros(self, shape: Extents, dtype: DTypeLike = np.float64) -> Array:
-        """Return an array of zeros."""
-        return Array(*allocate(self._scheduler, _shape(shape), element_type(dtype), zeroed=True), is_dense=True)
+        """Return an array of zeros. One that is made while recording is cleared by each replay."""
+        array = Array(*allocate(self._scheduler, _shape(shape), element_type(dtype), zeroed=True), is_dense=True)
+        if (recording := self._scheduler.peers.recording) and recording.scheduler is self._scheduler:
+            self.fill(array, np.zeros((), array.dtype))
+        return array
 
     def empty_like(self, model: Any) -> Array:
         """Return `empty` with another array's shape and dtype."""
@@ -88,33 +99,39 @@ class Queue:
         after: Iterable[Event] = NO_EVENTS,
     ) -> Event:
         """Run a kernel: at once, or when the region that defers it ends. Scalars are copied now."""
-        if not isinstance(kernel, Kernel):
-            raise LaunchError(f"launch takes a kernel, such as program['name'], and not a {type(kernel).__name__}")
-        launcher = launcher_for(kernel, self._scheduler)
-        shape = launcher.shape(grid, block, shared_bytes)
-        return self._scheduler.submit(shape, launcher.inputs(convert_arguments(kernel, args)), after)
+        scheduler = self._scheduler
+        try:
+            shape = kernel.per_device[scheduler.device].shapes[grid, block, shared_bytes, type(grid), type(block)]
+        except (AttributeError, KeyError, TypeError):
+            pass
+        else:
+            if after is NO_EVENTS and (event := scheduler.launch(shape, args)) is not None:
+                return event
+        return scheduler.submit(_launch, (kernel, grid, block, shared_bytes, *args), after)
 
-    def copy(self, dst: Any, src: Any) -> Event:
+    def copy(self, dst: Any, src: Any, *, after: Iterable[Event] = NO_EVENTS) -> Event:
         """Copy between arrays of one shape and dtype. Either may be on the host, and they may overlap."""
-        if isinstance(dst, np.ndarray):
-            transfers.check_alike(dst, view_of(src, "the source of a copy to the host"))
-            if not dst.flags.writeable:
-                raise LaunchError("the target of a copy is a read-only NumPy array")
-            dst[...] = src.numpy()
-            return Event(self._scheduler, -1)
-        target = view_of(dst, "the target of a copy")
-        if isinstance(src, Array):
-            return transfers.copy(self._scheduler, target, view_of(src, "the source"))
-        return transfers.write(self._scheduler, target, _on_host(src))
+        if not isinstance(dst, np.ndarray):
+            return self._scheduler.submit(_copy, (dst, src), after)
+        (src,) = defaults([src])
+        transfers.check_alike(dst, view_of(src, "the source of a copy to the host"))
+        if not dst.flags.writeable:
+            raise LaunchError("the target of a copy is a read-only NumPy array")
+        if after is not NO_EVENTS:
+            self._scheduler.submit(lambda _: [], (), after).wait()
+        dst[...] = src.numpy()
+        return Event(self._scheduler, -1)
 
-    def fill(self, dst: Array, value: Any) -> Event:
+    def fill(self, dst: Array | Param, value: Any, *, after: Iterable[Event] = NO_EVENTS) -> Event:
         """Set every element to one value."""
-        return transfers.fill(self._scheduler, view_of(dst, "the target of a fill"), value)
+        return self._scheduler.submit(_fill, (dst, value), after)
 
-    def discard(self, *arrays: Array) -> None:
+    def discard(self, *arrays: Array | Param) -> None:
         """Say that nobody will read what these arrays hold after the launches so far. They can be written again."""
-        for view in [view_of(array, "what is discarded") for array in arrays]:
-            self._scheduler.discard(view)
+        views = [
+            each._view if type(each) is Array else view_of(defaults([each])[0], "what is discarded") for each in arrays
+        ]
+        self._scheduler.discard(views, arrays)
 
     def flush(self) -> None:
         """Submit what is pending."""
@@ -129,36 +146,28 @@ class Queue:
         """Return a context in which launches are deferred and fused, or with `enabled=False`, run one by one."""
         return Region(self, enabled)
 
-
-class Region:
-    """A `with queue.fusion():` block. Regions nest, and the inner setting wins."""
-
-    def __init__(self, queue: Queue, enabled: bool) -> None:
-        self.queue = queue
-        self._scheduler = queue._scheduler
-        self._history = History(_why_unfused(enabled))
-        self.report = Report(self._history)
-
-    def __enter__(self) -> Self:
-        self._scheduler.open_region(self._history)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._scheduler.close_region(self._history)
-
-    def cancel(self) -> None:
-        """Run what is pending, unfused."""
-        self._scheduler.flush("cancel()", fuse=False)
+    def record(self, fuse: bool = True) -> Graph:
+        """Return a context in which this thread's commands are written down and not run, to be replayed later."""
+        return Graph(self._scheduler, why_unfused(fuse))
 
 
-def is_fusion_disabled() -> bool:
-    return os.environ.get("KFUSE_DISABLE", "0") not in ("", "0")
+def _launch(scheduler: Scheduler, kernel: Any, grid: Any, block: Any, shared_bytes: Any, *args: Any) -> list[Command]:
+    if not isinstance(kernel, Kernel):
+        raise LaunchError(f"launch takes a kernel, such as program['name'], and not a {type(kernel).__name__}")
+    shape = launcher_for(kernel, scheduler).shape(grid, block, shared_bytes)
+    return shape.commands(convert_arguments(kernel, args))
 
 
-def _why_unfused(enabled: bool) -> str:
-    if not enabled:
-        return "fusion is off"
-    return "KFUSE_DISABLE is set" if is_fusion_disabled() else ""
+def _copy(scheduler: Scheduler, dst: Any, src: Any) -> list[Command]:
+    target = view_of(dst, "the target of a copy")
+    if isinstance(src, Array):
+        return transfers.copy(scheduler, target, src._view)
+    transfers.check_alike(target, host := _on_host(src))
+    return transfers.copy(scheduler, target, transfers.upload(scheduler, host)[0])
+
+
+def _fill(scheduler: Scheduler, dst: Any, value: Any) -> list[Command]:
+    return transfers.fill(scheduler, view_of(dst, "the target of a fill"), value)
 
 
 def _on_host(data: Any) -> NDArray[Any]:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kfuse.backends.device import Call
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.refusal import Refusal
-from kfuse.scheduler.history import History
+from kfuse.scheduler.history import History, Tally
 from kfuse.scheduler.launcher import Compiled
 
 _MOST_ROWS = 12
@@ -34,18 +35,16 @@ class KernelReport:
     local_bytes: int | None = None
 
     @classmethod
-    def of(
-        cls, compiled: Compiled, members: tuple[int, ...], names: Sequence[str], grid: Dim3, block: Dim3, dynamic: int
-    ) -> KernelReport:
+    def of(cls, compiled: Compiled, call: Call, members: tuple[int, ...], names: Sequence[str]) -> KernelReport:
         own_names = tuple(names[position] for position in members)
-        report = cls(compiled.executable.name, members, own_names, grid, block, compiled.llvm_ir)
+        report = cls(compiled.executable.name, members, own_names, call.grid, call.block, compiled.llvm_ir)
         if (resources := compiled.executable.resources) is None:
             return report
         return replace(
             report,
             ptx=resources.ptx,
             registers=resources.registers,
-            shared_bytes=resources.shared_bytes + dynamic,
+            shared_bytes=resources.shared_bytes + call.shared_bytes,
             local_bytes=resources.local_bytes,
         )
 
@@ -62,7 +61,7 @@ class Submission:
 
 
 class Report:
-    """Covers what a region has submitted so far. It prints as a short table."""
+    """Covers what a region has submitted so far, or one replay of a graph. It prints as a short table."""
 
     def __init__(self, history: History) -> None:
         self._history = history
@@ -70,7 +69,7 @@ class Report:
     @property
     def launches(self) -> int:
         """How many commands were recorded."""
-        return self._history.launches
+        return sum(submission.launches * tally.times for submission, tally in self._history.tallies().items())
 
     @property
     def kernels(self) -> list[KernelReport]:
@@ -94,7 +93,7 @@ class Report:
     @property
     def eliminated_bytes(self) -> int:
         """The size of the temporaries that never reached memory."""
-        return sum(submission.eliminated_bytes * count for submission, count in self._history.counts.items())
+        return sum(submission.eliminated_bytes * tally.times for submission, tally in self._history.tallies().items())
 
     @property
     def early_submissions(self) -> dict[str, int]:
@@ -128,17 +127,17 @@ class Report:
         return "\n".join([*lines, "}"]) + "\n"
 
     def __str__(self) -> str:
-        history = self._history
-        if not history.launches:
+        history, tallies = self._history, self._history.tallies()
+        if not self.launches:
             return "0 launches: nothing has been submitted through this region's queue"
-        kernels = sum(len(submission.kernels) * count for submission, count in history.counts.items())
-        lines = [f"{_count(history.launches, 'launch', 'es')} -> {_count(kernels, 'kernel')}"]
+        kernels = sum(len(submission.kernels) * tally.times for submission, tally in tallies.items())
+        lines = [f"{_count(self.launches, 'launch', 'es')} -> {_count(kernels, 'kernel')}"]
         if self.eliminated_bytes:
             lines[0] += f", {_size(self.eliminated_bytes)} of temporaries eliminated"
         if history.why_unfused:
             lines[0] += f" ({history.why_unfused})"
-        lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(history)])
-        lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct_refusals(history)])
+        lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(tallies)])
+        lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct_refusals(tallies)])
         lines += [f"  submitted early by {cause}: {_count(n, 'time')}" for cause, n in self.early_submissions.items()]
         return "\n".join(lines)
 
@@ -159,14 +158,14 @@ def _plain(record: KernelReport | Refusal) -> dict[str, Any]:
     }
 
 
-def _kernel_rows(history: History) -> list[tuple[str, ...]]:
+def _kernel_rows(tallies: dict[Submission, Tally]) -> list[tuple[str, ...]]:
     """Return a row for the first of each set of kernels that look alike."""
     alike: dict[object, tuple[KernelReport, int]] = {}
-    for submission, start in history.first_positions.items():
+    for submission, (start, times) in tallies.items():
         for kernel in submission.kernels:
             look = kernel.member_names, kernel.grid, kernel.block
             first, count = alike.get(look) or (_moved(kernel, start), 0)
-            alike[look] = first, count + history.counts[submission]
+            alike[look] = first, count + times
     return [
         (
             _positions(first.members) + (f" and {count - 1} alike" if count > 1 else ""),
@@ -183,9 +182,9 @@ def _table(rows: list[tuple[str, ...]]) -> list[str]:
     return _shortened(["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows])
 
 
-def _distinct_refusals(history: History) -> list[Refusal]:
+def _distinct_refusals(tallies: dict[Submission, Tally]) -> list[Refusal]:
     firsts: dict[str, Refusal] = {}
-    for submission, start in history.first_positions.items():
+    for submission, (start, _) in tallies.items():
         for refusal in _refusals(submission, start):
             firsts.setdefault(refusal.detail, refusal)
     return sorted(firsts.values(), key=lambda refusal: refusal.second)

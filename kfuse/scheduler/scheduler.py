@@ -1,191 +1,242 @@
 """What stands behind a queue: decides when commands are submitted, and submits them."""
 
-import functools
-import threading
+from __future__ import annotations
+
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from kfuse.backends.device import Device, Stream
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError
 from kfuse.fusion.refusal import Reason, Refusal
-from kfuse.scheduler.event import Event, number_in
+from kfuse.scheduler.commands import Command, Pending
+from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.history import History
-from kfuse.scheduler.launcher import Shape, Value
-from kfuse.scheduler.memory import Allocation, Pointer, View
-from kfuse.scheduler.pending import Pending
-from kfuse.scheduler.planning import find_plan
-from kfuse.scheduler.report import KernelReport, Submission
+from kfuse.scheduler.launcher import Shape
+from kfuse.scheduler.memory import Allocation, View
+from kfuse.scheduler.param import defaults
+from kfuse.scheduler.peers import peers_on
+from kfuse.scheduler.planning import Planner
+from kfuse.scheduler.prepared import as_written, unplanned
+from kfuse.scheduler.report import Submission
+from kfuse.scheduler.snapshots import take_snapshots
 
-MOST_PENDING = 8192
+MOST_PENDING = 4096
 NO_EVENTS: Iterable[Event] = ()
+
+Build = Callable[..., list[Command]]
+"""Takes a scheduler and a call's arguments, checks them, and returns the commands that do it."""
 
 
 class Scheduler:
     def __init__(self, device: Device, stream: Stream) -> None:
         self.device, self.stream = device, stream
-        self.lock = threading.RLock()
-        self._regions: list[History] = []
+        self.peers = peers_on(device)
+        self.lock = self.peers.lock
+        self.regions: list[History] = []
         """Those that are open, innermost last."""
-        self._pending = Pending()
-        self._recorded = 0
+        self._defers = False
+        self._pending, self._planner = Pending(), Planner(device)
+        self._submitted = 0
+        with self.lock:
+            self.peers.schedulers.add(self)
+
+    # Regions
 
     def open_region(self, region: History) -> None:
         with self.lock:
-            if region in self._regions:
+            if region in self.regions:
                 raise LaunchError("this region is open already: call queue.fusion() again to nest another")
-            self.flush("an inner region")
-            self._regions.append(region)
+            if self._pending.commands:
+                self.flush("an inner region")
+            self.regions.append(region)
+            self._defers = not region.why_unfused
 
     def close_region(self, region: History) -> None:
         with self.lock:
-            if self._pending.commands:
-                self._blame("the end of an inner region", (each for each in self._regions if each is not region))
             try:
-                self.flush()
+                if self._pending.commands:
+                    for other in self.regions:
+                        if other is not region:
+                            other.blame("the end of an inner region")
+                    self._submit_pending()
             finally:
-                try:
-                    self.flush(fuse=False)  # what an interrupt left pending, which later launches would overtake
-                finally:
-                    self._regions.remove(region)
+                self.regions.remove(region)
+                self._defers = bool(self.regions) and not self.regions[-1].why_unfused
+                if self._pending.commands:  # left by an interrupt; later launches would overtake it
+                    self.flush(fuse=False)
 
-    def submit(self, shape: Shape, values: list[Value], after: Iterable[Event] = NO_EVENTS) -> Event:
-        """Record a launch, or run it if no region defers it."""
-        for value in values:
-            if isinstance(value, Pointer) and value.allocation.owner is not self:
-                self._adopt(value.allocation)
-        earlier = () if after is NO_EVENTS else self._await_foreign(after)
+    # Commands
+
+    def launch(self, shape: Shape, arguments: Sequence[Any]) -> Event | None:
+        """Take a launch with everyday arguments. Return None, having done nothing, for any other."""
         with self.lock:
-            if shape.is_empty:
-                return Event(self, max(earlier, default=-1))
-            for index in shape.launcher.escaping:
-                if isinstance(value := values[index], Pointer):
-                    value.allocation.exposed = True
-            if self._regions and not self._regions[-1].why_unfused:
-                self._defer(shape, values, earlier)
-            else:
-                self._run_as_written(shape, values)
-            self._recorded += 1
-            event = Event(self, self._recorded - 1)
-            if len(self._pending.commands) >= MOST_PENDING:
-                self.flush("a full batch")
+            if (command := shape.bind(shape, self, arguments)) is None or self.peers.recordings:
+                return None
+            if not self._defers:
+                self._run_as_written(command)
+                return self.count_one()
+            commands = self._pending.commands
+            event = Event(self, self._submitted + len(commands))
+            commands.append(command)
+            if len(commands) >= MOST_PENDING:
+                self._make_room()
             return event
 
-    def discard(self, view: View) -> None:
-        if view.start.allocation.owner is not self:
-            self._adopt(view.start.allocation)
+    def submit(self, build: Build, arguments: Sequence[Any], after: Iterable[Event] = NO_EVENTS) -> Event:
+        """Take any call: record it in a graph, defer it, or run it."""
         with self.lock:
-            if view.start.allocation in self._pending.allocations:
-                self._pending.discard(view)
-            elif not view.start.allocation.exposed:
-                self._forget(view)
+            commands = build(self, *defaults(arguments))
+            self.require_device(pointer.allocation for command in commands for pointer in command[2])
+            recording = self.peers.recording
+        recording = recording if recording and recording.scheduler is self else None
+        own, recorded = sort_events(after, self, recording)  # without the lock, since it may take another device's
+        with self.lock:
+            self.adopt(pointer.allocation for command in commands for pointer in command[2])
+            if recording is not None:
+                return recording.add(commands, build, arguments, recorded)
+            if not self._defers:
+                for command in commands:
+                    self._run_as_written(command)
+                return self.count_one()
+            pending = self._pending
+            waiting = [number - self._submitted for number in own if number >= self._submitted]
+            pending.orderings += [(each, len(pending.commands)) for each in waiting] if commands else []
+            pending.commands += commands
+            last = self._submitted + len(pending.commands) - 1
+            if len(pending.commands) >= MOST_PENDING:
+                self._make_room()
+            return Event(self, last if commands else max(own, default=-1))
+
+    def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
+        """`given` is how the user named each view, which may be a `Param`."""
+        with self.lock:
+            for view in views:
+                if view[0][0].owner is not self:
+                    self.adopt([view.start.allocation])
+            if self.peers.recordings and (recording := self.peers.recording) and recording.scheduler is self:
+                recording.discard(views, given)
+            elif position := len(self._pending.commands):
+                self._pending.discards += [(position, view) for view in views]
+                if len(self._pending.discards) >= MOST_PENDING * 16:
+                    self.flush("a full batch")
+            elif self.stream.heeds_discards:
+                self._forget(views)
+
+    def count_one(self) -> Event:
+        """Return the event of work that has just gone to the stream. Nothing is pending."""
+        self._submitted += 1
+        return Event(self, self._submitted - 1)
 
     def is_pending(self, number: int) -> bool:
         with self.lock:
-            return number >= self._recorded - len(self._pending.commands)
+            return number >= self._submitted
+
+    # Other queues
+
+    def require_device(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            if (device := allocation.owner.device) is not self.device:
+                devices = f"on {device.name!r} cannot be used by a queue on {self.device.name!r}"
+                raise LaunchError(f"an array {devices}: copy it with queue.array(array.numpy())")
+
+    def adopt(self, allocations: Iterable[Allocation]) -> None:
+        """Take over from the queues that used these last. The stream waits for theirs; the host does not."""
+        foreign = [each for each in allocations if each.owner is not self]
+        self.require_device(foreign)
+        recording = self.peers.recording
+        if recording and recording.scheduler is not self and not recording.allocations.isdisjoint(foreign):
+            raise LaunchError("this array is part of a graph that another queue is recording, and which has not run")
+        for previous in dict.fromkeys(each.owner for each in foreign):
+            previous.flush("another queue")
+            if previous.stream.handle != self.stream.handle:
+                self.stream.follow(previous.stream.mark())
+        for allocation in foreign:
+            allocation.hand_to(self)
+
+    # Submitting
 
     def flush(self, cause: str | None = None, *, fuse: bool = True) -> None:
         """Submit what is pending. `cause` says what forced that before its region ended."""
         with self.lock:
-            if not self._pending.commands:
-                return
-            if cause is not None:
-                self._blame(cause, self._regions)
-            plan = failure = None
-            try:
-                plan = find_plan(self._pending.snapshot(), self.device) if fuse else None
-            except Exception as error:  # the launches are still owed
-                failure = error
-            pending, self._pending = self._pending, Pending()
+            if self._pending.commands:
+                for region in self.regions if cause else ():
+                    region.blame(cause or "")
+                self._submit_pending() if fuse else self._run_one_by_one()
+
+    def report(self, submission: Submission) -> None:
+        for region in self.regions:
+            region.add(submission)
+
+    def _make_room(self) -> None:
+        """The latest launches stay, since their step may be incomplete and its temporaries are still alive."""
+        for region in self.regions:
+            region.blame("a full batch")
+        self._submit_pending(keep=MOST_PENDING // 16)
+
+    def _submit_pending(self, keep: int = 0) -> None:
+        pending = self._pending
+        commands = pending.commands
+        try:
+            parts = take_snapshots(pending, Allocation.fate)
+            if keep:
+                parts = parts[:1] + [part for part in parts[1:] if part[1] + part[0].length <= len(commands) - keep]
+            plans = [self._planner.find(part[0]) for part in parts]
+        except Exception as error:  # the launches are still owed
+            self._run_one_by_one(error)
+            return
+        count = parts[-1][1] + parts[-1][0].length
+        self._pending = pending.rest(count)
+        self._submitted += count
+        for (snapshot, start, allocations, bases), plan in zip(parts, plans, strict=True):
             if plan is None:
-                self._run_one_by_one(pending, failure)
+                for shape, _, _, values in commands[start : start + snapshot.length]:
+                    shape.run(self.stream, values)
+                self.report(unplanned(snapshot.shapes[: snapshot.length]))
             else:
-                plan.run(pending, self.stream)
-                self._report(plan.submission)
-            self._forget_final_discards(pending)
+                plan.run(self.stream, commands, start, allocations, bases)
+                self.report(plan.submission)
+        if pending.discards and self.stream.heeds_discards:
+            self._forget_final_discards(pending, count)
 
-    def _defer(self, shape: Shape, values: list[Value], earlier: Iterable[int]) -> None:
-        position = len(self._pending.commands)
-        for number in earlier:
-            if self.is_pending(number):
-                self._pending.orderings.append((position - (self._recorded - number), position))
-        self._pending.add(shape, values)
+    def _run_as_written(self, command: Command) -> None:
+        command[0].run(self.stream, command[3])
+        if self.regions:
+            self.report(as_written(command[0]))
 
-    def _run_as_written(self, shape: Shape, values: list[Value]) -> None:
-        shape.compiled.launch(self.stream, shape.grid, shape.block, shape.shared_bytes, values)
-        if self._regions:
-            self._report(_alone(shape))
-
-    def _run_one_by_one(self, pending: Pending, failure: Exception | None) -> None:
+    def _run_one_by_one(self, failure: Exception | None = None) -> None:
         """Run all that can run. A kernel that cannot be compiled is the user's error; any other failure is ours."""
-        if failure is not None and len(pending.commands) > 1:
-            refusal = Refusal(0, len(pending.commands) - 1, Reason.INTERNAL_ERROR, repr(failure))
-            self._report(Submission(0, refusals=(refusal,)))
+        pending, self._pending = self._pending, Pending()
+        self._submitted += (count := len(pending.commands))
+        if failure is not None and count > 1:
+            self.report(Submission(0, refusals=(Refusal(0, count - 1, Reason.INTERNAL_ERROR, repr(failure)),)))
         errors = []
         for command in pending.commands:
             try:
-                self._run_as_written(*command)
+                self._run_as_written(command)
             except CompileError as error:
                 errors.append(error)
         if errors:
             raise errors[0]
+        if self.stream.heeds_discards:
+            self._forget_final_discards(pending, count)
         if failure is not None:
-            warning = InternalErrorWarning(f"kfuse could not fuse, and ran the launches unfused: {failure!r}")
-            warning.__cause__ = failure
-            warnings.warn(warning, stacklevel=2)
+            warn_of_failure(failure)
 
-    def _report(self, submission: Submission) -> None:
-        for region in self._regions:
-            region.add(submission)
+    def _forget_final_discards(self, pending: Pending, count: int) -> None:
+        last_uses = {each.allocation: k for k, command in enumerate(pending.commands) for each in command[2]}
+        final = (view for k, view in pending.discards if last_uses.get(view.start.allocation, -1) < k <= count)
+        self._forget(final)
 
-    @staticmethod
-    def _blame(cause: str, regions: Iterable[History]) -> None:
-        for region in regions:
-            region.early_submissions[cause] += 1
-
-    def _adopt(self, allocation: Allocation) -> None:
-        """Take over from the queue that used an allocation last. No lock is held, so two queues cannot deadlock."""
-        previous = allocation.owner
-        if previous.device is not self.device:
-            devices = f"on {previous.device.name!r} cannot be used by a queue on {self.device.name!r}"
-            raise LaunchError(f"an array {devices}: copy it with queue.array(array.numpy())")
-        previous.flush("another queue")
-        if previous.stream.handle != self.stream.handle:
-            previous.stream.synchronize()
-        allocation.owner = self
-
-    def _await_foreign(self, after: Iterable[Event]) -> list[int]:
-        """Wait for other queues' events, and return the numbers of this one's."""
-        events = list(after) if isinstance(after, Iterable) else [] if after is None else [after]
-        if not all(isinstance(event, Event) for event in events):
-            raise LaunchError(f"after= takes the events that launches return, not {after!r:.60}")
-        numbers = []
-        for event in events:
-            if (number := number_in(event, self)) is None:
-                event.wait()
-            else:
-                numbers.append(number)
-        return numbers
-
-    def _forget_final_discards(self, pending: Pending) -> None:
-        if not pending.discards:
-            return
-        last_uses = {
-            value.allocation: position
-            for position, command in enumerate(pending.commands)
-            for value in command.values
-            if isinstance(value, Pointer)
-        }
-        for position, view in pending.discards:
-            if last_uses[view.start.allocation] < position and not view.start.allocation.exposed:
-                self._forget(view)
-
-    def _forget(self, view: View) -> None:
-        if view.start.allocation.is_resident and view.is_dense:
-            start, stop = view.span
-            self.stream.discard(view.start.allocation.address() + start, stop - start)
+    def _forget(self, views: Iterable[View]) -> None:
+        for view in views:
+            allocation = view.start.allocation
+            if allocation.is_resident and view.is_dense and not allocation.exposed:
+                start, stop = view.span
+                self.stream.discard(allocation.address() + start, stop - start)
 
 
-@functools.lru_cache(maxsize=1024)
-def _alone(shape: Shape) -> Submission:
-    names = (shape.launcher.kernel.name,)
-    return Submission(1, (KernelReport.of(shape.compiled, (0,), names, shape.grid, shape.block, shape.shared_bytes),))
+def warn_of_failure(failure: Exception) -> None:
+    warning = InternalErrorWarning(f"kfuse could not fuse, and ran the launches unfused: {failure!r}")
+    warning.__cause__ = failure
+    warnings.warn(warning, stacklevel=2)

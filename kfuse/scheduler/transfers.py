@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from kfuse.errors import LaunchError
 from kfuse.frontends.builtin import copy_kernel, fill_kernel
 from kfuse.frontends.kernel import Kernel
-from kfuse.scheduler.event import Event
-from kfuse.scheduler.launcher import Value, launcher_for
+from kfuse.scheduler.commands import Command, Value
+from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import Claim, View, allocate
 
 if TYPE_CHECKING:
@@ -27,7 +27,16 @@ def read(view: View) -> NDArray[Any]:
     allocation, (start, stop) = view.start.allocation, view.span
     span = np.empty(stop - start, np.uint8)
     with allocation.owner.lock:
-        allocation.owner.flush("a read")
+        peers = allocation.owner.peers
+        if peers.recording is not None:
+            raise LaunchError(
+                "an array cannot be read while a graph is recorded, since nothing has run: replay it first"
+            )
+        for scheduler in list(peers.schedulers) if allocation.exposed else [allocation.owner]:
+            scheduler.flush("a read")
+        stream = allocation.owner.stream
+    stream.synchronize()  # other threads may go on meanwhile
+    with allocation.owner.lock:
         if span.size:
             allocation.owner.stream.download(span, allocation.address() + start)
     if not span.size:
@@ -43,11 +52,6 @@ def upload(scheduler: Scheduler, data: NDArray[Any]) -> tuple[View, Claim]:
         flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
         scheduler.stream.upload(view.start.allocation.address(), flat)
     return view, claim
-
-
-def write(scheduler: Scheduler, target: View, data: NDArray[Any]) -> Event:
-    check_alike(target, data)
-    return copy(scheduler, target, upload(scheduler, data)[0])
 
 
 def check_alike(target: View | NDArray[Any], source: View | NDArray[Any]) -> None:
@@ -74,18 +78,17 @@ def as_elements(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     raise LaunchError(f"{value!r:.60} does not fit in {dtype}")
 
 
-def copy(scheduler: Scheduler, target: View, source: View) -> Event:
+def copy(scheduler: Scheduler, target: View, source: View) -> list[Command]:
     check_alike(target, source)
     (start, stop), (source_start, source_stop) = target.span, source.span
     if target.start.allocation is source.start.allocation and start < source_stop and source_start < stop:
-        staging, _claim = allocate(scheduler, source.shape, source.dtype)  # held in case a flush parts the two copies
-        copy(scheduler, staging, source)
-        source = staging
+        staging = allocate(scheduler, source.shape, source.dtype)[0]
+        return copy(scheduler, staging, source) + copy(scheduler, target, staging)
     word, axes = _words(target, source)
     return _launch(scheduler, copy_kernel(word, len(axes)), [target.start, source.start], axes)
 
 
-def fill(scheduler: Scheduler, target: View, value: Any) -> Event:
+def fill(scheduler: Scheduler, target: View, value: Any) -> list[Command]:
     element = as_elements(value, target.dtype)
     if element.ndim:
         raise LaunchError(f"fill takes one value, not an array of shape {element.shape}: use copy")
@@ -113,9 +116,8 @@ def _words(*views: View) -> tuple[int, list[tuple[int, ...]]]:
     return word, axes
 
 
-def _launch(scheduler: Scheduler, kernel: Kernel, operands: list[Value], axes: list[tuple[int, ...]]) -> Event:
+def _launch(scheduler: Scheduler, kernel: Kernel, operands: list[Value], axes: list[tuple[int, ...]]) -> list[Command]:
     count = math.prod(axis[0] for axis in axes)
     encode = functools.partial(int.to_bytes, length=8, byteorder="little", signed=True)
     numbers = [encode(number) for number in (count, *(number for axis in axes for number in axis))]
-    launcher = launcher_for(kernel, scheduler)
-    return scheduler.submit(launcher.shape(-(-count // _THREADS), _THREADS, 0), launcher.inputs(operands + numbers))
+    return launcher_for(kernel, scheduler).shape(-(-count // _THREADS), _THREADS, 0).commands(operands + numbers)

@@ -28,7 +28,7 @@ def locate(variable: Variable, scheduler: Scheduler) -> Allocation:
             initial = bytearray(variable.initial)
             for position, pointee, distance in variable.pointers:
                 target = locate(pointee, scheduler)
-                target.exposed = True
+                target.expose()
                 initial[position : position + 8] = Pointer(target, distance).encode()
             scheduler.stream.upload(allocation.address(), np.frombuffer(initial, np.uint8))
         return copies[scheduler.device]

@@ -103,7 +103,7 @@ def test_the_ends_of_the_steps_settle_equality():
 @pytest.mark.parametrize("name", ["constant", "wide", "peeled"])
 def test_a_decoded_index_is_linear_in_a_large_launch(name):
     n = 2**26
-    inputs = (Address(Buffer(0, 4 * n), 0), Address(Buffer(1, 4 * n), 0), n)
+    inputs = (Address(Buffer(0), 0), Address(Buffer(1), 0), n)
     footprint = footprint_of(Launch(cuda(INDICES)[name], (n // 256, 1, 1), (256, 1, 1), 0, inputs))
     assert [sets.as_linear(access.offset) for access in footprint.accesses] == [((4,), 0)] * 2
 

@@ -121,7 +121,7 @@ def test_sim_catches_a_check_that_always_says_yes(monkeypatch):
     assert (reckless.b != honest.b).any()
 
 
-BUFFERS = [Address(Buffer(number, 4 * 1024), 0) for number in range(2)]
+BUFFERS = [Address(Buffer(number), 0) for number in range(2)]
 
 
 def placed(kernel, *turns):

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,11 @@ __global__ void narrow(__nv_bfloat16 value, __nv_bfloat16* out) { *out = value; 
 __global__ void scalars(signed char a, unsigned short b, long long c, unsigned long long d, bool e, long long* out) {
     out[0] = a, out[1] = b, out[2] = c, out[3] = d, out[4] = e;
 }
+__global__ void next(const float* x, float* out, int n) { EACH(i, n) out[i] = x[i] + x[i + 1]; }
+__global__ void note(const float* x, float* log, int step) { log[step] = x[0]; }
+__global__ void sweep(float* rows, int row, int n) {
+    EACH(i, n) rows[(row + 1) * n + i] = rows[row * n + (i + 1) % n] + 1;
+}
 __global__ void keep(float* x, float** slot) { *slot = x; }
 __global__ void follow(float* const* slot, float* out, int n) { EACH(i, n) out[i] = (*slot)[i]; }
 """
@@ -34,8 +41,8 @@ def program():
 def launch(queue, program):
     """Launch an element-wise kernel over its last argument, which is its output."""
 
-    def over_output(name, *args, on=queue, **options):
-        size = args[-1].size
+    def over_output(name, *args, on=queue, size=None, **options):
+        size = args[-1].size if size is None else size
         return on.launch(program[name], -(-size // 64), 64, *args, size, **options)
 
     return over_output
@@ -54,3 +61,15 @@ def x(queue, host):
 @pytest.fixture
 def y(queue, host):
     return queue.zeros_like(host)
+
+
+@pytest.fixture
+def counted():
+    """Return how much one of `kfuse.stats()` has grown since the last call that named it, or since the test began."""
+    last = dataclasses.asdict(kfuse.stats())
+
+    def since(name):
+        before, last[name] = last[name], getattr(kfuse.stats(), name)
+        return last[name] - before
+
+    return since

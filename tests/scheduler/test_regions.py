@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse.errors import InternalErrorWarning
-from kfuse.scheduler import scheduler
+from kfuse.scheduler.planning import Planner
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_what_was_recorded_runs_if_the_block_raises(queue, triple, launch, y, ho
 
 
 def test_a_failure_to_fuse_warns_and_runs_unfused(queue, triple, y, host, monkeypatch):
-    monkeypatch.setattr(scheduler, "find_plan", fail_with(AssertionError("oops")))
+    monkeypatch.setattr(Planner, "find", fail_with(AssertionError("oops")))
     with pytest.warns(InternalErrorWarning, match="oops"), queue.fusion() as region:
         triple()
     assert [refusal.reason for refusal in region.report.refusals] == [kfuse.Reason.INTERNAL_ERROR]
@@ -105,7 +105,7 @@ def test_a_failure_to_fuse_warns_and_runs_unfused(queue, triple, y, host, monkey
 
 
 def test_an_interrupt_while_fusing_keeps_the_order(queue, triple, launch, y, host, monkeypatch):
-    monkeypatch.setattr(scheduler, "find_plan", fail_with(KeyboardInterrupt()))
+    monkeypatch.setattr(Planner, "find", fail_with(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt), queue.fusion():
         triple()
     monkeypatch.undo()

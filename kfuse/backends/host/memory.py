@@ -2,13 +2,15 @@
 
 import ctypes
 import os
+from abc import abstractmethod
 from collections import deque
 from contextlib import suppress
 
 import numpy as np
 
-from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes, Stream
+from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes, Chain, Executable, Stream
 from kfuse.errors import DeviceError
+from kfuse.frontends.kernel import Dim3
 from kfuse.ir.types import round_up
 
 PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -80,6 +82,15 @@ class Pool:
 
 class HostStream(Stream):
     """A stream whose calls return when they are done."""
+
+    @abstractmethod
+    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+        """Run one kernel."""
+
+    def run(self, chain: Chain, arguments: bytes) -> None:
+        start = 0
+        for executable, grid, block, shared_bytes, size in chain.calls:
+            self.launch(executable, grid, block, shared_bytes, arguments[start : (start := start + size)])
 
     def upload(self, address: int, source: Bytes) -> None:
         ctypes.memmove(address, source.ctypes.data, source.nbytes)

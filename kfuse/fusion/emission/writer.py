@@ -1,5 +1,6 @@
 """The fused kernel's module: its parameters, the constants that it links, and its annotations."""
 
+import collections
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,30 @@ def kernel_name(parts: Iterable[str]) -> str:
     return "_".join([NAME_PREFIX, *names])[:_LONGEST_NAME]
 
 
+class _Origin(NamedTuple):
+    offset: int
+    alignment: int
+
+
+def _origins(members: Sequence[Member]) -> dict[Buffer, _Origin]:
+    """Point at the first byte in use, so that launches which differ only in where they work share their code."""
+    passed: dict[Buffer | None, list[tuple[int, int]]] = collections.defaultdict(list)
+    used: dict[Buffer | None, list[tuple[int, int]]] = collections.defaultdict(list)
+    for member in members:
+        for pointer in (value for value in member.launch.inputs if isinstance(value, Address)):
+            passed[pointer.buffer].append((pointer.offset, pointer.offset + BUFFER_ALIGNMENT))
+        for touch in member.touches:
+            used[touch.buffer].append(
+                (touch.base, touch.base + BUFFER_ALIGNMENT) if touch.offset is None else touch.span
+            )
+    origins = {}
+    for buffer in filter(None, passed):
+        firsts, lasts = zip(*(used[buffer] or passed[buffer]), strict=True)
+        alignment = BUFFER_ALIGNMENT if max(lasts) - min(firsts) + 1 >= BUFFER_ALIGNMENT else 1
+        origins[buffer] = _Origin(min(firsts) & -alignment, alignment)
+    return origins
+
+
 class KernelWriter:
     """Builds a fresh module, so nothing of the members' annotations or functions can be left in it."""
 
@@ -79,10 +104,7 @@ class KernelWriter:
         touches = [touch for member in members for touch in member.touches]
         self._written = {touch.buffer for touch in touches if touch.writes}
         self._has_wild_pointers = any(touch.buffer is None for touch in touches)
-        self._origins: dict[Buffer, int] = {}
-        for pointer in (value for member in members for value in member.launch.inputs if isinstance(value, Address)):
-            start = pointer.offset - pointer.offset % BUFFER_ALIGNMENT
-            self._origins[pointer.buffer] = min(start, self._origins.get(pointer.buffer, start))
+        self._origins = _origins(members)
 
     def is_tracked(self, buffer: Buffer | None) -> bool:
         """Whether every access to a buffer is known to be one."""
@@ -97,10 +119,10 @@ class KernelWriter:
 
     def origin(self, buffer: Buffer) -> int:
         """Return the offset that `pointer` stands for."""
-        return self._origins[buffer]
+        return self._origins[buffer].offset
 
     def pointer(self, buffer: Buffer) -> Value:
-        attributes = ("noalias",) * self.is_per_thread(buffer) + (f"align {BUFFER_ALIGNMENT}",)
+        attributes = ("noalias",) * self.is_per_thread(buffer) + (f"align {self._origins[buffer].alignment}",)
         return self._parameter(Address(buffer, self.origin(buffer)), PTR, "buffer", attributes)
 
     def bound(self, value: int) -> Value:

@@ -1,0 +1,64 @@
+"""Launches a chain of kernels from a native loop, since a driver call through Python costs as much again."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kfuse.backends.device import Call, Chain, Executable
+from kfuse.backends.driver import Context, checked
+from kfuse.counters import COUNTERS
+from kfuse.ir import jit, llvm
+
+_HEADER, _CALL = struct.Struct("QQQQ"), struct.Struct("Q8IQQ")  # as in cuda_chains.ll
+_OTHER_CONTEXT = -1
+
+Loop = Callable[[bytes, int | None, bytes], int]
+
+
+@dataclass(eq=False)
+class Function(Executable):
+    handle: Any
+
+
+class CudaChain(Chain):
+    def __init__(self, calls: Sequence[Call], context: Context) -> None:
+        super().__init__(calls)
+        self.context, self._loop = context, native_loop()[0]
+        self.functions = [call.executable.handle for call in calls if isinstance(call.executable, Function)]
+        self._table = _HEADER.pack(*driver_functions(), context.address, len(calls)) + b"".join(
+            _CALL.pack(int(function), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
+            for call, function, start in zip(calls, self.functions, self.starts, strict=False)
+        )
+
+    def launch(self, stream: int | None, arguments: bytes) -> None:
+        if outcome := self._loop(self._table, stream, arguments):
+            if outcome == _OTHER_CONTEXT:
+                outcome = self.context.call("launch", lambda: (0, self._loop(self._table, stream, arguments)))
+            launched, error = divmod(outcome, 1 << 32)
+            COUNTERS.device_launches += launched
+            checked((cu.CUresult(error),), f"launch {self.calls[launched].executable.name}")
+        COUNTERS.device_launches += len(self.calls)
+
+
+@functools.cache
+def driver_functions() -> tuple[int, ...]:
+    """Return the addresses that the loop calls."""
+    names = (b"cuCtxGetCurrent", b"cuLaunchKernel")
+    legacy_stream = cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    found = (cu.cuGetProcAddress(name, 12000, legacy_stream) for name in names)
+    return tuple(int(checked(result[:2], "find its driver's functions")) for result in found)
+
+
+@functools.cache
+def native_loop() -> tuple[Loop, jit.Library]:
+    """Return the loop, and the library that keeps it loaded."""
+    module = llvm.read(resources.files(__package__).joinpath("cuda_chains.ll").read_text())
+    library = jit.Library(jit.compile_quickly(module), ["launch_chain"], {})
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p)
+    return signature(library["launch_chain"]), library

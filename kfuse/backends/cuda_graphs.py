@@ -1,0 +1,71 @@
+"""A chain of kernels as one CUDA graph, whose arguments can change between runs."""
+
+import collections
+import ctypes
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kfuse.backends.cuda_chains import CudaChain
+from kfuse.backends.device import Replayer, Stream
+from kfuse.counters import COUNTERS
+
+
+class CudaGraph(Replayer):
+    def __init__(self, stream: Stream, chain: CudaChain, edges: Iterable[tuple[int, int]]) -> None:
+        super().__init__(stream, chain)
+        self._call, self._functions, self._handle = chain.context.call, chain.functions, cu.CUstream(stream.handle)
+        self._predecessors: dict[int, list[int]] = collections.defaultdict(list)
+        for before, after in edges:
+            self._predecessors[after].append(before)
+        self._nodes: list[Any] = []
+        self._instance: Any = None
+        self._arguments = b""
+        self._held: list[bytes] = []
+        """What each node of the instance has as its arguments."""
+
+    def run(self, arguments: bytes) -> None:
+        if self._instance is None:
+            self._instantiate(arguments)
+        elif arguments != self._arguments:
+            self._update(arguments)
+        self._call("replay a graph", cu.cuGraphLaunch, self._instance, self._handle)
+        COUNTERS.device_launches += len(self._nodes)
+
+    def _instantiate(self, arguments: bytes) -> None:
+        call, action = self._call, "build a graph"
+        graph = call(action, cu.cuGraphCreate, 0)
+        weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False  # updates name its nodes
+        self._nodes, self._held, self._arguments = [], list(self._chain.split(arguments)), arguments
+        for index, own in enumerate(self._held):
+            earlier = [self._nodes[each] for each in self._predecessors[index]]
+            with self._parameters(index, own) as parameters:
+                self._nodes.append(call(action, cu.cuGraphAddKernelNode, graph, earlier, len(earlier), parameters))
+        self._instance = call(action, cu.cuGraphInstantiate, graph, 0)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self._instance).atexit = False
+
+    def _update(self, arguments: bytes) -> None:
+        """Runs that are under way keep the arguments that they had."""
+        self._arguments = b""
+        for index, own in enumerate(self._chain.split(arguments)):
+            if own != self._held[index]:
+                with self._parameters(index, own) as parameters:
+                    node = self._nodes[index]
+                    self._call("update a graph", cu.cuGraphExecKernelNodeSetParams, self._instance, node, parameters)
+                self._held[index] = own
+        self._arguments = arguments
+
+    @contextmanager
+    def _parameters(self, index: int, arguments: bytes) -> Iterator[Any]:
+        """Yield a node's description, which points at memory that lives as long as this context."""
+        call, parameters = self._chain.calls[index], cu.CUDA_KERNEL_NODE_PARAMS()
+        parameters.func, parameters.sharedMemBytes = self._functions[index], call.shared_bytes
+        parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
+        parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.block
+        buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
+        extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
+        parameters.extra = ctypes.addressof(extra) if arguments else 0
+        yield parameters

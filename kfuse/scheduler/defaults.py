@@ -1,0 +1,63 @@
+"""`kfuse.fuse`: a region on the default queue of the current device."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, overload
+
+from kfuse.backends.registry import find_device
+from kfuse.scheduler.queue import Queue
+from kfuse.scheduler.regions import Region
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_QUEUES: dict[str, Queue] = {}
+os.register_at_fork(after_in_child=_QUEUES.clear)
+
+
+def default_queue() -> Queue:
+    name = find_device().name
+    return _QUEUES.get(name) or _QUEUES.setdefault(name, Queue(name))
+
+
+class Fusing:
+    """Opens a new region each time it is entered, or its decorated function is called."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._open: dict[int, list[Region]] = {}
+
+    def __enter__(self) -> Region:
+        region = default_queue().fusion(self._enabled).__enter__()
+        self._open.setdefault(threading.get_ident(), []).append(region)
+        return region
+
+    def __exit__(self, *_: object) -> None:
+        regions = self._open[threading.get_ident()]
+        if len(regions) == 1:
+            del self._open[threading.get_ident()]
+        regions.pop().__exit__()
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            with self:
+                return function(*arguments, **keywords)
+
+        return call
+
+
+@overload
+def fuse(enabled: bool = True) -> Fusing: ...
+@overload
+def fuse(enabled: Callable[P, T]) -> Callable[P, T]: ...
+def fuse(enabled: bool | Callable[P, T] = True) -> Fusing | Callable[P, T]:
+    """Return `queue.fusion(enabled)` for the default queue (`region.queue`) of the device that is current on entry.
+
+    It is a decorator too, with or without parentheses.
+    """
+    return Fusing(True)(enabled) if callable(enabled) else Fusing(enabled)

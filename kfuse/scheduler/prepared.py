@@ -1,0 +1,133 @@
+"""Plans made ready for one device: compiled, and with a recipe for their packed arguments."""
+
+import functools
+import itertools
+import operator
+import struct
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kfuse.backends.device import Call, Device, Stream
+from kfuse.fusion.emission.writer import Argument, Constant, Scalar
+from kfuse.fusion.launch import Address, Batch, Buffer
+from kfuse.fusion.plan import Plan, Step
+from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.scheduler.commands import Command
+from kfuse.scheduler.launcher import Compiled, Shape, compile_module
+from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.report import KernelReport, Submission
+
+
+class _Kernel(NamedTuple):
+    compiled: Compiled
+    call: Call
+    arguments: tuple[Argument, ...]
+
+    @property
+    def buffers(self) -> set[Buffer]:
+        return {each.buffer for each in self.arguments if isinstance(each, Address)}
+
+
+class Segment:
+    """Kernels that are launched in one go, and the abandoned buffers that no later one needs."""
+
+    def __init__(self, kernels: Sequence[_Kernel], releases: Iterable[Buffer], device: Device) -> None:
+        self.chain = device.chain([kernel.call for kernel in kernels])
+        self.releases = [buffer.number for buffer in releases]
+        arguments = [(type(each), each) for kernel in kernels for each in kernel.arguments]
+        distinct = [each for _, each in dict.fromkeys(arguments)]  # tuples of different classes compare equal
+        addresses = [each for each in distinct if isinstance(each, Address)]
+        constants = [each for each in distinct if isinstance(each, Constant)]
+        self._places = [(each.buffer.number, each.offset) for each in addresses]
+        self._scalars = [each for each in distinct if isinstance(each, Scalar)]
+        self._constants = [each.value.to_bytes(each.type.size, "little", signed=True) for each in constants] + [b""]
+
+        # Two empty fields at the end make the getter return a tuple, however few arguments there are.
+        slots = {(type(each), each): slot for slot, each in enumerate([*addresses, *self._scalars, *constants])}
+        self._arrange = operator.itemgetter(*map(slots.__getitem__, arguments), -1, -1)
+        layouts = (each.compiled.layout([isinstance(one, Address) for one in each.arguments]) for each in kernels)
+        self._pack = struct.Struct(f"<{''.join(layouts)}0s0s").pack
+
+    def arguments(
+        self, commands: Sequence[Command], start: int, allocations: Sequence[Allocation], bases: Sequence[int]
+    ) -> bytes:
+        """Return the packed arguments. What they point to is allocated now, if it has not been."""
+        values: list[Any] = [allocations[buffer].address() + bases[buffer] + offset for buffer, offset in self._places]
+        for position, index in self._scalars:
+            values.append(commands[start + position][3][index])
+        return self._pack(*self._arrange(values + self._constants))
+
+
+@dataclass(frozen=True, eq=False)
+class ReadyPlan:
+    segments: tuple[Segment, ...]
+    submission: Submission
+    batch: Batch
+
+    def run(
+        self,
+        stream: Stream,
+        commands: Sequence[Command],
+        start: int,
+        allocations: list[Allocation],
+        bases: Sequence[int],
+    ) -> None:
+        for segment in self.segments:
+            stream.run(segment.chain, segment.arguments(commands, start, allocations, bases))
+            for buffer in segment.releases:
+                allocations[buffer].release()
+
+
+def prepare(plan: Plan, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
+    kernels = [_compile(step, batch, shapes, device) for step in plan.steps]
+    names = tuple(launch.kernel.name for launch in batch.launches)
+    reports = (
+        KernelReport.of(kernel.compiled, kernel.call, step.positions, names)
+        for step, kernel in zip(plan.steps, kernels, strict=True)
+    )
+    eliminated = sum(step.fused.eliminated_bytes for step in plan.steps if step.fused)
+    submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, eliminated)
+    return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch)
+
+
+def prepare_unplanned(batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
+    """Return launches as written and in order, without looking into them."""
+    kernels = [_compile(Step((position,)), batch, shapes, device) for position in range(len(batch.launches))]
+    return ReadyPlan((Segment(kernels, (), device),), unplanned(tuple(shapes[: len(kernels)])), batch)
+
+
+@functools.lru_cache(maxsize=1024)
+def as_written(shape: Shape) -> Submission:
+    return Submission(1, (KernelReport.of(shape.compiled, shape.call, (0,), (shape.launcher.kernel.name,)),))
+
+
+@functools.lru_cache(maxsize=256)
+def unplanned(shapes: tuple[Shape, ...]) -> Submission:
+    names, last = [shape.launcher.kernel.name for shape in shapes], len(shapes) - 1
+    kernels = tuple(KernelReport.of(shape.compiled, shape.call, (k,), names) for k, shape in enumerate(shapes))
+    detail = f"the sizes or offsets of {names[0]} and what follows it are new at every step, so they were not planned"
+    refusals = (Refusal(0, last, Reason.CHANGING, detail),) if last else ()
+    return Submission(len(shapes), kernels, tuple(itertools.pairwise(range(len(shapes)))), refusals)
+
+
+def _compile(step: Step, batch: Batch, shapes: Sequence[Shape], device: Device) -> _Kernel:
+    if (fused := step.fused) is not None:
+        compiled = compile_module(device, fused.module)
+        call = compiled.call((fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes)
+        return _Kernel(compiled, call, fused.arguments)
+    (position,) = step.positions
+    inputs = enumerate(batch.launches[position].inputs)
+    arguments = tuple(value if isinstance(value, Address) else Scalar(position, index) for index, value in inputs)
+    return _Kernel(shapes[position].compiled, shapes[position].call, arguments)
+
+
+def _segments(kernels: list[_Kernel], batch: Batch, device: Device) -> Iterable[Segment]:
+    """Cut where memory can be given back, so that the temporaries of a long batch are not all there at once."""
+    last_uses = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.buffers}
+    needed = {value.buffer for launch in batch.following for value in launch.inputs if isinstance(value, Address)}
+    releases: dict[int, list[Buffer]] = {len(kernels) - 1: []}
+    for buffer in () if batch.repeats else (batch.abandoned - needed).intersection(last_uses):
+        releases.setdefault(last_uses[buffer], []).append(buffer)
+    for before, last in itertools.pairwise([-1, *sorted(releases)]):
+        yield Segment(kernels[before + 1 : last + 1], releases[last], device)

@@ -1,0 +1,158 @@
+"""What `queue.record()` writes down, and the commands that it stands for under given values of its `Param`s."""
+
+from __future__ import annotations
+
+import bisect
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kfuse.errors import LaunchError
+from kfuse.scheduler.array import Array, view_of, without_claim
+from kfuse.scheduler.commands import Command, Pending
+from kfuse.scheduler.event import Event, RecordedEvent
+from kfuse.scheduler.memory import Allocation, View
+from kfuse.scheduler.param import Param
+from kfuse.scheduler.scheduler import Build, Scheduler
+
+
+class _Call(NamedTuple):
+    """A call with `Param`s, which is made again whenever one of them is replaced."""
+
+    build: Build
+    arguments: Sequence[Any]
+    names: frozenset[str]
+
+
+class _Entry(NamedTuple):
+    commands: list[Command]
+    call: _Call | None
+    after: list[int]
+    fuses: bool
+
+
+class Recording:
+    def __init__(self, scheduler: Scheduler, *, fuses: bool) -> None:
+        self.scheduler, self.fuses, self.identity = scheduler, fuses, object()
+        self.params: dict[str, Param] = {}
+        self.allocations: set[Allocation] = set()
+        self._outer_regions = list(scheduler.regions)
+        self._entries: list[_Entry] = []
+        self._discards: list[tuple[int, View, str]] = []
+        """Each with the number of calls before it, and the name of its `Param` if it has one."""
+        weakref.finalize(self, _let_go, self.allocations).atexit = False
+
+    def add(self, commands: list[Command], build: Build, arguments: Sequence[Any], after: list[int]) -> Event:
+        names = self._declare([each for each in arguments if isinstance(each, Param)])
+        inner = [region for region in self.scheduler.regions if region not in self._outer_regions]
+        fuses = not inner[-1].why_unfused if inner else self.fuses
+        call = _Call(build, list(map(_frozen, arguments)), names) if names else None
+        return self._append(_Entry(commands, call, after, fuses))
+
+    def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
+        self._declare([each for each in given if isinstance(each, Param)])
+        for view, spelling in zip(views, given, strict=True):
+            self._discards.append((len(self._entries), view, spelling.name if isinstance(spelling, Param) else ""))
+
+    def splice(self, other: Pending) -> None:
+        """Add one replay of another graph. What that did not fuse stays unfused."""
+        start = len(self._entries)
+        after: dict[int, list[int]] = {}
+        for earlier, later in other.orderings:
+            after.setdefault(later, []).append(start + earlier)
+        for position, command in enumerate(other.commands):
+            fuses = self.fuses and bisect.bisect(other.switches, position) % 2 == 0
+            self._append(_Entry([command], None, after.get(position, []), fuses))
+        self._discards += [(start + position, view, "") for position, view in other.discards]
+
+    def event_for_all(self, start: int) -> Event:
+        """Return an event that stands for all that was recorded since there were `start` calls."""
+        return self._append(_Entry([], None, list(range(start, self.length)), self.fuses))
+
+    @property
+    def length(self) -> int:
+        return len(self._entries)
+
+    def check(self, values: Mapping[str, Any]) -> None:
+        """Refuse what the calls themselves would not notice."""
+        resizes = any(isinstance(value, int | np.integer | tuple) for value in values.values())
+        for name, value in values.items():
+            if name not in self.params:
+                known = f"it has {', '.join(map(repr, self.params))}" if self.params else "it has none"
+                raise LaunchError(f"the graph has no Param {name!r}; {known}")
+            default = self.params[name].default
+            are_arrays = isinstance(default, Array) and isinstance(value, Array)
+            if are_arrays and (value.dtype != default.dtype or (value.shape != default.shape and not resizes)):
+                sides = (f"{side.dtype} of shape {side.shape}" for side in (default, value))
+                raise LaunchError("the Param {!r} was recorded with {}, and cannot take {}".format(name, *sides))
+
+    def bind(self, values: Mapping[str, Any]) -> Pending:
+        pending, starts, fuses = Pending(), [0], True
+        for commands, call, after, entry_fuses in self._entries:
+            if call is not None and not call.names.isdisjoint(values):
+                commands = self._repeat(call, values)
+            if commands and entry_fuses != fuses:
+                pending.switches.append(starts[-1])
+                fuses = entry_fuses
+            if commands and after:
+                pending.orderings += [(position, starts[-1]) for position in self._positions(after, starts)]
+            pending.commands += commands
+            starts.append(len(pending.commands))
+        for count, view, name in self._discards:
+            if values.get(name, view) is not None:
+                pending.discards.append((starts[count], view_of(values[name], repr(name)) if name in values else view))
+        return pending
+
+    def try_out(self, values: Mapping[str, Any]) -> None:
+        """Raise what binding these values would."""
+        self.check(values)
+        for call in (entry.call for entry in self._entries if entry.call and not entry.call.names.isdisjoint(values)):
+            self._repeat(call, values)
+
+    def _append(self, entry: _Entry) -> Event:
+        for allocation in {each.allocation for command in entry.commands for each in command[2]} - self.allocations:
+            allocation.hold()
+            self.allocations.add(allocation)
+        self._entries.append(entry)
+        return RecordedEvent(self, len(self._entries) - 1)
+
+    def _positions(self, entries: list[int], starts: list[int]) -> Iterator[int]:
+        """Yield the commands of some calls. A call without any stands for those that it came after."""
+        for k in entries:
+            yield from range(starts[k], starts[k + 1]) or self._positions(self._entries[k].after, starts)
+
+    def _repeat(self, call: _Call, values: Mapping[str, Any]) -> list[Command]:
+        arguments = [values.get(each.name, each.default) if type(each) is Param else each for each in call.arguments]
+        try:
+            commands = call.build(self.scheduler, *arguments)
+            self.scheduler.require_device(pointer.allocation for command in commands for pointer in command[2])
+        except LaunchError as error:
+            names = ", ".join(map(repr, sorted(call.names.intersection(values))))
+            raise LaunchError(f"with the value given for the Param {names}, {error}") from None
+        return commands
+
+    def _declare(self, params: Sequence[Param]) -> frozenset[str]:
+        known = dict(self.params)
+        for param in params:
+            if not _is_same(known.setdefault(param.name, param).default, param.default):
+                raise LaunchError(f"the graph has a Param {param.name!r} already, with another default: rename one")
+        self.params = known
+        return frozenset(param.name for param in params)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (np.isscalar(one) and type(one) is type(other) and bool(one == other))
+
+
+def _frozen(argument: Any) -> Any:
+    """Return an argument as it is now. A recording is no reason to think that the user can still read an array."""
+    if isinstance(argument, Array):
+        return without_claim(argument)
+    return argument.copy() if isinstance(argument, np.ndarray | np.void | list) else argument
+
+
+def _let_go(allocations: Collection[Allocation]) -> None:
+    for allocation in allocations:
+        allocation.graphs -= 1

@@ -1,0 +1,168 @@
+"""The key of the plan cache: all that a plan may rely on, and nothing else.
+
+Allocations are numbered in order of appearance, and offsets count from the 16-byte line of an allocation's first use.
+So the key holds which arrays overlap and how they are aligned, but not which arrays they are, nor any float.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT
+from kfuse.fusion.launch import Address, Batch, Buffer, Discard, Launch
+from kfuse.scheduler import stretches
+from kfuse.scheduler.commands import Facts, Pending
+from kfuse.scheduler.launcher import Shape
+from kfuse.scheduler.memory import ABANDONED, EXPOSED, KEPT, Allocation, Pointer, View
+from kfuse.scheduler.stretches import Stretch
+
+Fate = Callable[[Allocation], int]
+
+
+class Snapshot(NamedTuple):
+    length: int
+    """How many of the launches are to be planned. The others follow them."""
+    shapes: tuple[Shape, ...]
+    facts: tuple[Facts, ...]
+    buffers: tuple[int, ...]
+    offsets: tuple[int, ...]
+    """With `buffers`, one for each `ADDRESS` in `facts`."""
+    fates: tuple[int, ...]
+    discards: tuple[tuple[int, int, int, tuple[int, ...], tuple[int, ...], int], ...]
+    orderings: tuple[tuple[int, int], ...]
+    fuses: bool
+    repeats: bool
+
+    def to_batch(self) -> Batch:
+        buffers = [Buffer(number, fate == EXPOSED) for number, fate in enumerate(self.fates)]
+        addresses = map(Address, map(buffers.__getitem__, self.buffers), self.offsets)
+
+        def value(fact: bytes | bool | None) -> Address | int | None:
+            if isinstance(fact, bytes):
+                return int.from_bytes(fact, "little", signed=True)
+            return next(addresses) if fact else None
+
+        launches = tuple(
+            Launch(shape.launcher.kernel, shape.grid, shape.block, shape.shared_bytes, tuple(map(value, facts)))
+            for shape, facts in zip(self.shapes, self.facts, strict=True)
+        )
+        return Batch(
+            launches[: self.length],
+            tuple(
+                Discard(position, Address(buffers[number], offset), shape, strides, itemsize)
+                for position, number, offset, shape, strides, itemsize in self.discards
+            ),
+            frozenset(buffer for buffer, fate in zip(buffers, self.fates, strict=True) if fate == ABANDONED),
+            self.orderings,
+            launches[self.length :],
+            self.repeats,
+        )
+
+
+Part = tuple[Snapshot, int, list[Allocation], Sequence[int]]
+"""A stretch: its key and its first position, and each buffer's allocation and the place that its offsets count from."""
+
+
+def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> list[Part]:
+    """Return the stretches of a batch that is not empty. What is a temporary is judged now."""
+    shapes, facts, pointers, _ = zip(*pending.commands, strict=True)
+    if len(shapes) <= stretches.SHORT and not pending.switches:
+        return [
+            _part(0, len(shapes), shapes, facts, pointers, fate, pending.discards, pending.orderings, True, repeats)
+        ]
+    return list(_cut(pending, shapes, list(facts), pointers, fate, repeats))
+
+
+def _part(
+    start: int,
+    length: int,
+    shapes: tuple[Shape, ...],
+    facts: tuple[Facts, ...],
+    pointers: Sequence[tuple[Pointer, ...]],
+    fate: Fate,
+    discards: Sequence[tuple[int, View]],
+    orderings: Sequence[tuple[int, int]],
+    fuses: bool,
+    repeats: bool,
+) -> Part:
+    numbers: dict[Allocation, int] = {}
+    bases: list[int] = []
+    buffers, offsets = [], []
+    for own in pointers:
+        for allocation, offset in own:
+            if allocation in numbers:
+                number = numbers[allocation]
+            else:
+                number = numbers[allocation] = len(bases)
+                bases.append(offset & -BUFFER_ALIGNMENT)
+            buffers.append(number)
+            offsets.append(offset - bases[number])
+    discarded = [
+        (position - start, known, offset - bases[known], shape, strides, dtype.itemsize)
+        for position, ((allocation, offset), shape, strides, dtype) in discards
+        if (known := numbers.get(allocation)) is not None
+    ]
+    key = (tuple(buffers), tuple(offsets), tuple(map(fate, numbers)), tuple(discarded), tuple(orderings))
+    return tuple.__new__(Snapshot, (length, shapes, facts, *key, fuses, repeats)), start, list(numbers), bases
+
+
+def _cut(
+    pending: Pending,
+    shapes: tuple[Shape, ...],
+    facts: list[Facts],
+    pointers: Sequence[tuple[Pointer, ...]],
+    fate: Fate,
+    repeats: bool,
+) -> Iterator[Part]:
+    uses = _Uses(pointers)
+    discards = sorted(((uses.after_last(position, view), view) for position, view in pending.discards), key=_position)
+    orderings = sorted(pending.orderings)
+
+    def part(stretch: Stretch, fuses: bool) -> Part:
+        start, stop, horizon = stretch
+
+        def fate_here(allocation: Allocation) -> int:
+            if (known := fate(allocation)) != ABANDONED:
+                return known
+            used = uses[allocation]  # the next replay would come back to an earlier stretch
+            return KEPT if used[-1] >= horizon or (repeats and used[0] < start) else ABANDONED
+
+        low, high = (bisect.bisect(discards, end, key=_position) for end in (start, horizon))
+        later = orderings[bisect.bisect(orderings, (start,)) : bisect.bisect(orderings, (stop,))]
+        within = [(before - start, after - start) for before, after in later if after < stop]
+        columns = shapes[start:horizon], tuple(facts[start:horizon]), pointers[start:horizon]
+        return _part(start, stop - start, *columns, fate_here, discards[low:high], within, fuses, repeats)
+
+    for count, (start, stop) in enumerate(itertools.pairwise([0, *pending.switches, len(shapes)])):
+        for stretch in stretches.cut(shapes, facts, pointers, start, stop):
+            yield part(stretch, fuses=count % 2 == 0)
+
+
+def _position(discard: tuple[int, View]) -> int:
+    return discard[0]
+
+
+class _Uses:
+    """The positions at which each allocation is named. They are found only if somebody asks."""
+
+    def __init__(self, pointers: Sequence[tuple[Pointer, ...]]) -> None:
+        self._pointers = pointers
+        self._positions: dict[Allocation, list[int]] = {}
+
+    def __getitem__(self, allocation: Allocation) -> list[int]:
+        if not self._positions:
+            for position, own in enumerate(self._pointers):
+                for each, _ in own:
+                    self._positions.setdefault(each, []).append(position)
+        return self._positions.get(allocation, [])
+
+    def after_last(self, position: int, view: View) -> int:
+        """Return how early a discard could have come. An exposed array may be used without being named."""
+        allocation = view.start.allocation
+        if allocation.exposed:
+            return position
+        earlier = bisect.bisect_left(self[allocation], position)
+        return self[allocation][earlier - 1] + 1 if earlier else 0
