@@ -67,10 +67,13 @@ class Launches:
 
     def step(self, fuse: bool) -> kfuse.Report:
         with self.queue.fusion(fuse) as region:
-            for arguments, shared_bytes in self.calls:
-                self.queue.launch(*arguments, shared_bytes=shared_bytes)
-            self.queue.discard(*self.dead)
+            self.launch_all()
         return region.report
+
+    def launch_all(self) -> None:
+        for arguments, shared_bytes in self.calls:
+            self.queue.launch(*arguments, shared_bytes=shared_bytes)
+        self.queue.discard(*self.dead)
 
     def results(self) -> dict[str, np.ndarray]:
         return {name: self.arrays[name].numpy() for name in self.workload.outputs}
@@ -80,6 +83,14 @@ def through_kfuse(bench: Bench, fuse: bool) -> Outcome:
     launches = Launches(bench)
     kernels = len(launches.step(fuse).kernels)
     return Outcome(launches.results(), bench.seconds(lambda: launches.step(fuse), launches.reset), kernels)
+
+
+def by_replay(bench: Bench) -> Outcome:
+    launches = Launches(bench)
+    with bench.queue.record() as graph:
+        launches.launch_all()
+    graph.replay()
+    return Outcome(launches.results(), bench.seconds(graph.replay, launches.reset), len(graph.report.kernels))
 
 
 def cuda_graph(bench: Bench) -> Outcome | None:

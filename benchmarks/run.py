@@ -1,4 +1,4 @@
-"""Times the workloads unfused, fused, as a CUDA graph and with the peers that are installed, and checks every result.
+"""Times the workloads unfused, fused, replayed, as a CUDA graph and with the peers that are installed, and checks every result.
 
 Each cell is the median time of a step in microseconds, and its ratio to the floor.
 """
@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from check import SUMMED_BY_FLOAT_ATOMICS
-from contenders import PEERS, Bench, Outcome, installed, through_kfuse, to_host
+from contenders import PEERS, Bench, Outcome, by_replay, installed, through_kfuse, to_host
 from kfuse.backends.registry import find_device
 from timing import call, cpu_bandwidth, gpu_bandwidth
 from workloads import CPU_SIZE, GPU_SIZE, WORKLOADS
@@ -21,9 +21,13 @@ from workloads import CPU_SIZE, GPU_SIZE, WORKLOADS
 
 def faults(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
     """Fused must equal unfused bit for bit, and everyone must agree with the formula in double precision."""
-    fused, unfused = outcomes["fused"].results, outcomes["unfused"].results
-    exact = sorted(fused.keys() - SUMMED_BY_FLOAT_ATOMICS)
-    found = [f"{name} changes with fusion" for name in exact if fused[name].tobytes() != unfused[name].tobytes()]
+    unfused = outcomes["unfused"].results
+    found = [
+        f"{contender} changes {name}"
+        for contender in ("fused", "replay")
+        for name in sorted(unfused.keys() - SUMMED_BY_FLOAT_ATOMICS)
+        if outcomes[contender].results[name].tobytes() != unfused[name].tobytes()
+    ]
     xp = importlib.import_module("cupy") if bench.stream is not None and installed("cupy") else np
     inputs = bench.workload.inputs
     wide = {
@@ -38,14 +42,14 @@ def faults(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
 
 
 def measure(bench: Bench, peers: list[str], bandwidth: float) -> list[str]:
-    outcomes = {"unfused": through_kfuse(bench, False), "fused": through_kfuse(bench, True)}
+    outcomes = {"unfused": through_kfuse(bench, False), "fused": through_kfuse(bench, True), "replay": by_replay(bench)}
     outcomes |= {peer: outcome for peer in peers if (outcome := PEERS[peer](bench))}
     floor = bench.workload.floor_bytes / bandwidth
     found = faults(bench, outcomes)
-    cells = (f"{name} {1e6 * each.seconds:.0f} ({each.seconds / floor:.3f})" for name, each in outcomes.items())
+    cells = (f"{name} {1e6 * each.seconds:.1f} ({each.seconds / floor:.3f})" for name, each in outcomes.items())
     kernels = f"{outcomes['unfused'].kernels} -> {outcomes['fused'].kernels}"
     print(
-        f"{bench.name:10} {kernels:10} floor {1e6 * floor:.0f}", *cells, "; ".join(found) or "ok", sep="  ", flush=True
+        f"{bench.name:10} {kernels:10} floor {1e6 * floor:.1f}", *cells, "; ".join(found) or "ok", sep="  ", flush=True
     )
     return found
 

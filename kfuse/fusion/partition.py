@@ -1,12 +1,14 @@
 """Cuts a command graph into groups whose members each run once.
 
-Each launch, in program order, tries to merge with the groups that it depends on, then with those that read what it
-reads.
+Each launch, in program order, tries to merge with the groups whose results it reads. Its other neighbours (those that
+read what it reads, or whose arrays it overwrites) come a few launches later, since joining them early could part it
+from the readers of its own results, and send a temporary through memory.
 """
 
 from __future__ import annotations
 
 import bisect
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,6 +24,7 @@ from kfuse.fusion.target import Target
 from kfuse.fusion.touches import spanned_bytes, touches_of
 
 _MOST_NEIGHBOURS = 16
+_DELAY = 32
 _MOST_REPLACED = 16  # placing a larger group anew, for each launch that fails to join it, would be quadratic
 _MOST_TWINS = 4  # more independent launches of one kernel are better served by one copy of its code
 
@@ -40,6 +43,7 @@ def partition(
     partitioner = _Partitioner(launches, target)
     for position in sorted(commands):
         partitioner.add(position, sorted(commands.predecessors(position)))
+    partitioner.catch_up(0)
     return partitioner.graph, partitioner.refusals
 
 
@@ -49,6 +53,8 @@ class _Partitioner:
         self.graph: KernelGraph[Node] = KernelGraph()
         self.refusals: list[Refusal] = []
         self._last_reader: dict[Buffer, int] = {}
+        self._delayed: collections.deque[tuple[int, list[int]]] = collections.deque()
+        self._refused: set[tuple[Node, Node]] = set()
 
     def add(self, position: int, predecessors: list[int]) -> None:
         self.graph.add(Node((position,)), predecessors)
@@ -57,12 +63,27 @@ class _Partitioner:
         siblings = [reader for reader in readers if self._gains_from(reader, position)]
         self._last_reader |= dict.fromkeys(inputs, position)
 
-        refused: set[Node] = set()
-        for neighbour in [*siblings, *predecessors][: -_MOST_NEIGHBOURS - 1 : -1]:
-            other, node = self.graph.node_of[neighbour], self.graph.node_of[position]
-            if other is not node and other not in refused and (refusal := self._merge(other, node, neighbour)):
+        nearest = predecessors[-_MOST_NEIGHBOURS:]
+        producers = [each for each in nearest if self._feeds(each, position)]
+        self._merge_with(position, producers)
+        self._delayed.append((position, [*siblings, *(each for each in nearest if each not in producers)]))
+        self.catch_up(_DELAY)
+
+    def catch_up(self, delay: int) -> None:
+        while len(self._delayed) > delay:
+            self._merge_with(*self._delayed.popleft())
+
+    def _merge_with(self, position: int, neighbours: list[int]) -> None:
+        for neighbour in neighbours[: -_MOST_NEIGHBOURS - 1 : -1]:
+            nodes = self.graph.node_of[neighbour], self.graph.node_of[position]
+            is_open = nodes[0] is not nodes[1] and nodes not in self._refused
+            if is_open and (refusal := self._merge(*nodes, (neighbour, position))):
                 self.refusals.append(refusal)
-                refused.add(other)
+                self._refused.add(nodes)
+
+    def _feeds(self, earlier: int, later: int) -> bool:
+        writes = [touch for touch in touches_of(self._launches[earlier]) if touch.writes]
+        return any(each.reads and any(map(each.may_overlap, writes)) for each in touches_of(self._launches[later]))
 
     def _gains_from(self, reader: int, position: int) -> bool:
         """Whether a launch shares enough of its reading with an earlier one."""
@@ -72,8 +93,7 @@ class _Partitioner:
         shared = spanned_bytes(touch for touch in own if any(touch.may_overlap(other) for other in theirs))
         return twins < _MOST_TWINS and 8 * shared > spanned_bytes(own)
 
-    def _merge(self, old: Node, new: Node, neighbour: int) -> Refusal | None:
-        pair = neighbour, new.positions[-1]
+    def _merge(self, old: Node, new: Node, pair: tuple[int, int]) -> Refusal | None:
         for position in pair:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)

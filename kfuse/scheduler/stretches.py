@@ -62,12 +62,18 @@ def _steps_at_a_time(
     length = run.stop - run.start
     if not _depends_on_the_last(run, shapes, pointers):
         if any(len(set(zip(shapes[place], facts[place], strict=True))) > _MOST_VARIANTS for place in places):
-            return 1
+            return _steps_of_one_size(run, shapes)
         return max(_SIDE_BY_SIDE // run.period, 1) if length > _SIDE_BY_SIDE else None
     if any(len(set(shapes[place])) > 1 for place in places):
-        return 1
+        return _steps_of_one_size(run, shapes)
     struck = [_strike_counters(facts, place) for place in places]
     return max(SHORT // run.period, 1) if any(struck) or length > MOST_MEMBERS else None
+
+
+def _steps_of_one_size(run: _Run, shapes: Sequence[Shape]) -> int:
+    """Return how many steps the first sizes last for. The user's own step is probably that long."""
+    later = range(run.start + run.period, min(run.start + SHORT, run.stop))
+    return next(((k - run.start) // run.period for k in later if shapes[k] is not shapes[k - run.period]), 1)
 
 
 def _depends_on_the_last(run: _Run, shapes: Sequence[Shape], pointers: Sequence[tuple[Pointer, ...]]) -> bool:

@@ -122,7 +122,7 @@ def test_a_flat_map_follows_long_rows(queue, device, k):
         assert (groups(result), result.report.eliminated_bytes) == ([[0, 1, 2]], a.nbytes + 4 * 70)
 
 
-def test_a_softmax_of_long_rows_is_one_kernel(request, queue, device, k):
+def test_a_softmax_of_long_rows_is_one_kernel(queue, device, k):
     result = softmax(queue, k, 70, 6000)
     if device != "cpu":
         assert groups(result) == [[0, 1, 2, 3]]

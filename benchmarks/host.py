@@ -1,0 +1,190 @@
+"""Measures what kfuse costs on the host: launches, replays, planning, and integers that keep changing.
+
+Each case runs in a process of its own, so that it starts with empty caches.
+"""
+
+import argparse
+import ctypes
+import itertools
+import resource
+import statistics
+import subprocess
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+import kfuse
+from contenders import Bench, Launches, installed
+from timing import call
+from workloads import GPU_SIZE, KERNELS, WORKLOADS
+
+SMALL = 1024
+SWEEP = """extern "C" __global__ void sweep(float* rows, int row, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) rows[(row + 1) * n + i] = 0.5f * rows[row * n + (i + 1) % n] + 1;
+}"""
+
+
+def seconds(queue: kfuse.Queue, action: Callable[[], object]) -> float:
+    queue.wait()
+    start = time.perf_counter()
+    action()
+    queue.wait()
+    return time.perf_counter() - start
+
+
+def microseconds(queue: kfuse.Queue, step: Callable[[], object], steps: int = 500) -> float:
+    def batch() -> None:
+        for _ in range(steps):
+            step()
+
+    return 1e6 * statistics.median(seconds(queue, batch) for _ in range(11)) / steps
+
+
+class Chain:
+    """The chain workload as a user would write it, with a new temporary for each step."""
+
+    def __init__(self, queue: kfuse.Queue, size: int) -> None:
+        self.queue, program = queue, kfuse.Program.from_file(KERNELS / "chain.cu")
+        self.kernels = [program[name] for name in ("scale", "add", "clip", "mul")]
+        self.x, self.y, self.z = (queue.array(np.ones(size, np.float32)) for _ in range(3))
+
+    def launch(self, n: int, factor: float, t: kfuse.Array) -> None:
+        (scale, add, clip, mul), launch, blocks = self.kernels, self.queue.launch, -(-n // 256)
+        launch(scale, blocks, 256, self.x, factor, t, n)
+        launch(add, blocks, 256, t, self.y, t, n)
+        launch(clip, blocks, 256, t, -2.0, 2.0, t, n)
+        launch(mul, blocks, 256, t, t, t, n)
+        launch(scale, blocks, 256, t, 0.25, t, n)
+        launch(add, blocks, 256, t, self.x, self.z, n)
+
+    def step(self, n: int, factor: float = 1.5, fuse: bool = True) -> None:
+        with self.queue.fusion(fuse):
+            self.launch(n, factor, self.queue.empty(n, np.float32))
+
+
+def block(queue: kfuse.Queue) -> str:
+    bench = Bench("chain", WORKLOADS["chain"](np.random.default_rng(0), SMALL), queue, None)
+    launches, chain = Launches(bench), Chain(queue, SMALL)
+    kept = microseconds(queue, lambda: launches.step(True)) / len(launches.calls)
+    fresh = microseconds(queue, lambda: chain.step(SMALL)) / 6
+    line = f"{kept:.2f} us a launch with discarded temporaries, {fresh:.2f} with a new one"
+    if queue.device.startswith("cuda") and installed("cupy"):
+        import cupy
+
+        scale, x = cupy.RawKernel((KERNELS / "chain.cu").read_text(), "scale"), cupy.ones(SMALL, np.float32)
+        raw = microseconds(queue, lambda: scale((4,), (256,), (x, np.float32(1), x, np.int32(SMALL))))
+        line += f"; a RawKernel launch {raw:.2f} ({kept / raw:.2f} x, {fresh / raw:.2f} x)"
+    return line
+
+
+def replay(queue: kfuse.Queue) -> str:
+    chain = Chain(queue, SMALL)
+    with queue.record() as graph:
+        chain.launch(SMALL, kfuse.Param("factor", 1.5), queue.empty(SMALL, np.float32))
+    plain, factors = microseconds(queue, graph.replay), itertools.count(0.5)
+    line = f"{plain:.2f} us, {microseconds(queue, lambda: graph.replay(factor=next(factors))):.2f} with a new float"
+    if queue.device.startswith("cuda"):
+        ptx = b".version 8.0\n.target sm_75\n.address_size 64\n.entry idle(.param .b64 unused) { ret; }\0"
+        idle = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, ptx), b"idle")
+        packed, size, stream = ctypes.c_size_t(), ctypes.c_size_t(8), cu.CUstream(0)
+        extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(packed), 2, ctypes.addressof(size), 0)
+        address = ctypes.addressof(extra)
+        bare = microseconds(queue, lambda: cu.cuLaunchKernel(idle, 1, 1, 1, 256, 1, 1, 0, stream, 0, address))
+        line += f"; a bare cuLaunchKernel {bare:.2f} ({plain / bare:.2f} x)"
+    return line
+
+
+def planning(queue: kfuse.Queue) -> str:
+    """Launches in no repeating order, of which no two are the same."""
+
+    def plan(count: int) -> None:
+        rng, arrays = np.random.default_rng(count), [queue.zeros(SMALL, np.float32) for _ in range(count + 2)]
+        with queue.fusion():
+            for k in range(count):
+                if rng.random() < 0.3:
+                    queue.launch(sweep, 2, 256, arrays[k + 1], 0, SMALL // 2)
+                else:
+                    queue.launch(add, 4, 256, arrays[k + 1], arrays[k], arrays[k + 2], SMALL)
+
+    sweep, add = kfuse.Program.from_cuda(SWEEP)["sweep"], kfuse.Program.from_file(KERNELS / "chain.cu")["add"]
+    plan(40)
+    few, many = (seconds(queue, lambda count=count: plan(count)) for count in (100, 1000))
+    peaks = []
+    for count in (101, 1010):
+        tracemalloc.start()
+        plan(count)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    return f"100 launches {few:.2f} s, 1,000 {many:.2f} s ({many / few:.1f} x); memory {peaks[1] / peaks[0]:.1f} x"
+
+
+def compiles(queue: kfuse.Queue) -> str:
+    chain = Chain(queue, SMALL)
+    for step in range(1000):
+        chain.step(SMALL, 1 + step / 1000)
+    of_chain = kfuse.stats().compiles
+    fdtd = Launches(Bench("fdtd", WORKLOADS["fdtd"](np.random.default_rng(0), GPU_SIZE), queue, None))
+    before = kfuse.stats().compiles
+    first = seconds(queue, lambda: fdtd.step(True))
+    return f"1,000 steps of chain {of_chain}; fdtd {kfuse.stats().compiles - before}, in {first:.2f} s"
+
+
+def sizes(queue: kfuse.Queue) -> str:
+    def run(fuse: bool) -> float:
+        chain = Chain(queue, 200_000)
+        return seconds(queue, lambda: [chain.step(10_000 + 611 * step, fuse=fuse) for step in range(300)])
+
+    fused = run(True)  # first, so that it pays for every compile
+    return f"300 new sizes {fused:.2f} s, unfused with its kernels compiled {run(False):.2f} s"
+
+
+def counter(queue: kfuse.Queue) -> str:
+    steps, width = 100_000, 32
+    sweep, rows = kfuse.Program.from_cuda(SWEEP)["sweep"], queue.zeros((steps + 1, width), np.float32)
+
+    def loop() -> None:
+        for step in range(steps):
+            queue.launch(sweep, 1, width, rows, step, width)
+
+    def in_region() -> None:
+        with queue.fusion():
+            loop()
+
+    def memory() -> tuple[int, int]:
+        free = call(lambda: cu.cuMemGetInfo()[:2]) if queue.device.startswith("cuda") else 0
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, -free // 1024
+
+    queue.launch(sweep, 1, width, rows, 0, width)
+    outside, first, before = min(seconds(queue, loop) for _ in range(3)), seconds(queue, in_region), memory()
+    inside = min(seconds(queue, in_region) for _ in range(3))
+    host, device = (after - start for after, start in zip(memory(), before, strict=True))
+    times = f"{outside:.3f} s outside a region, {inside:.3f} s inside ({first:.3f} s the first time)"
+    return f"100,000 launches {times}; 300,000 more took {host} KiB on the host and {device} KiB on the device"
+
+
+CASES = {case.__name__: case for case in (block, replay, planning, compiles, sizes, counter)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
+    parser.add_argument("--device", help="by default the GPU, or else the CPU")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    if len(arguments.names) == 1:
+        (name,) = arguments.names
+        print(f"{name:10}", CASES[name](kfuse.Queue(arguments.device)), flush=True)
+        return
+    device = ["--device", arguments.device] if arguments.device else []
+    runs = [subprocess.run([sys.executable, __file__, name, *device]) for name in arguments.names or CASES]
+    sys.exit(any(run.returncode for run in runs))
+
+
+if __name__ == "__main__":
+    main()
