@@ -12,7 +12,7 @@ from kfuse.backends import nvptx
 from kfuse.backends.cuda_chains import CudaChain, Function
 from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
-from kfuse.backends.driver import Context, checked
+from kfuse.backends.driver import Context, checked, is_known_to_cuda
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
@@ -121,8 +121,7 @@ class _CudaStream(Stream):
     def upload(self, address: int, source: Bytes) -> None:
         host = source.ctypes.data
         self._call("copy from the host", cu.cuMemcpyHtoDAsync, address, host, source.nbytes, self._stream)
-        is_pinned = not cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, host)[0]
-        if is_pinned:  # only pageable memory has been read by now
+        if is_known_to_cuda(host):  # only pageable memory has been read by now
             self.synchronize()
 
     def download(self, target: Bytes, address: int) -> None:

@@ -44,8 +44,14 @@ def driver_version() -> int:
 
 def current_gpu() -> int:
     """Return the GPU that this thread's other libraries use."""
-    error, device = cu.cuCtxGetDevice()
-    return 0 if error else int(device)
+    has_context = int(checked(cu.cuCtxGetCurrent(), "tell its current context"))
+    return int(checked(cu.cuCtxGetDevice(), "tell its number")) if has_context else 0
+
+
+def is_known_to_cuda(address: int) -> bool:
+    """Whether an address is not that of pageable memory. The call for one attribute would fail, and alarm sanitizers."""
+    attributes = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
+    return bool(checked(cu.cuPointerGetAttributes(1, attributes, address), "look up an address")[0])
 
 
 class Context:

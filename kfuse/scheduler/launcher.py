@@ -133,7 +133,7 @@ class Launcher:
             for k, origin in enumerate(body.inputs)
             if isinstance(origin, Field) and kernel.parameters[origin.argument].kind is Kind.WORD
         } - self._pointers
-        if not self._escaping:
+        if self._escaping.isdisjoint(self._pointers):  # the quick way takes only numbers for the other inputs
             self._bind = binder_for(kernel, self._pointers, self._summary.index_inputs)
         if self._summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
             self._compiled = compile_module(self.device, body.module)

@@ -162,3 +162,10 @@ def test_after_submits_another_queues_launch(queue, launch, x, y):
         event = other.fill(other.empty(3), 1)
         launch("scale", x, 2, y, after=event)
         assert event.done
+
+
+def test_a_repeated_launch_with_everyday_arguments_takes_the_quick_way(queue, launch, x, y, host, monkeypatch):
+    launch("scale", x, 2.0, y)
+    monkeypatch.setattr("kfuse.scheduler.queue.convert_arguments", None)
+    launch("scale", x, 3.0, y)
+    assert_array_equal(y.numpy(), 3 * host)

@@ -22,6 +22,7 @@ from kfuse.fusion.target import Target
 from kfuse.ir.types import round_up
 
 _WIDE_ROW = 8 * WARP_THREADS  # padding such a row to whole warps wastes little, and keeps warps aligned
+_SHORT_KERNEL = 4  # about as many cells as the device can hold threads
 
 
 def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
@@ -36,7 +37,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
     cells = sets.box([(box[0][0] - most, box[0][1] + most * (target.block_threads + 1)), *box[1:]])
     edge = region([sets.identity(rank)], cells)
     layout = Coarsening(1, box[0][0])
-    if rank == 1 and not group.private:
+    if rank == 1 and not group.private and not _waits_for_edges(group, target):
         layout = choose_coarsening(edge.traffic, box[0][0], cost.instruction_count(group), target.vector_bytes)
     busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
     blocks = -(-sets.volume(busy) // target.block_threads)
@@ -68,6 +69,13 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
 
     in_memory = {use.key for each in regions for use in each.traffic}
     return writer.finish(blocks, 0, (touch for _, touch in dead - in_memory))
+
+
+def _waits_for_edges(group: Group, target: Target) -> bool:
+    """Whether a kernel is so short that it lasts as long as a thread at an edge, whose cells run one after another."""
+    cells = [turn.cells for placement in group.placements for turn in placement.turns]
+    is_short = sets.volume(group.bounds) <= _SHORT_KERNEL * target.rates.saturating_threads
+    return is_short and not all(each.is_equal(cells[0]) for each in cells[1:])
 
 
 def _padded(box: list[tuple[int, int]]) -> list[tuple[int, int]]:
