@@ -72,7 +72,10 @@ class Launches:
 
     def launch_all(self) -> None:
         for arguments, shared_bytes in self.calls:
-            self.queue.launch(*arguments, shared_bytes=shared_bytes)
+            if shared_bytes:
+                self.queue.launch(*arguments, shared_bytes=shared_bytes)
+            else:
+                self.queue.launch(*arguments)
         self.queue.discard(*self.dead)
 
     def results(self) -> dict[str, np.ndarray]:

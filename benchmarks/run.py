@@ -1,4 +1,4 @@
-"""Times the workloads unfused, fused, replayed, as a CUDA graph and with the peers that are installed, and checks every result.
+"""Times the workloads unfused, fused, replayed, as a CUDA graph and with the installed peers, and checks each result.
 
 Each cell is the median time of a step in microseconds, and its ratio to the floor.
 """

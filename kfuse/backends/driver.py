@@ -49,7 +49,7 @@ def current_gpu() -> int:
 
 
 def is_known_to_cuda(address: int) -> bool:
-    """Whether an address is not that of pageable memory. The call for one attribute would fail, and alarm sanitizers."""
+    """False for pageable memory, on which the call for one attribute would fail, and alarm sanitizers."""
     attributes = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
     return bool(checked(cu.cuPointerGetAttributes(1, attributes, address), "look up an address")[0])
 

@@ -53,7 +53,7 @@ def binder_for(kernel: Kernel, pointers: Collection[int], indices: Collection[in
     if kernel.body.inputs != tuple(map(Field, positions)):
         return decline
     names: dict[str, Any] = dict(_NAMES)
-    checks = [f"v{k}[0].owner is owner" for k in pointers]
+    checks = [f"v{k}.allocation.owner is owner" for k in pointers]
     for k, parameter in enumerate(kernel.parameters):
         code = _FORMATS.get(parameter.kind, {}).get(parameter.size)
         is_right = parameter.kind in (Kind.POINTER, Kind.WORD) if k in pointers else code is not None

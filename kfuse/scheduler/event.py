@@ -16,12 +16,11 @@ if TYPE_CHECKING:
 class Event:
     """Stands for one command, whether it ran by itself or inside a fused kernel."""
 
-    __slots__ = ("_marker", "_number", "_scheduler")
+    _marker: Marker | None = None
 
     def __init__(self, scheduler: Scheduler, number: int) -> None:
         self._scheduler = scheduler
         self._number = number
-        self._marker: Marker | None = None
 
     @property
     def done(self) -> bool:
@@ -43,8 +42,6 @@ class Event:
 
 class RecordedEvent(Event):
     """A command of a graph. It orders later commands of that graph, and is never done."""
-
-    __slots__ = ("_recording",)
 
     def __init__(self, recording: Recording, number: int) -> None:
         super().__init__(recording.scheduler, number)

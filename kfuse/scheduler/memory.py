@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -93,7 +95,8 @@ def _next_epoch(_: object = None) -> None:
     Allocation.epoch = next(_EPOCHS)
 
 
-class Pointer(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)  # never changed; a frozen one, or a named tuple, is slow to make and to read
+class Pointer:
     allocation: Allocation
     offset: int
 
@@ -101,7 +104,8 @@ class Pointer(NamedTuple):
         return (self.allocation.address() + self.offset).to_bytes(8, "little")
 
 
-class View(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class View:
     """Elements of an allocation, laid out as in NumPy."""
 
     start: Pointer
@@ -128,6 +132,7 @@ class View(NamedTuple):
         return self.span == (self.start.offset, self.start.offset + self.size * self.dtype.itemsize)
 
 
+@functools.lru_cache(maxsize=256)
 def row_major_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = []
     for extent in reversed(shape):

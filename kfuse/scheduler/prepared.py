@@ -38,13 +38,14 @@ class Segment:
         arguments = [(type(each), each) for kernel in kernels for each in kernel.arguments]
         distinct = [each for _, each in dict.fromkeys(arguments)]  # tuples of different classes compare equal
         addresses = [each for each in distinct if isinstance(each, Address)]
+        scalars = [each for each in distinct if isinstance(each, Scalar)]
         constants = [each for each in distinct if isinstance(each, Constant)]
         self._places = [(each.buffer.number, each.offset) for each in addresses]
-        self._scalars = [each for each in distinct if isinstance(each, Scalar)]
+        self._scalars = [(each.launch, each.input) for each in scalars]
         self._constants = [each.value.to_bytes(each.type.size, "little", signed=True) for each in constants] + [b""]
 
         # Two empty fields at the end make the getter return a tuple, however few arguments there are.
-        slots = {(type(each), each): slot for slot, each in enumerate([*addresses, *self._scalars, *constants])}
+        slots = {(type(each), each): slot for slot, each in enumerate([*addresses, *scalars, *constants])}
         self._arrange = operator.itemgetter(*map(slots.__getitem__, arguments), -1, -1)
         layouts = (each.compiled.layout([isinstance(one, Address) for one in each.arguments]) for each in kernels)
         self._pack = struct.Struct(f"<{''.join(layouts)}0s0s").pack
@@ -53,7 +54,9 @@ class Segment:
         self, commands: Sequence[Command], start: int, allocations: Sequence[Allocation], bases: Sequence[int]
     ) -> bytes:
         """Return the packed arguments. What they point to is allocated now, if it has not been."""
-        values: list[Any] = [allocations[buffer].address() + bases[buffer] + offset for buffer, offset in self._places]
+        values: list[Any] = []
+        for buffer, offset in self._places:
+            values.append(allocations[buffer].address() + bases[buffer] + offset)
         for position, index in self._scalars:
             values.append(commands[start + position][3][index])
         return self._pack(*self._arrange(values + self._constants))

@@ -72,7 +72,8 @@ class Queue:
 
     def empty(self, shape: Extents, dtype: DTypeLike = np.float64) -> Array:
         """Return an array without values. It takes no memory until a kernel needs it there."""
-        return Array(*allocate(self._scheduler, _shape(shape), element_type(dtype)), is_dense=True)
+        view, claim = allocate(self._scheduler, _shape(shape), element_type(dtype))
+        return Array(view, claim, is_dense=True)
 
     def zeros(self, shape: Extents, dtype: DTypeLike = np.float64) -> Array:
         """Return an array of zeros. One that is made while recording is cleared by each replay."""
@@ -128,9 +129,9 @@ class Queue:
 
     def discard(self, *arrays: Array | Param) -> None:
         """Say that nobody will read what these arrays hold after the launches so far. They can be written again."""
-        views = [
-            each._view if type(each) is Array else view_of(defaults([each])[0], "what is discarded") for each in arrays
-        ]
+        views = []
+        for each in arrays:
+            views.append(each._view if type(each) is Array else view_of(defaults([each])[0], "what is discarded"))
         self._scheduler.discard(views, arrays)
 
     def flush(self) -> None:
@@ -178,6 +179,8 @@ def _on_host(data: Any) -> NDArray[Any]:
 
 
 def _shape(given: Any) -> tuple[int, ...]:
+    if type(given) is int and given >= 0:
+        return (given,)
     try:
         shape = tuple(map(operator.index, given)) if isinstance(given, Iterable) else (operator.index(given),)
     except TypeError:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, Self
 
 from kfuse.scheduler.history import History
 from kfuse.scheduler.peers import ForkedLock
 from kfuse.scheduler.report import Report
+from kfuse.settings import is_on
 
 if TYPE_CHECKING:
     from kfuse.scheduler.queue import Queue
@@ -44,4 +44,4 @@ class Region:
 def why_unfused(enabled: bool) -> str:
     if not enabled:
         return "fusion is off"
-    return "KFUSE_DISABLE is set" if os.environ.get("KFUSE_DISABLE", "0") not in ("", "0") else ""
+    return "KFUSE_DISABLE is set" if is_on(b"KFUSE_DISABLE") else ""

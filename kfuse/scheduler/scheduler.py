@@ -23,6 +23,7 @@ from kfuse.scheduler.snapshots import take_snapshots
 
 MOST_PENDING = 4096
 NO_EVENTS: Iterable[Event] = ()
+_new = object.__new__
 
 Build = Callable[..., list[Command]]
 """Takes a scheduler and a call's arguments, checks them, and returns the commands that do it."""
@@ -77,7 +78,8 @@ class Scheduler:
                 self._run_as_written(command)
                 return self.count_one()
             commands = self._pending.commands
-            event = Event(self, self._submitted + len(commands))
+            event = _new(Event)  # its `__init__` would be a tenth of a launch
+            event._scheduler, event._number = self, self._submitted + len(commands)
             commands.append(command)
             if len(commands) >= MOST_PENDING:
                 self._make_room()
@@ -112,12 +114,13 @@ class Scheduler:
         """`given` is how the user named each view, which may be a `Param`."""
         with self.lock:
             for view in views:
-                if view[0][0].owner is not self:
+                if view.start.allocation.owner is not self:
                     self.adopt([view.start.allocation])
             if self.peers.recordings and (recording := self.peers.recording) and recording.scheduler is self:
                 recording.discard(views, given)
             elif position := len(self._pending.commands):
-                self._pending.discards += [(position, view) for view in views]
+                for view in views:
+                    self._pending.discards.append((position, view))
                 if len(self._pending.discards) >= MOST_PENDING * 16:
                     self.flush("a full batch")
             elif self.stream.heeds_discards:
@@ -181,14 +184,16 @@ class Scheduler:
             parts = take_snapshots(pending, Allocation.fate)
             if keep:
                 parts = parts[:1] + [part for part in parts[1:] if part[1] + part[0].length <= len(commands) - keep]
-            plans = [self._planner.find(part[0]) for part in parts]
+            plans = []
+            for part in parts:
+                plans.append(self._planner.find(part[0]))
         except Exception as error:  # the launches are still owed
             self._run_one_by_one(error)
             return
         count = parts[-1][1] + parts[-1][0].length
-        self._pending = pending.rest(count)
+        self._pending = pending.rest(count) if keep else Pending()
         self._submitted += count
-        for (snapshot, start, allocations, bases), plan in zip(parts, plans, strict=True):
+        for (snapshot, start, allocations, bases), plan in zip(parts, plans):  # noqa: B905
             if plan is None:
                 for shape, _, _, values in commands[start : start + snapshot.length]:
                     shape.run(self.stream, values)

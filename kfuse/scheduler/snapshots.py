@@ -68,7 +68,7 @@ Part = tuple[Snapshot, int, list[Allocation], Sequence[int]]
 
 def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> list[Part]:
     """Return the stretches of a batch that is not empty. What is a temporary is judged now."""
-    shapes, facts, pointers, _ = zip(*pending.commands, strict=True)
+    shapes, facts, pointers, _ = zip(*pending.commands)  # noqa: B905 (a keyword costs a microsecond)
     if len(shapes) <= stretches.SHORT and not pending.switches:
         return [
             _part(0, len(shapes), shapes, facts, pointers, fate, pending.discards, pending.orderings, True, repeats)
@@ -90,23 +90,24 @@ def _part(
 ) -> Part:
     numbers: dict[Allocation, int] = {}
     bases: list[int] = []
-    buffers, offsets = [], []
+    buffers, offsets, fates, discarded = [], [], [], []
     for own in pointers:
-        for allocation, offset in own:
+        for pointer in own:
+            allocation = pointer.allocation
             if allocation in numbers:
                 number = numbers[allocation]
             else:
                 number = numbers[allocation] = len(bases)
-                bases.append(offset & -BUFFER_ALIGNMENT)
+                bases.append(pointer.offset & -BUFFER_ALIGNMENT)
+                fates.append(fate(allocation))
             buffers.append(number)
-            offsets.append(offset - bases[number])
-    discarded = [
-        (position - start, known, offset - bases[known], shape, strides, dtype.itemsize)
-        for position, ((allocation, offset), shape, strides, dtype) in discards
-        if (known := numbers.get(allocation)) is not None
-    ]
-    key = (tuple(buffers), tuple(offsets), tuple(map(fate, numbers)), tuple(discarded), tuple(orderings))
-    return tuple.__new__(Snapshot, (length, shapes, facts, *key, fuses, repeats)), start, list(numbers), bases
+            offsets.append(pointer.offset - bases[number])
+    for position, view in discards:
+        if (known := numbers.get(view.start.allocation)) is not None:
+            offset = view.start.offset - bases[known]
+            discarded.append((position - start, known, offset, view.shape, view.strides, view.dtype.itemsize))
+    places = tuple(buffers), tuple(offsets), tuple(fates), tuple(discarded), tuple(orderings), fuses, repeats
+    return tuple.__new__(Snapshot, (length, shapes, facts) + places), start, list(numbers), bases  # noqa: RUF005
 
 
 def _cut(
@@ -155,8 +156,8 @@ class _Uses:
     def __getitem__(self, allocation: Allocation) -> list[int]:
         if not self._positions:
             for position, own in enumerate(self._pointers):
-                for each, _ in own:
-                    self._positions.setdefault(each, []).append(position)
+                for each in own:
+                    self._positions.setdefault(each.allocation, []).append(position)
         return self._positions.get(allocation, [])
 
     def after_last(self, position: int, view: View) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def fill(scheduler: Scheduler, target: View, value: Any) -> list[Command]:
     word, axes = _words(target)
     if word == target.dtype.itemsize:
         return _launch(scheduler, fill_kernel(word, len(axes)), [target.start, element.tobytes()], axes)
-    repeated = upload(scheduler, element)[0]._replace(shape=target.shape, strides=(0,) * len(target.shape))
+    repeated = replace(upload(scheduler, element)[0], shape=target.shape, strides=(0,) * len(target.shape))
     return copy(scheduler, target, repeated)
 
 
