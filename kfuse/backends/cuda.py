@@ -1,6 +1,7 @@
 """The `cuda` device: PTX from LLVM's NVPTX back end, loaded and launched by the driver."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends import nvptx
+from kfuse.backends import early_start, nvptx
 from kfuse.backends.cuda_chains import CudaChain, Function
 from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
@@ -16,6 +17,7 @@ from kfuse.backends.driver import Context, checked, is_known_to_cuda
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
+from kfuse.fusion.emission.writer import NAME_PREFIX
 from kfuse.fusion.target import GPU
 from kfuse.ir.model import Module
 
@@ -38,7 +40,13 @@ class CudaDevice(Device):
         return _CudaStream(self, handle or 0)
 
     def compile(self, module: Module) -> Executable:
-        return self._load(module.entry.name, *nvptx.build(module, self.architecture))
+        name, (cubin, resources) = module.entry.name, nvptx.build(module, self.architecture)
+        function = self._load(name, cubin, resources)
+        if name.startswith(NAME_PREFIX) and int(self.architecture[3:]) >= early_start.OLDEST_CAPABILITY:
+            function.early_form = functools.cache(
+                lambda: self._load_ptx(name, early_start.waiting_by_itself(resources.ptx))
+            )
+        return function
 
     def chain(self, calls: Sequence[Call]) -> Chain:
         return CudaChain(calls, self.context)
@@ -49,9 +57,12 @@ class CudaDevice(Device):
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         if kernel.original_ptx is None:
             raise reason
-        return self._load(kernel.symbol, *nvptx.assemble(kernel.original_ptx, kernel.symbol, self.architecture))
+        return self._load_ptx(kernel.symbol, kernel.original_ptx)
 
-    def _load(self, name: str, cubin: bytes, resources: Resources) -> Executable:
+    def _load_ptx(self, name: str, ptx: str) -> Function:
+        return self._load(name, *nvptx.assemble(ptx, name, self.architecture))
+
+    def _load(self, name: str, cubin: bytes, resources: Resources) -> Function:
         COUNTERS.compiles += 1
         call, action = self.context.call, f"load {name}"
         module = call(action, cu.cuModuleLoadData, cubin)

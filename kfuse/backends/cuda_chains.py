@@ -24,15 +24,17 @@ Loop = Callable[[bytes, int | None, bytes], int]
 @dataclass(eq=False)
 class Function(Executable):
     handle: Any
+    early_form: "Callable[[], Function] | None" = None
+    """Returns the kernel in a form that may be started before the one in front of it has ended."""
 
 
 class CudaChain(Chain):
     def __init__(self, calls: Sequence[Call], context: Context) -> None:
         super().__init__(calls)
         self.context, self._loop = context, native_loop()[0]
-        self.functions = [call.executable.handle for call in calls if isinstance(call.executable, Function)]
+        self.functions = [call.executable for call in calls if isinstance(call.executable, Function)]
         self._table = _HEADER.pack(*driver_functions(), context.address, len(calls)) + b"".join(
-            _CALL.pack(int(function), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
+            _CALL.pack(int(function.handle), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
             for call, function, start in zip(calls, self.functions, self.starts, strict=False)
         )
 

@@ -11,16 +11,26 @@ from cuda.bindings import driver as cu
 
 from kfuse.backends.cuda_chains import CudaChain
 from kfuse.backends.device import Replayer, Stream
+from kfuse.backends.early_start import is_short
 from kfuse.counters import COUNTERS
 
 
 class CudaGraph(Replayer):
     def __init__(self, stream: Stream, chain: CudaChain, edges: Iterable[tuple[int, int]]) -> None:
         super().__init__(stream, chain)
-        self._call, self._functions, self._handle = chain.context.call, chain.functions, cu.CUstream(stream.handle)
+        self._call, self._functions, self._handle = (
+            chain.context.call,
+            list(chain.functions),
+            cu.CUstream(stream.handle),
+        )
         self._predecessors: dict[int, list[int]] = collections.defaultdict(list)
         for before, after in edges:
             self._predecessors[after].append(before)
+        self._early: set[int] = set()
+        for index, function in enumerate(chain.functions):
+            if function.early_form and len(self._predecessors[index]) == 1 and is_short(chain.calls[index]):
+                self._functions[index] = function.early_form()
+                self._early.add(index)
         self._nodes: list[Any] = []
         self._instance: Any = None
         self._arguments = b""
@@ -41,11 +51,19 @@ class CudaGraph(Replayer):
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False  # updates name its nodes
         self._nodes, self._held, self._arguments = [], list(self._chain.split(arguments)), arguments
         for index, own in enumerate(self._held):
-            earlier = [self._nodes[each] for each in self._predecessors[index]]
             with self._parameters(index, own) as parameters:
-                self._nodes.append(call(action, cu.cuGraphAddKernelNode, graph, earlier, len(earlier), parameters))
+                self._nodes.append(node := call(action, cu.cuGraphAddKernelNode, graph, [], 0, parameters))
+            for each in self._predecessors[index]:
+                call(action, cu.cuGraphAddDependencies, graph, [self._nodes[each]], [node], [self._edge_into(index)], 1)
         self._instance = call(action, cu.cuGraphInstantiate, graph, 0)
         weakref.finalize(self, cu.cuGraphExecDestroy, self._instance).atexit = False
+
+    def _edge_into(self, index: int) -> Any:
+        edge = cu.CUgraphEdgeData()
+        if index in self._early:
+            edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+        return edge
 
     def _update(self, arguments: bytes) -> None:
         """Runs that are under way keep the arguments that they had."""
@@ -62,7 +80,7 @@ class CudaGraph(Replayer):
     def _parameters(self, index: int, arguments: bytes) -> Iterator[Any]:
         """Yield a node's description, which points at memory that lives as long as this context."""
         call, parameters = self._chain.calls[index], cu.CUDA_KERNEL_NODE_PARAMS()
-        parameters.func, parameters.sharedMemBytes = self._functions[index], call.shared_bytes
+        parameters.func, parameters.sharedMemBytes = self._functions[index].handle, call.shared_bytes
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.block
         buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
