@@ -1,17 +1,24 @@
 """The plan cache."""
 
+import collections
 import functools
+from typing import NamedTuple
 
 from kfuse.backends.device import Device
 from kfuse.counters import COUNTERS
 from kfuse.fusion import sets
 from kfuse.fusion.plan import plan_as_written, plan_fusion
 from kfuse.scheduler.dependencies import build_command_graph
+from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.policy import EAGER_VARIANTS, Policy
 from kfuse.scheduler.prepared import ReadyPlan, prepare
+from kfuse.scheduler.recognition import Recognizer, recognizer_for
 from kfuse.scheduler.snapshots import Snapshot
+from kfuse.scheduler.stretches import SHORT
 
 MOST_CACHED_LAUNCHES = 16_384
+SIGHTINGS_FOR_A_HABIT = 16
+_MOST_HABITS, _HABITS_PER_SHAPE = 64, 4
 _LEAST_WEIGHT = 32  # a plan keeps its kernels loaded, however short it is
 
 
@@ -40,11 +47,31 @@ def _cache_of(device: Device) -> _Cache:
     return _Cache()
 
 
+class Habit(NamedTuple):
+    """A block that keeps coming back."""
+
+    recognize: Recognizer
+    plan: ReadyPlan
+
+
 class Planner:
     """Plans for one queue or graph, with the cache of its device. The caller holds the device's lock."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._cache, self._policy = device, _cache_of(device), Policy()
+        self.habits: dict[Shape, list[Habit]] = {}
+        """By the shape of their first launch."""
+        self._sightings: collections.Counter[ReadyPlan] = collections.Counter()
+
+    def note_block(self, snapshot: Snapshot, plan: ReadyPlan) -> None:
+        """Count a whole batch that no habit recognised, and make one of it once that is likely to pay."""
+        if len(self._sightings) > _MOST_HABITS:
+            self._sightings.clear()
+            self.habits.clear()
+        self._sightings[plan] += 1
+        if self._sightings[plan] == SIGHTINGS_FOR_A_HABIT and snapshot.length <= SHORT:
+            habits = self.habits.setdefault(snapshot.shapes[0], [])
+            habits[:] = [Habit(recognizer_for(snapshot), plan), *habits[: _HABITS_PER_SHAPE - 1]]
 
     def find(self, snapshot: Snapshot, eager: int = EAGER_VARIANTS) -> ReadyPlan | None:
         """Return a plan, or None for launches that change too often to be worth one."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kfuse.backends.device import Device, Stream
+from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.scheduler.commands import Command, Pending
@@ -180,20 +181,38 @@ class Scheduler:
     def _submit_pending(self, keep: int = 0) -> None:
         pending = self._pending
         commands = pending.commands
+        for recognize, habit in self._planner.habits.get(commands[0][0], ()):
+            if (found := recognize(pending)) is not None:
+                COUNTERS.plan_hits += 1
+                self._pending = Pending()
+                self._submitted += len(commands)
+                habit.run(self.stream, commands, 0, found[0], found[1])
+                self.report(habit.submission)
+                count = len(commands)
+                break
+        else:
+            count = self._plan_and_run(keep)
+        if pending.discards and self.stream.heeds_discards:
+            self._forget_final_discards(pending, count)
+
+    def _plan_and_run(self, keep: int) -> int:
+        """Return how many commands were submitted by a plan."""
+        pending = self._pending
+        commands = pending.commands
         try:
             parts = take_snapshots(pending, Allocation.fate)
             if keep:
                 parts = parts[:1] + [part for part in parts[1:] if part[1] + part[0].length <= len(commands) - keep]
-            plans = []
-            for part in parts:
-                plans.append(self._planner.find(part[0]))
+            plans = [self._planner.find(part[0]) for part in parts]
+            if plans[0] is not None and parts[0][0].length == len(commands):
+                self._planner.note_block(parts[0][0], plans[0])
         except Exception as error:  # the launches are still owed
             self._run_one_by_one(error)
-            return
+            return 0
         count = parts[-1][1] + parts[-1][0].length
-        self._pending = pending.rest(count) if keep else Pending()
+        self._pending = pending.rest(count)
         self._submitted += count
-        for (snapshot, start, allocations, bases), plan in zip(parts, plans):  # noqa: B905
+        for (snapshot, start, allocations, bases), plan in zip(parts, plans, strict=True):
             if plan is None:
                 for shape, _, _, values in commands[start : start + snapshot.length]:
                     shape.run(self.stream, values)
@@ -201,8 +220,7 @@ class Scheduler:
             else:
                 plan.run(self.stream, commands, start, allocations, bases)
                 self.report(plan.submission)
-        if pending.discards and self.stream.heeds_discards:
-            self._forget_final_discards(pending, count)
+        return count
 
     def _run_as_written(self, command: Command) -> None:
         command[0].run(self.stream, command[3])

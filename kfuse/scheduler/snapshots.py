@@ -68,7 +68,7 @@ Part = tuple[Snapshot, int, list[Allocation], Sequence[int]]
 
 def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> list[Part]:
     """Return the stretches of a batch that is not empty. What is a temporary is judged now."""
-    shapes, facts, pointers, _ = zip(*pending.commands)  # noqa: B905 (a keyword costs a microsecond)
+    shapes, facts, pointers, _ = zip(*pending.commands, strict=True)
     if len(shapes) <= stretches.SHORT and not pending.switches:
         return [
             _part(0, len(shapes), shapes, facts, pointers, fate, pending.discards, pending.orderings, True, repeats)
@@ -106,8 +106,8 @@ def _part(
         if (known := numbers.get(view.start.allocation)) is not None:
             offset = view.start.offset - bases[known]
             discarded.append((position - start, known, offset, view.shape, view.strides, view.dtype.itemsize))
-    places = tuple(buffers), tuple(offsets), tuple(fates), tuple(discarded), tuple(orderings), fuses, repeats
-    return tuple.__new__(Snapshot, (length, shapes, facts) + places), start, list(numbers), bases  # noqa: RUF005
+    key = tuple(buffers), tuple(offsets), tuple(fates), tuple(discarded), tuple(orderings)
+    return Snapshot(length, shapes, facts, *key, fuses, repeats), start, list(numbers), bases
 
 
 def _cut(

@@ -1,3 +1,5 @@
+import functools
+
 """What is planned once, and what is not planned at all."""
 
 import gc
@@ -162,3 +164,37 @@ def test_the_plan_cache_is_bounded(queue, launch, x, y, monkeypatch):
 def test_only_edges_that_no_path_implies_are_kept():
     edges = [(0, 1), (0, 2), (1, 3), (2, 3), (0, 3), (3, 4), (1, 4)]
     assert sorted(without_shortcuts(edges)) == [(0, 1), (0, 2), (1, 3), (2, 3), (3, 4)]
+
+
+def block_with(queue, launch, x, out, *, offset=0, size=100, discards=False, keeps=False, aliased=False):
+    """Return the values that a two-kernel block leaves behind, and how much it eliminated."""
+    with queue.fusion() as region:
+        t = out[1:] if aliased else queue.empty(size, np.float32)
+        launch("scale", x[offset:], 2.0, t, size=size)
+        launch("add", t, x, out[100:], size=size)
+        if discards:
+            queue.discard(t)
+        elif not keeps:
+            del t
+    return out.numpy(), t.numpy() if keeps else None, region.report.eliminated_bytes
+
+
+@pytest.mark.parametrize(
+    "change", [{}, {"offset": 1}, {"offset": 4}, {"size": 99}, {"discards": True}, {"keeps": True}, {"aliased": True}]
+)
+def test_a_block_that_has_become_a_habit_is_told_from_one_that_differs(queue, device, launch, x, host, change):
+    other = kfuse.Queue(device)
+    want = block_with(other, functools.partial(launch, on=other), other.array(host), other.zeros_like(host), **change)
+    for _ in range(2 * SIGHTINGS_FOR_A_HABIT):
+        block_with(queue, launch, x, queue.zeros_like(host))
+    assert queue._scheduler._planner.habits
+    np.testing.assert_equal(block_with(queue, launch, x, queue.zeros_like(host), **change), want)
+
+
+def test_a_habit_builds_no_snapshot(queue, launch, x, y, host, monkeypatch, counted):
+    for _ in range(SIGHTINGS_FOR_A_HABIT):
+        block_with(queue, launch, x, y)
+    monkeypatch.setattr("kfuse.scheduler.scheduler.take_snapshots", None)
+    counted("plan_hits")
+    np.testing.assert_array_equal(block_with(queue, launch, x, queue.zeros_like(host))[0][100:], 3 * host[:100])
+    assert counted("plan_hits") == 1
