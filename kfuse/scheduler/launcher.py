@@ -183,6 +183,11 @@ class Launcher:
             return pointers
         return (pointer for index, pointer in zip(sorted(self._pointers), pointers, strict=True) if index in origins)
 
+    def is_steered_by(self, argument: int) -> bool:
+        """Whether one of the author's arguments may decide which bytes of the other arrays are touched."""
+        sources = (self._sources[k] for k in self._summary.index_inputs | self._summary.tested_pointers)
+        return any(not isinstance(source, Pointer) and source[0] == argument for source in sources)
+
     def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
         key = _dimensions(grid, "grid"), _dimensions(block, "block"), _dimensions(shared_bytes, "shared_bytes", 1)[0]
         if (shape := self.shapes.get(key)) is None:

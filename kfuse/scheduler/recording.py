@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kfuse.errors import LaunchError
+from kfuse.frontends.kernel import Kernel
 from kfuse.scheduler.array import Array, view_of, without_claim
 from kfuse.scheduler.commands import Command, Pending
 from kfuse.scheduler.event import Event, RecordedEvent
+from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import Allocation, View
-from kfuse.scheduler.param import Param
+from kfuse.scheduler.param import Param, defaults
 from kfuse.scheduler.scheduler import Build, Scheduler
+
+_LAUNCH_SETTINGS = 4  # the kernel, the grid, the block and the shared bytes come before a kernel's own arguments
 
 
 class _Call(NamedTuple):
@@ -38,6 +42,8 @@ class Recording:
         self.scheduler, self.fuses, self.identity = scheduler, fuses, object()
         self.params: dict[str, Param] = {}
         self.allocations: set[Allocation] = set()
+        self._steered: set[Allocation] = set()
+        """Those of which a `Param` decides what is touched, so that no one replay shows what the next will read."""
         self._outer_regions = list(scheduler.regions)
         self._entries: list[_Entry] = []
         self._discards: list[tuple[int, View, str]] = []
@@ -49,6 +55,8 @@ class Recording:
         inner = [region for region in self.scheduler.regions if region not in self._outer_regions]
         fuses = not inner[-1].why_unfused if inner else self.fuses
         call = _Call(build, list(map(_frozen, arguments)), names) if names else None
+        if names and self._is_steered(arguments):
+            self._steered.update(_allocations_in(arguments))
         return self._append(_Entry(commands, call, after, fuses))
 
     def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
@@ -74,6 +82,10 @@ class Recording:
     @property
     def length(self) -> int:
         return len(self._entries)
+
+    def fate(self, allocation: Allocation) -> int:
+        """Return what may happen to an allocation after a replay, other than in one with the same footprints."""
+        return allocation.fate(allocation in self.allocations and allocation not in self._steered)
 
     def check(self, values: Mapping[str, Any]) -> None:
         """Refuse what the calls themselves would not notice."""
@@ -111,6 +123,13 @@ class Recording:
         for call in (entry.call for entry in self._entries if entry.call and not entry.call.names.isdisjoint(values)):
             self._repeat(call, values)
 
+    def _is_steered(self, arguments: Sequence[Any]) -> bool:
+        """Whether a call's footprint depends on a `Param`. A copy or a fill always touches all of its views."""
+        if not isinstance(kernel := defaults(arguments)[0], Kernel):
+            return False
+        positions = (k for k, each in enumerate(arguments, -_LAUNCH_SETTINGS) if isinstance(each, Param))
+        return any(k < 0 or launcher_for(kernel, self.scheduler).is_steered_by(k) for k in positions)
+
     def _append(self, entry: _Entry) -> Event:
         for allocation in {each.allocation for command in entry.commands for each in command[2]} - self.allocations:
             allocation.hold()
@@ -140,6 +159,10 @@ class Recording:
                 raise LaunchError(f"the graph has a Param {param.name!r} already, with another default: rename one")
         self.params = known
         return frozenset(param.name for param in params)
+
+
+def _allocations_in(arguments: Sequence[Any]) -> set[Allocation]:
+    return {each._view.start.allocation for each in arguments if isinstance(each, Array)}
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -129,14 +129,11 @@ class Replays:
             self._default = binding
         return binding
 
-    def _fate(self, allocation: Allocation) -> int:
-        return allocation.fate(allocation in self.recording.allocations)
-
     def _fates(self, allocations: Iterable[Allocation]) -> list[int]:
-        return list(map(self._fate, allocations))
+        return list(map(self.recording.fate, allocations))
 
     def _schedule(self, pending: Pending, outline: list[object], eager: int) -> _Schedule:
-        parts = take_snapshots(pending, self._fate, repeats=True) if pending.commands else []
+        parts = take_snapshots(pending, self.recording.fate, repeats=True) if pending.commands else []
         try:
             found = [self._planner.find(part[0], eager) for part in parts]
         except (CompileError, DeviceError):

@@ -42,8 +42,8 @@ class Integers:
             return value.name not in self._unknowable
         return isinstance(value, Integer) or is_null(value)
 
-    def inputs_behind(self, offsets: Iterable[Value]) -> frozenset[int]:
-        """Return the integer inputs that these offsets, any branch or any loop counter may be computed from."""
+    def inputs_behind(self, offsets: Iterable[Value], of: type[Int | Pointer]) -> frozenset[int]:
+        """Return the inputs of one kind that these offsets, any branch or any loop counter may be computed from."""
         blocks = self._flow.blocks
         pending = [*offsets, *(value for block in blocks.values() for value in block.terminator.operands)]
         pending += [phi.result for header in self._flow.loops for phi in blocks[header].phis]
@@ -53,7 +53,7 @@ class Integers:
             if isinstance(value, Local) and value not in seen and self.is_knowable(value):
                 seen.add(value)
                 pending += self.definitions[value.name].operands if value.name in self.definitions else []
-        return frozenset(self.inputs[v.name] for v in seen if v.name in self.inputs and isinstance(v.type, Int))
+        return frozenset(self.inputs[v.name] for v in seen if v.name in self.inputs and isinstance(v.type, of))
 
     def induction(self, phi: Instruction, loop: Loop) -> tuple[Value, Step] | None:
         """Return the start and the step of a header's phi, if each iteration adds the same amount to it."""

@@ -13,7 +13,7 @@ from kfuse.fusion.analysis.integers import Integers
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
-from kfuse.ir.types import SHARED
+from kfuse.ir.types import SHARED, Int, Pointer
 from kfuse.ir.values import Literal, Symbol, Value, leaves, unquote
 
 
@@ -69,6 +69,8 @@ class Summary:
     """The blocks that abort."""
     index_inputs: frozenset[int] = frozenset()
     """The integer inputs that a footprint depends on."""
+    tested_pointers: frozenset[int] = frozenset()
+    """The pointer inputs whose being null a footprint depends on."""
 
     @property
     def prints(self) -> bool:
@@ -101,6 +103,7 @@ def summarize(module: Module) -> Summary:
         cooperation.insert(0, "shared memory")
     sites = [site for site in sites if site.origin not in (PRIVATE, SHARED_MEMORY)]
     integers = Integers(function, flow)
+    offsets = [site.offset for site in sites if site.offset is not None]
     return Summary(
         Freedom.BLOCK if cooperation else Freedom.MAP,
         cooperation[0] if cooperation else "",
@@ -109,7 +112,8 @@ def summarize(module: Module) -> Summary:
         tuple(sites),
         outputs=tuple(each for each, effect in effects.items() if effect in (Effect.PRINT, Effect.ABORT)),
         fatal=frozenset(flow.home[each] for each, effect in effects.items() if effect is Effect.ABORT),
-        index_inputs=integers.inputs_behind(site.offset for site in sites if site.offset is not None),
+        index_inputs=integers.inputs_behind(offsets, Int),
+        tested_pointers=integers.inputs_behind(offsets, Pointer),
     )
 
 

@@ -1,0 +1,56 @@
+"""Schedules in which a value is read by something that the plan at hand does not show."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kfuse
+from kfuse import Param
+
+SOURCE = """
+#define EACH(i, n) int i = blockIdx.x * blockDim.x + threadIdx.x; if (i < n)
+__global__ void put(const float* x, float* rows, int row, int n) { EACH(i, n) rows[row * n + i] = x[i]; }
+__global__ void get(const float* rows, int row, float* out, int n) { EACH(i, n) out[i] += rows[row * n + i]; }
+__global__ void refresh(const float* x, float* out, int n) { EACH(i, n) if (x) out[i] = x[i]; }
+"""
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    return kfuse.Program.from_cuda(SOURCE)
+
+
+def test_a_replay_reads_the_row_that_one_with_another_index_wrote(queue, hostile, x, y, host):
+    rows = queue.zeros((2, 200), np.float32)
+    with queue.record() as graph:
+        queue.launch(hostile["put"], 4, 64, x, rows, Param("written", 0), 200)
+        queue.launch(hostile["get"], 4, 64, rows, Param("read", 0), y, 200)
+    del rows
+    graph.replay()
+    graph.replay(written=1)
+    assert_array_equal(y.numpy(), 2 * host)
+
+
+@pytest.mark.parametrize("change", [{"blocks": 1}, {"n": 50}, {"source": None}])
+def test_a_replay_that_writes_less_reads_what_the_last_one_left(queue, hostile, launch, x, y, host, change):
+    given = {"blocks": 4, "source": x, "n": 200}
+    blocks, source, n = (Param(name, value) if name in change else value for name, value in given.items())
+    cache = queue.zeros_like(x)
+    with queue.record() as graph:
+        queue.launch(hostile["refresh"], blocks, 64, source, cache, n)
+        launch("add", cache, y, y)
+    del cache
+    graph.replay()
+    graph.replay(**change)
+    assert_array_equal(y.numpy(), 2 * host)
+
+
+def test_a_discard_makes_a_temporary_of_what_params_index(queue, program, x, y, host):
+    n, t = Param("n", 200), queue.empty_like(x)
+    with queue.record() as graph:
+        queue.launch(program["scale"], 4, 64, x, 2, t, n)
+        queue.launch(program["add"], 4, 64, t, y, y, n)
+        queue.discard(t)
+    graph.replay()
+    assert graph.report.eliminated_bytes == 800
+    assert_array_equal(y.numpy(), 2 * host)
