@@ -55,6 +55,7 @@ class Recording:
         inner = [region for region in self.scheduler.regions if region not in self._outer_regions]
         fuses = not inner[-1].why_unfused if inner else self.fuses
         call = _Call(build, list(map(_frozen, arguments)), names) if names else None
+        self._hold(_allocations_in(arguments))  # an empty grid gives no command, until a Param changes it
         if names and self._is_steered(arguments):
             self._steered.update(_allocations_in(arguments))
         return self._append(_Entry(commands, call, after, fuses))
@@ -131,11 +132,14 @@ class Recording:
         return any(k < 0 or launcher_for(kernel, self.scheduler).is_steered_by(k) for k in positions)
 
     def _append(self, entry: _Entry) -> Event:
-        for allocation in {each.allocation for command in entry.commands for each in command[2]} - self.allocations:
-            allocation.hold()
-            self.allocations.add(allocation)
+        self._hold({each.allocation for command in entry.commands for each in command[2]})
         self._entries.append(entry)
         return RecordedEvent(self, len(self._entries) - 1)
+
+    def _hold(self, allocations: set[Allocation]) -> None:
+        for allocation in allocations - self.allocations:
+            allocation.hold()
+            self.allocations.add(allocation)
 
     def _positions(self, entries: list[int], starts: list[int]) -> Iterator[int]:
         """Yield the commands of some calls. A call without any stands for those that it came after."""

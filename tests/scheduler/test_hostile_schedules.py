@@ -54,3 +54,15 @@ def test_a_discard_makes_a_temporary_of_what_params_index(queue, program, x, y, 
     graph.replay()
     assert graph.report.eliminated_bytes == 800
     assert_array_equal(y.numpy(), 2 * host)
+
+
+def test_a_launch_recorded_with_no_blocks_still_reads_its_arrays(queue, program, launch, x, y, host):
+    t = queue.zeros_like(x)
+    with queue.record() as graph:
+        queue.launch(program["scale"], Param("blocks", 0), 64, t, 1, y, 200)
+    with queue.fusion():
+        launch("scale", x, 2, t)
+        launch("add", t, x, x)
+        del t
+    graph.replay(blocks=4)
+    assert_array_equal(y.numpy(), 2 * host)
