@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import bisect
+import ctypes
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from kfuse.scheduler.memory import Allocation, View
 from kfuse.scheduler.param import Param, defaults
 from kfuse.scheduler.scheduler import Build, Scheduler
 
+_BUFFERS = (array.array, bytearray, ctypes.Array, memoryview)
 _LAUNCH_SETTINGS = 4  # the kernel, the grid, the block and the shared bytes come before a kernel's own arguments
 
 
@@ -177,7 +180,16 @@ def _frozen(argument: Any) -> Any:
     """Return an argument as it is now. A recording is no reason to think that the user can still read an array."""
     if isinstance(argument, Array):
         return without_claim(argument)
-    return argument.copy() if isinstance(argument, np.ndarray | np.void | list) else argument
+    if isinstance(argument, Param):  # its default array stays readable, through the Param
+        return argument if isinstance(argument.default, Array) else Param(argument.name, _frozen(argument.default))
+    if isinstance(argument, list | tuple):
+        return (list if isinstance(argument, list) else tuple)(map(_frozen, argument))
+    if isinstance(argument, ctypes.Structure):
+        return type(argument).from_buffer_copy(argument)
+    if isinstance(argument, np.generic):  # a record may be a view of an array
+        return argument.copy()
+    is_host_array = hasattr(argument, "__array__") or isinstance(argument, _BUFFERS)
+    return np.asarray(argument).copy() if is_host_array else argument
 
 
 def _let_go(allocations: Collection[Allocation]) -> None:

@@ -1,5 +1,7 @@
 """Schedules in which a value is read by something that the plan at hand does not show."""
 
+import ctypes
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -66,3 +68,28 @@ def test_a_launch_recorded_with_no_blocks_still_reads_its_arrays(queue, program,
         del t
     graph.replay(blocks=4)
     assert_array_equal(y.numpy(), 2 * host)
+
+
+class Line(ctypes.Structure):
+    _fields_ = (("slope", ctypes.c_float), ("offset", ctypes.c_double))
+
+
+@pytest.mark.parametrize("is_param", [False, True])
+def test_a_struct_is_copied_when_it_is_recorded(queue, program, is_param):
+    line, first, second = Line(1, 2), queue.zeros(1), queue.zeros(1)
+    with queue.record() as graph:
+        queue.launch(program["line"], 1, 1, Param("line", line) if is_param else line, Param("out", first))
+    line.offset = 100
+    graph.replay()
+    graph.replay(out=second)
+    assert (first.item(), second.item()) == (4, 4)
+
+
+@pytest.mark.parametrize("spelling", [list, lambda rows: memoryview(np.array(rows))])
+def test_host_data_is_copied_when_it_is_recorded(queue, spelling):
+    data, first, second = spelling([[1.0, 2.0]]), queue.zeros((1, 2)), queue.zeros((1, 2))
+    with queue.record() as graph:
+        queue.copy(Param("out", first), data)
+    (data if isinstance(data, list) else data.obj)[0][0] = 100.0
+    graph.replay(out=second)
+    assert_array_equal(second.numpy(), [[1, 2]])
