@@ -17,6 +17,7 @@ from kfuse.backends.device import Call, Chain, Device, Executable, Stream
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
 from kfuse.fusion import sets
+from kfuse.fusion.analysis.origins import ANYWHERE
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.ir import types
 from kfuse.ir.model import Module
@@ -117,6 +118,7 @@ class Launcher:
         """The inputs that are addresses, whatever is passed for them."""
         self._escaping = self._summary.escaping
         """The inputs whose array may be reached, from now on, in ways that kfuse cannot see."""
+        self._roams = self._summary.code is None or any(site.origin == ANYWHERE for site in self._summary.sites)
         try:
             body = kernel.body
         except CompileError as reason:
@@ -183,6 +185,10 @@ class Launcher:
             return pointers
         return (pointer for index, pointer in zip(sorted(self._pointers), pointers, strict=True) if index in origins)
 
+    def may_roam(self, facts: Facts) -> bool:
+        """Whether a command may reach arrays that it does not name."""
+        return self._roams or any(facts[k] is None for k in self._pointers)
+
     def is_steered_by(self, argument: int) -> bool:
         """Whether one of the author's arguments may decide which bytes of the other arrays are touched."""
         sources = (self._sources[k] for k in self._summary.index_inputs | self._summary.tested_pointers)
@@ -194,7 +200,7 @@ class Launcher:
             self._check(*key)
             if len(self.shapes) >= _MOST_SHAPES:
                 self.shapes.clear()
-            shape = self.shapes[key] = Shape(self, *key, decline if 0 in key[0] else self._bind)
+            shape = self.shapes[key] = Shape(self, *key, decline if 0 in key[0] or self._roams else self._bind)
         with suppress(TypeError):  # a list is checked each time
             if not isinstance(grid, Iterator) and not isinstance(block, Iterator):
                 self.shapes[grid, block, shared_bytes, type(grid), type(block)] = shape

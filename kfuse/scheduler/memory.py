@@ -33,7 +33,7 @@ class Claim:
 class Allocation:
     """Memory that is not allocated until something needs its address, so that a temporary never is."""
 
-    __slots__ = ("_address", "_claim", "_starts_zeroed", "exposed", "graphs", "nbytes", "owner")
+    __slots__ = ("__weakref__", "_address", "_claim", "_starts_zeroed", "exposed", "graphs", "nbytes", "owner")
 
     epoch: ClassVar[int] = 0
     """Moves on whenever the fate or the owner of an allocation changes in a way that a graph may need to know."""
@@ -57,6 +57,7 @@ class Allocation:
     def expose(self) -> None:
         if not self.exposed:
             self.exposed = True
+            self.owner.peers.exposed.add(self)
             _next_epoch()
 
     def hand_to(self, owner: Scheduler) -> None:

@@ -12,6 +12,7 @@ from kfuse.backends.device import Device
 from kfuse.errors import DeviceError
 
 if TYPE_CHECKING:
+    from kfuse.scheduler.memory import Allocation
     from kfuse.scheduler.recording import Recording
     from kfuse.scheduler.scheduler import Scheduler
 
@@ -21,6 +22,7 @@ class Peers:
         self.lock: AbstractContextManager[object] = threading.RLock()
         """One for all, so that queues that hand each other arrays can neither race nor deadlock."""
         self.schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+        self.exposed: weakref.WeakSet[Allocation] = weakref.WeakSet()
         self.recordings: dict[int, Recording] = {}
         """By the thread that is recording."""
 

@@ -105,6 +105,7 @@ class Replays:
         binding = self._bind(values)
         schedule, commands = binding.schedule, binding.pending.commands
         self._scheduler.adopt(schedule.allocations)
+        self._scheduler.adopt_unnamed(commands)
         binding.arguments = b"".join(
             segment.arguments(commands, *part[1:])
             for part, plan in zip(schedule.parts, schedule.plans, strict=True)

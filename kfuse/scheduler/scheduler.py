@@ -98,6 +98,7 @@ class Scheduler:
             self.adopt(pointer.allocation for command in commands for pointer in command[2])
             if recording is not None:
                 return recording.add(commands, build, arguments, recorded)
+            self.adopt_unnamed(commands)
             if not self._defers:
                 for command in commands:
                     self._run_as_written(command)
@@ -157,6 +158,12 @@ class Scheduler:
                 self.stream.follow(previous.stream.mark())
         for allocation in foreign:
             allocation.hand_to(self)
+
+    def adopt_unnamed(self, commands: Iterable[Command]) -> None:
+        """A command that follows pointers of unknown origin counts as naming every exposed allocation."""
+        peers = self.peers
+        if len(peers.schedulers) > 1 and any(shape.launcher.may_roam(facts) for shape, facts, _, _ in commands):
+            self.adopt(peers.exposed)
 
     # Submitting
 

@@ -93,3 +93,31 @@ def test_host_data_is_copied_when_it_is_recorded(queue, spelling):
     (data if isinstance(data, list) else data.obj)[0][0] = 100.0
     graph.replay(out=second)
     assert_array_equal(second.numpy(), [[1, 2]])
+
+
+@pytest.fixture(params=["launched", "replayed"])
+def follow(request, queue, program, launch, x, y):
+    """Copy `x` to `y` through a stored pointer, without naming `x`."""
+    slot = queue.zeros(1, np.uint64)
+    queue.launch(program["keep"], 1, 1, x, slot)
+    with queue.record() as graph:
+        launch("follow", slot, y)
+    graph.replay()
+    return graph.replay if request.param == "replayed" else lambda: launch("follow", slot, y)
+
+
+def test_a_stored_pointer_sees_what_another_queue_has_deferred(queue, launch, follow, x, y, host):
+    other = kfuse.Queue(queue.device)
+    with other.fusion():
+        launch("scale", x, 2, x, on=other)
+        follow()
+    assert_array_equal(y.numpy(), 2 * host)
+
+
+def test_a_deferred_read_through_a_stored_pointer_precedes_another_queues_write(queue, launch, follow, x, y, host):
+    other = kfuse.Queue(queue.device)
+    launch("scale", x, 2, x, on=other)
+    with queue.fusion():
+        follow()
+        launch("scale", x, 3, x, on=other)
+    assert_array_equal(y.numpy(), 2 * host)
