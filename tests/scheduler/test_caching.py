@@ -1,7 +1,6 @@
-import functools
-
 """What is planned once, and what is not planned at all."""
 
+import functools
 import gc
 import tracemalloc
 
@@ -9,10 +8,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import kfuse
 from kfuse import Reason
 from kfuse.fusion import plan
 from kfuse.scheduler import planning, scheduler
 from kfuse.scheduler.dependencies import without_shortcuts
+from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 from kfuse.scheduler.policy import EAGER_VARIANTS
 
 
