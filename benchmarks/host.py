@@ -5,6 +5,7 @@ Each case runs in a process of its own, so that it starts with empty caches.
 
 import argparse
 import ctypes
+import functools
 import itertools
 import resource
 import statistics
@@ -37,12 +38,15 @@ def seconds(queue: kfuse.Queue, action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def microseconds(queue: kfuse.Queue, step: Callable[[], object], steps: int = 500) -> float:
-    def batch() -> None:
+def microseconds(queue: kfuse.Queue, *contenders: Callable[[], object], steps: int = 200) -> list[float]:
+    """Return the median time of each. They take turns, since the speed of a shared host drifts."""
+
+    def batch(step: Callable[[], object]) -> None:
         for _ in range(steps):
             step()
 
-    return 1e6 * statistics.median(seconds(queue, batch) for _ in range(11)) / steps
+    rounds = [[seconds(queue, functools.partial(batch, step)) for step in contenders] for _ in range(31)]
+    return [1e6 * statistics.median(times) / steps for times in zip(*rounds, strict=True)]
 
 
 class Chain:
@@ -70,33 +74,33 @@ class Chain:
 def block(queue: kfuse.Queue) -> str:
     bench = Bench("chain", WORKLOADS["chain"](np.random.default_rng(0), SMALL), queue, None)
     launches, chain = Launches(bench), Chain(queue, SMALL)
-    kept = microseconds(queue, lambda: launches.step(True)) / len(launches.calls)
-    fresh = microseconds(queue, lambda: chain.step(SMALL)) / 6
-    line = f"{kept:.2f} us a launch with discarded temporaries, {fresh:.2f} with a new one"
+    contenders = [lambda: launches.step(True), lambda: chain.step(SMALL)]
     if queue.device.startswith("cuda") and installed("cupy"):
         import cupy
 
         scale, x = cupy.RawKernel((KERNELS / "chain.cu").read_text(), "scale"), cupy.ones(SMALL, np.float32)
-        raw = microseconds(queue, lambda: scale((4,), (256,), (x, np.float32(1), x, np.int32(SMALL))))
-        line += f"; a RawKernel launch {raw:.2f} ({kept / raw:.2f} x, {fresh / raw:.2f} x)"
-    return line
+        contenders.append(lambda: [scale((4,), (256,), (x, np.float32(1), x, np.int32(SMALL))) for _ in launches.calls])
+    kept, fresh, *raw = (each / len(launches.calls) for each in microseconds(queue, *contenders))
+    line = f"{kept:.2f} us a launch with discarded temporaries, {fresh:.2f} with a new one"
+    return line + "".join(f"; a RawKernel launch {t:.2f} ({kept / t:.2f} x, {fresh / t:.2f} x)" for t in raw)
 
 
 def replay(queue: kfuse.Queue) -> str:
     chain = Chain(queue, SMALL)
     with queue.record() as graph:
         chain.launch(SMALL, kfuse.Param("factor", 1.5), queue.empty(SMALL, np.float32))
-    plain, factors = microseconds(queue, graph.replay), itertools.count(0.5)
-    line = f"{plain:.2f} us, {microseconds(queue, lambda: graph.replay(factor=next(factors))):.2f} with a new float"
+    factors = itertools.count(0.5)
+    contenders = [graph.replay, lambda: graph.replay(factor=next(factors))]
     if queue.device.startswith("cuda"):
         ptx = b".version 8.0\n.target sm_75\n.address_size 64\n.entry idle(.param .b64 unused) { ret; }\0"
         idle = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, ptx), b"idle")
         packed, size, stream = ctypes.c_size_t(), ctypes.c_size_t(8), cu.CUstream(0)
         extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(packed), 2, ctypes.addressof(size), 0)
         address = ctypes.addressof(extra)
-        bare = microseconds(queue, lambda: cu.cuLaunchKernel(idle, 1, 1, 1, 256, 1, 1, 0, stream, 0, address))
-        line += f"; a bare cuLaunchKernel {bare:.2f} ({plain / bare:.2f} x)"
-    return line
+        contenders.append(lambda: cu.cuLaunchKernel(idle, 1, 1, 1, 256, 1, 1, 0, stream, 0, address))
+    plain, rebound, *bare = microseconds(queue, *contenders)
+    line = f"{plain:.2f} us, {rebound:.2f} with a new float"
+    return line + "".join(f"; a bare cuLaunchKernel {t:.2f} ({plain / t:.2f} x)" for t in bare)
 
 
 def planning(queue: kfuse.Queue) -> str:

@@ -170,7 +170,7 @@ def test_only_edges_that_no_path_implies_are_kept():
 def block_with(queue, launch, x, out, *, offset=0, size=100, discards=False, keeps=False, aliased=False):
     """Return the values that a two-kernel block leaves behind, and how much it eliminated."""
     with queue.fusion() as region:
-        t = out[1:] if aliased else queue.empty(size, np.float32)
+        t = out[:size] if aliased else queue.empty(size, np.float32)
         launch("scale", x[offset:], 2.0, t, size=size)
         launch("add", t, x, out[100:], size=size)
         if discards:
