@@ -1,5 +1,6 @@
 """kfuse fuses hand-written GPU kernels at run time without changing a bit of their results."""
 
+from kfuse import interop as _interop  # noqa: F401 (it plugs into the scheduler)
 from kfuse.counters import stats
 from kfuse.errors import CompileError, DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel

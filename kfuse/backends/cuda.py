@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,10 +11,11 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from kfuse.backends import early_start, nvptx
-from kfuse.backends.cuda_chains import CudaChain, Function
+from kfuse.backends.cuda_capture import CapturedWork
+from kfuse.backends.cuda_chains import CudaChain, Function, Subgraph
 from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
-from kfuse.backends.driver import Context, checked, is_known_to_cuda
+from kfuse.backends.driver import Context, checked, memory_at
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
@@ -48,13 +50,25 @@ class CudaDevice(Device):
             )
         return function
 
+    def can_reach(self, address: int) -> bool:
+        memory = memory_at(address)
+        is_on_a_gpu = memory.kind == cu.CUmemorytype.CU_MEMORYTYPE_DEVICE and not memory.is_managed
+        return not address or (memory.ordinal == self.ordinal if is_on_a_gpu else bool(memory.kind))
+
     def chain(self, calls: Sequence[Call]) -> Chain:
-        return CudaChain(calls, self.context)
+        """Captured work is only ever part of a graph."""
+        return (
+            Chain(calls)
+            if any(isinstance(call.executable, Subgraph) for call in calls)
+            else CudaChain(calls, self.context)
+        )
 
     def assess(self, module: Module) -> Resources:
         return nvptx.build(module, self.architecture)[1]
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
+        if isinstance(kernel, CapturedWork) and kernel.graph is not None:
+            return Subgraph(kernel.name, None, kernel.graph)
         if kernel.original_ptx is None:
             raise reason
         return self._load_ptx(kernel.symbol, kernel.original_ptx)
@@ -132,7 +146,7 @@ class _CudaStream(Stream):
     def upload(self, address: int, source: Bytes) -> None:
         host = source.ctypes.data
         self._call("copy from the host", cu.cuMemcpyHtoDAsync, address, host, source.nbytes, self._stream)
-        if is_known_to_cuda(host):  # only pageable memory has been read by now
+        if memory_at(host).kind:  # only pageable memory has been read by now
             self.synchronize()
 
     def download(self, target: Bytes, address: int) -> None:
@@ -143,12 +157,15 @@ class _CudaStream(Stream):
         self._call("clear memory", cu.cuMemsetD8Async, address, 0, nbytes, self._stream)
 
     def run(self, chain: Chain, arguments: bytes) -> None:
-        assert isinstance(chain, CudaChain)
-        chain.launch(self.handle, arguments)
+        if isinstance(chain, CudaChain):
+            chain.launch(self.handle, arguments)
+        else:
+            self.replayer(chain, itertools.pairwise(range(len(chain.calls)))).run(arguments)
 
     def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:
-        assert isinstance(chain, CudaChain)
-        return CudaGraph(self, chain, edges) if len(chain.calls) > 1 else Replayer(self, chain)
+        if isinstance(chain, CudaChain) and len(chain.calls) == 1:
+            return Replayer(self, chain)
+        return CudaGraph(self, self._context, chain, edges)
 
     def follow(self, marker: Marker) -> None:
         if isinstance(marker, _CudaMarker):

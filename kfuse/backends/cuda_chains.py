@@ -10,6 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from kfuse.backends.cuda_capture import Graph
 from kfuse.backends.device import Call, Chain, Executable
 from kfuse.backends.driver import Context, checked
 from kfuse.counters import COUNTERS
@@ -28,14 +29,19 @@ class Function(Executable):
     """Returns the kernel in a form that may be started before the one in front of it has ended."""
 
 
+@dataclass(eq=False)
+class Subgraph(Executable):
+    graph: Graph
+
+
 class CudaChain(Chain):
     def __init__(self, calls: Sequence[Call], context: Context) -> None:
         super().__init__(calls)
         self.context, self._loop = context, native_loop()[0]
-        self.functions = [call.executable for call in calls if isinstance(call.executable, Function)]
+        functions = [call.executable for call in calls if isinstance(call.executable, Function)]
         self._table = _HEADER.pack(*driver_functions(), context.address, len(calls)) + b"".join(
             _CALL.pack(int(function.handle), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
-            for call, function, start in zip(calls, self.functions, self.starts, strict=False)
+            for call, function, start in zip(calls, functions, self.starts, strict=False)
         )
 
     def launch(self, stream: int | None, arguments: bytes) -> None:

@@ -9,26 +9,27 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda_chains import CudaChain
-from kfuse.backends.device import Replayer, Stream
+from kfuse.backends.cuda_chains import Function, Subgraph
+from kfuse.backends.device import Chain, Replayer, Stream
+from kfuse.backends.driver import Context
 from kfuse.backends.early_start import is_short
 from kfuse.counters import COUNTERS
 
 
 class CudaGraph(Replayer):
-    def __init__(self, stream: Stream, chain: CudaChain, edges: Iterable[tuple[int, int]]) -> None:
+    def __init__(self, stream: Stream, context: Context, chain: Chain, edges: Iterable[tuple[int, int]]) -> None:
         super().__init__(stream, chain)
-        self._call, self._functions, self._handle = (
-            chain.context.call,
-            list(chain.functions),
-            cu.CUstream(stream.handle),
-        )
+        self._call, self._handle = context.call, cu.CUstream(stream.handle)
         self._predecessors: dict[int, list[int]] = collections.defaultdict(list)
         for before, after in edges:
             self._predecessors[after].append(before)
+        self._functions = {
+            k: call.executable for k, call in enumerate(chain.calls) if isinstance(call.executable, Function)
+        }
         self._early: set[int] = set()
-        for index, function in enumerate(chain.functions):
-            if function.early_form and len(self._predecessors[index]) == 1 and is_short(chain.calls[index]):
+        for index, function in self._functions.items():
+            follows_one_kernel = [each in self._functions for each in self._predecessors[index]] == [True]
+            if function.early_form and follows_one_kernel and is_short(chain.calls[index]):
                 self._functions[index] = function.early_form()
                 self._early.add(index)
         self._nodes: list[Any] = []
@@ -51,8 +52,12 @@ class CudaGraph(Replayer):
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False  # updates name its nodes
         self._nodes, self._held, self._arguments = [], list(self._chain.split(arguments)), arguments
         for index, own in enumerate(self._held):
-            with self._parameters(index, own) as parameters:
-                self._nodes.append(node := call(action, cu.cuGraphAddKernelNode, graph, [], 0, parameters))
+            if isinstance(work := self._chain.calls[index].executable, Subgraph):
+                node = call(action, cu.cuGraphAddChildGraphNode, graph, [], 0, work.graph.handle)
+            else:
+                with self._parameters(index, own) as parameters:
+                    node = call(action, cu.cuGraphAddKernelNode, graph, [], 0, parameters)
+            self._nodes.append(node)
             for each in self._predecessors[index]:
                 call(action, cu.cuGraphAddDependencies, graph, [self._nodes[each]], [node], [self._edge_into(index)], 1)
         self._instance = call(action, cu.cuGraphInstantiate, graph, 0)

@@ -151,6 +151,10 @@ class Device(ABC):
     def compile(self, module: Module) -> Executable:
         """Compile and load a module with one kernel, whose parameters are scalars or `byval`. It is not changed."""
 
+    def can_reach(self, address: int) -> bool:
+        """Whether kernels can use another library's GPU memory at this address."""
+        return False
+
     def chain(self, calls: Sequence[Call]) -> Chain:
         return Chain(calls)
 

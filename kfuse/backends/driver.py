@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
@@ -10,6 +10,10 @@ from kfuse.errors import DeviceError
 
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
 _OLDEST_DRIVER = 13000
+_MEMORY_ATTRIBUTES = [
+    getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+    for name in ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
+]
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:
@@ -48,10 +52,21 @@ def current_gpu() -> int:
     return int(checked(cu.cuCtxGetDevice(), "tell its number")) if has_context else 0
 
 
-def is_known_to_cuda(address: int) -> bool:
-    """False for pageable memory, on which the call for one attribute would fail, and alarm sanitizers."""
-    attributes = [cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
-    return bool(checked(cu.cuPointerGetAttributes(1, attributes, address), "look up an address")[0])
+class Memory(NamedTuple):
+    """What the driver knows of an address. All is 0 for pageable memory."""
+
+    kind: int
+    is_managed: bool
+    ordinal: int
+    start: int
+    nbytes: int
+
+
+def memory_at(address: int) -> Memory:
+    """The call for one attribute would fail on pageable memory, and alarm sanitizers."""
+    found = checked(cu.cuPointerGetAttributes(len(_MEMORY_ATTRIBUTES), _MEMORY_ATTRIBUTES, address), "look up memory")
+    kind, is_managed, ordinal, start, nbytes = map(int, found)
+    return Memory(kind, bool(is_managed), ordinal, start, nbytes) if kind else Memory(0, False, 0, 0, 0)
 
 
 class Context:

@@ -16,6 +16,8 @@ class Reason(enum.Enum):
     BLOCK_KERNEL = "a kernel whose threads work together cannot keep its blocks"
     EARLY_EXIT = "threads that leave a kernel early would meet the wrong barrier"
     OPAQUE_KERNEL = "a kernel does something that cannot be analysed"
+    FOREIGN_KERNEL = "kfuse cannot take a kernel, and its own library runs it"
+    FOREIGN_ARRAY = "another library may use an array unseen, so a launch cannot wait"
     NO_PLACEMENT = "the threads of one cannot be matched to those of the other"
     CYCLE = "a launch that cannot join them must run between them"
     TOO_LARGE = "the fused kernel would be too large"
@@ -35,7 +37,7 @@ class Objection(NamedTuple):
 
 @dataclass(frozen=True)
 class Refusal:
-    """The launches at positions `first` and `second` were not fused."""
+    """The launches at positions `first` and `second` were not fused. If they are one, it could fuse with nothing."""
 
     first: int
     second: int
@@ -43,4 +45,5 @@ class Refusal:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.first} and {self.second}: {self.reason.name}: {self.detail}"
+        launches = self.first if self.first == self.second else f"{self.first} and {self.second}"
+        return f"{launches}: {self.reason.name}: {self.detail}"

@@ -5,6 +5,7 @@ These are plain tuples and lists, since a launch has about two microseconds to g
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Final
 
 from kfuse.scheduler.memory import Pointer, View
@@ -32,6 +33,16 @@ class Pending:
         self.orderings: list[tuple[int, int]] = []
         self.switches: list[int] = []
         """Fusion is on at first, and goes off or on again in front of the commands at these positions."""
+
+    def located(self) -> Pending:
+        """Return the same, with each merged allocation replaced by the one that it is part of."""
+        located = Pending()
+        located.commands = [
+            (shape, facts, tuple(map(Pointer.located, own)), values) for shape, facts, own, values in self.commands
+        ]
+        located.discards = [(position, replace(view, start=view.start.located())) for position, view in self.discards]
+        located.orderings, located.switches = self.orderings, self.switches
+        return located
 
     def rest(self, start: int) -> Pending:
         """Return what is left once the first `start` commands have been submitted."""

@@ -10,11 +10,11 @@ from kfuse.backends.device import Device
 from kfuse.scheduler.memory import View
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
-_LEGACY_DEFAULT_STREAM, _NO_STREAM = 1, -1
+LEGACY_DEFAULT_STREAM, _NO_STREAM = 1, -1
 _DEVICE_FIELD = {b"dltensor": 8, b"dltensor_versioned": 40}  # where each kind of capsule keeps its DLDevice
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -43,14 +43,17 @@ def _exposed_address(view: View) -> int:
     with allocation.owner.lock:
         allocation.owner.flush("an export")
         allocation.expose()
-        return allocation.address() + view.start.offset
+        address, addresses = allocation.address(), allocation.owner.peers.addresses
+        if allocation.nbytes and not addresses.overlapping(address, address + allocation.nbytes):
+            addresses.assign(address, address + allocation.nbytes, allocation)  # it may come back as another's array
+        return address + view.start.offset
 
 
 def cuda_array_interface(view: View) -> dict[str, Any]:
     if device_of(view).ordinal is None:
         raise AttributeError(f"an array on {device_of(view).name!r} has no __cuda_array_interface__")
     address = _exposed_address(view)
-    stream = view.start.allocation.owner.stream.handle or _LEGACY_DEFAULT_STREAM
+    stream = view.start.allocation.owner.stream.handle or LEGACY_DEFAULT_STREAM
     return _interface(address if view.size else 0, view) | {
         "typestr": view.dtype.str,
         "descr": view.dtype.descr,
@@ -77,9 +80,9 @@ def dlpack(
     if (dl_device is not None and tuple(dl_device) != device) or (copy and device[0] != _DLPACK_CPU):
         raise BufferError("a kfuse array is exported where it is, without a copy: call numpy() for one on the host")
     address, own = _exposed_address(view), view.start.allocation.owner.stream
-    if stream != _NO_STREAM and (stream or _LEGACY_DEFAULT_STREAM) != (own.handle or _LEGACY_DEFAULT_STREAM):
+    if stream != _NO_STREAM and (stream or LEGACY_DEFAULT_STREAM) != (own.handle or LEGACY_DEFAULT_STREAM):
         own.synchronize()
     capsule = unowned(address, view, keeper).__dlpack__(max_version=max_version, copy=copy)
-    name = _capsule_name(capsule)
-    (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, name) + _DEVICE_FIELD[name])[:] = list(device)
+    name = capsule_name(capsule)
+    (ctypes.c_int32 * 2).from_address(capsule_pointer(capsule, name) + _DEVICE_FIELD[name])[:] = list(device)
     return capsule

@@ -12,8 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from kfuse.errors import LaunchError, ReplayWarning
+from kfuse.scheduler import hooks
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.history import History
+from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.recording import Recording
 from kfuse.scheduler.replays import Replays
 from kfuse.scheduler.report import Report
@@ -38,21 +40,45 @@ class Graph:
                     "a graph is being recorded already: record each by itself, and replay one in the other"
                 )
             self._recording = Recording(scheduler, fuses=not self._why_unfused)
+            self._recording.capture = next(filter(None, (start(self._recording) for start in hooks.CAPTURES)), None)
             scheduler.peers.recordings[threading.get_ident()] = self._recording
+        self._entered = hooks.enter(scheduler)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         assert self._recording is not None
-        recordings = self._scheduler.peers.recordings
-        for thread in [thread for thread, each in recordings.copy().items() if each is self._recording]:
-            del recordings[thread]
+        hooks.leave(self._entered, self._scheduler)
+        recordings, capture = self._scheduler.peers.recordings, self._recording.capture
+        self._recording.capture = None
+        try:
+            if capture is not None:
+                capture.close(error)
+        finally:
+            for thread in [thread for thread, each in recordings.copy().items() if each is self._recording]:
+                del recordings[thread]
         self._replays = Replays(self._recording)
 
     def replay(self, times: int = 1, **params: Any) -> Event:
         """Run what was recorded. Each keyword replaces a `Param`, and a list or a range gives a value for each time."""
+        scheduler, replays = self._scheduler, self._finished()
+        if not params and not replays.recording.finders:
+            return self._replay(replays, times, params)
+        loans, finders = Loans(scheduler), replays.recording.finders
+        taken = {
+            name: list(map(loans.take, each)) if isinstance(each, list) else loans.take(each)
+            for name, each in params.items()
+        }
+        if (outer := scheduler.peers.recording) is not None:
+            outer.finders |= finders | loans.finders
+        else:
+            loans.wait_for(finders)
+        event = self._replay(replays, times, taken)
+        loans.give_back()
+        return event
+
+    def _replay(self, replays: Replays, times: int, params: Mapping[str, Any]) -> Event:
         scheduler = self._scheduler
         with scheduler.lock:
-            replays = self._finished()
             if scheduler.peers.recordings and (outer := scheduler.peers.recording):
                 return replays.record_into(outer, self._values(_count(times), params))
             if not params and times.__class__ is int and times == 1:

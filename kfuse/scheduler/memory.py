@@ -17,8 +17,9 @@ from kfuse.errors import DeviceError
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
 
-KEPT, ABANDONED, EXPOSED = range(3)
-"""What may happen to an allocation after the commands so far: a read, nothing, or an access that kfuse cannot see."""
+KEPT, ABANDONED, EXPOSED, MERGED = range(4)
+"""What may happen to an allocation after the commands so far: a read, nothing, or an access that kfuse cannot see.
+One that is merged has turned out to be part of another, which `locate` gives."""
 
 _ADDRESS_SPACE = 1 << 47
 _EPOCHS = itertools.count(1)
@@ -53,6 +54,14 @@ class Allocation:
         if self.exposed:
             return EXPOSED
         return ABANDONED if self._claim() is None and self.graphs == own_graphs else KEPT
+
+    def claim(self) -> Claim:
+        if (claim := self._claim()) is None:
+            self._claim = weakref.ref(claim := Claim(), _next_epoch if self.graphs else None)
+        return claim
+
+    def locate(self, offset: int) -> Pointer:
+        return Pointer(self, offset)
 
     def expose(self) -> None:
         if not self.exposed:
@@ -100,6 +109,9 @@ def _next_epoch(_: object = None) -> None:
 class Pointer:
     allocation: Allocation
     offset: int
+
+    def located(self) -> Pointer:
+        return self.allocation.locate(self.offset)
 
     def encode(self) -> bytes:
         return (self.allocation.address() + self.offset).to_bytes(8, "little")

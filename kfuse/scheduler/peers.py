@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from kfuse.backends.device import Device
 from kfuse.errors import DeviceError
+from kfuse.scheduler.addresses import AddressSpace
 
 if TYPE_CHECKING:
     from kfuse.scheduler.memory import Allocation
@@ -23,6 +24,7 @@ class Peers:
         """One for all, so that queues that hand each other arrays can neither race nor deadlock."""
         self.schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
         self.exposed: weakref.WeakSet[Allocation] = weakref.WeakSet()
+        self.addresses = AddressSpace()
         self.recordings: dict[int, Recording] = {}
         """By the thread that is recording."""
 

@@ -105,6 +105,12 @@ def as_written(shape: Shape) -> Submission:
     return Submission(1, (KernelReport.of(shape.compiled, shape.call, (0,), (shape.launcher.kernel.name,)),))
 
 
+@functools.lru_cache(maxsize=64)
+def not_deferred(lender: str) -> Submission:
+    detail = f"it ran at once for the sake of a {lender}; to let it fuse, pass queue.array(x), and flush before using x"
+    return Submission(0, refusals=(Refusal(0, 0, Reason.FOREIGN_ARRAY, detail),))
+
+
 @functools.lru_cache(maxsize=256)
 def unplanned(shapes: tuple[Shape, ...]) -> Submission:
     names, last = [shape.launcher.kernel.name for shape in shapes], len(shapes) - 1

@@ -12,13 +12,14 @@ from numpy.typing import DTypeLike, NDArray
 from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.kernel import Kernel
-from kfuse.scheduler import transfers
+from kfuse.scheduler import hooks, transfers
 from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, element_type, view_of
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.graph import Graph
 from kfuse.scheduler.launcher import launcher_for
+from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.memory import allocate
 from kfuse.scheduler.param import Param, defaults
 from kfuse.scheduler.peers import ForkedLock
@@ -62,7 +63,8 @@ class Queue:
         self.wait()
 
     def array(self, data: Any) -> Array:
-        """Return a copy of host data on the device."""
+        """Return a copy of host data on the device, or the very memory of an array that is on this GPU already."""
+        data = Loans(self._scheduler).take(data)
         if isinstance(data, Array) and view_of(data, "data").start.allocation.owner.device is self._scheduler.device:
             return data
         host = _on_host(data)
@@ -108,13 +110,16 @@ class Queue:
         else:
             if after is NO_EVENTS and (event := scheduler.launch(shape, args)) is not None:
                 return event
+        foreign = None if type(kernel) is Kernel else hooks.find(hooks.LAUNCHES, kernel)
+        if foreign and (event := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:
+            return event
         return scheduler.submit(_launch, (kernel, grid, block, shared_bytes, *args), after)
 
     def copy(self, dst: Any, src: Any, *, after: Iterable[Event] = NO_EVENTS) -> Event:
         """Copy between arrays of one shape and dtype. Either may be on the host, and they may overlap."""
         if not isinstance(dst, np.ndarray):
             return self._scheduler.submit(_copy, (dst, src), after)
-        (src,) = defaults([src])
+        src = Loans(self._scheduler).take(defaults([src])[0])
         transfers.check_alike(dst, view_of(src, "the source of a copy to the host"))
         if not dst.flags.writeable:
             raise LaunchError("the target of a copy is a read-only NumPy array")
@@ -131,7 +136,8 @@ class Queue:
         """Say that nobody will read what these arrays hold after the launches so far. They can be written again."""
         views = []
         for each in arrays:
-            views.append(each._view if type(each) is Array else view_of(defaults([each])[0], "what is discarded"))
+            array = each if type(each) is Array else Loans(self._scheduler).take(defaults([each])[0])
+            views.append(array._view if type(array) is Array else view_of(array, "what is discarded"))
         self._scheduler.discard(views, arrays)
 
     def flush(self) -> None:
@@ -142,6 +148,8 @@ class Queue:
         """Submit what is pending, and wait for everything."""
         self._scheduler.flush("a wait")
         self._scheduler.stream.synchronize()
+        with self._scheduler.lock:
+            self._scheduler.peers.addresses.collect()
 
     def fusion(self, enabled: bool = True) -> Region:
         """Return a context in which launches are deferred and fused, or with `enabled=False`, run one by one."""

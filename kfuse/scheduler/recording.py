@@ -6,7 +6,7 @@ import array
 import bisect
 import ctypes
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.scheduler.array import Array, view_of, without_claim
 from kfuse.scheduler.commands import Command, Pending
 from kfuse.scheduler.event import Event, RecordedEvent
+from kfuse.scheduler.hooks import Capture
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import Allocation, View
 from kfuse.scheduler.param import Param, defaults
@@ -45,6 +46,11 @@ class Recording:
         self.scheduler, self.fuses, self.identity = scheduler, fuses, object()
         self.params: dict[str, Param] = {}
         self.allocations: set[Allocation] = set()
+        self.capture: Capture | None = None
+        self.keepers: list[object] = []
+        """What other libraries' captured work needs."""
+        self.finders: set[Callable[[int], int]] = set()
+        """Return the current streams of the libraries whose arrays it uses."""
         self._steered: set[Allocation] = set()
         """Those of which a `Param` decides what is touched, so that no one replay shows what the next will read."""
         self._outer_regions = list(scheduler.regions)
@@ -54,16 +60,23 @@ class Recording:
         weakref.finalize(self, _let_go, self.allocations).atexit = False
 
     def add(self, commands: list[Command], build: Build, arguments: Sequence[Any], after: list[int]) -> Event:
+        self.catch_up()
         names = self._declare([each for each in arguments if isinstance(each, Param)])
-        inner = [region for region in self.scheduler.regions if region not in self._outer_regions]
-        fuses = not inner[-1].why_unfused if inner else self.fuses
         call = _Call(build, list(map(_frozen, arguments)), names) if names else None
         self._hold(_allocations_in(arguments))  # an empty grid gives no command, until a Param changes it
         if names and self._is_steered(arguments):
             self._steered.update(_allocations_in(arguments))
-        return self._append(_Entry(commands, call, after, fuses))
+        return self._append(_Entry(commands, call, after, self._fuses_now()))
+
+    def add_captured(self, commands: list[Command]) -> None:
+        self._append(_Entry(commands, None, [], self._fuses_now()))
+
+    def catch_up(self) -> None:
+        if self.capture is not None:
+            self.capture.drain()
 
     def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
+        self.catch_up()
         self._declare([each for each in given if isinstance(each, Param)])
         for view, spelling in zip(views, given, strict=True):
             self._discards.append((len(self._entries), view, spelling.name if isinstance(spelling, Param) else ""))
@@ -127,10 +140,16 @@ class Recording:
         for call in (entry.call for entry in self._entries if entry.call and not entry.call.names.isdisjoint(values)):
             self._repeat(call, values)
 
+    def _fuses_now(self) -> bool:
+        inner = [region for region in self.scheduler.regions if region not in self._outer_regions]
+        return not inner[-1].why_unfused if inner else self.fuses
+
     def _is_steered(self, arguments: Sequence[Any]) -> bool:
         """Whether a call's footprint depends on a `Param`. A copy or a fill always touches all of its views."""
-        if not isinstance(kernel := defaults(arguments)[0], Kernel):
+        if isinstance(kernel := defaults(arguments)[0], Array):
             return False
+        if not isinstance(kernel, Kernel):
+            return True
         positions = (k for k, each in enumerate(arguments, -_LAUNCH_SETTINGS) if isinstance(each, Param))
         return any(k < 0 or launcher_for(kernel, self.scheduler).is_steered_by(k) for k in positions)
 
@@ -173,6 +192,8 @@ def _allocations_in(arguments: Sequence[Any]) -> set[Allocation]:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, Array) and isinstance(other, Array):  # another library's array is wrapped anew each time
+        return one._view == other._view
     return one is other or (np.isscalar(one) and type(one) is type(other) and bool(one == other))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
+from kfuse.scheduler import hooks
 from kfuse.scheduler.history import History
 from kfuse.scheduler.peers import ForkedLock
 from kfuse.scheduler.report import Report
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Region:
     """A `with queue.fusion():` block. Regions nest, and the inner setting wins."""
 
-    __slots__ = ("_history", "queue")
+    __slots__ = ("_entered", "_history", "queue")
 
     def __init__(self, queue: Queue, enabled: bool) -> None:
         self.queue = queue
@@ -24,10 +25,12 @@ class Region:
 
     def __enter__(self) -> Self:
         self.queue._scheduler.open_region(self._history)
+        self._entered = hooks.enter(self.queue._scheduler)
         return self
 
     def __exit__(self, *_: object) -> None:
         scheduler = self.queue._scheduler
+        hooks.leave(self._entered, scheduler)
         if not isinstance(scheduler.lock, ForkedLock):  # a child that leaves the block leaves its work to the parent
             scheduler.close_region(self._history)
 

@@ -81,6 +81,8 @@ class Replays:
     def record_into(self, outer: Recording, every: Iterable[Mapping[str, Any]]) -> Event:
         if outer.scheduler is not self._scheduler:
             raise LaunchError("a graph cannot be replayed while another queue on its device is recording")
+        outer.catch_up()
+        outer.keepers.append(self.recording.keepers)
         start = outer.length
         for values in every:
             pending = self.recording.bind(values)

@@ -14,11 +14,12 @@ from kfuse.scheduler.commands import Command, Pending
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape
+from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.memory import Allocation, View
 from kfuse.scheduler.param import defaults
 from kfuse.scheduler.peers import peers_on
 from kfuse.scheduler.planning import Planner
-from kfuse.scheduler.prepared import as_written, unplanned
+from kfuse.scheduler.prepared import as_written, not_deferred, unplanned
 from kfuse.scheduler.report import Submission
 from kfuse.scheduler.snapshots import take_snapshots
 
@@ -88,6 +89,23 @@ class Scheduler:
 
     def submit(self, build: Build, arguments: Sequence[Any], after: Iterable[Event] = NO_EVENTS) -> Event:
         """Take any call: record it in a graph, defer it, or run it."""
+        loans = Loans(self)
+        arguments = list(map(loans.take, arguments))
+        if not loans.lender:
+            return self._submit(build, arguments, after)
+        if (recording := self.peers.recording) and recording.scheduler is self:
+            recording.finders |= loans.finders
+            return self._submit(build, arguments, after)
+        self.flush("another library's array")
+        event = self._submit(build, arguments, after)
+        with self.lock:
+            if self._pending.commands:
+                self.report(not_deferred(loans.lender))
+                self.flush(fuse=False)
+        loans.give_back()
+        return event
+
+    def _submit(self, build: Build, arguments: Sequence[Any], after: Iterable[Event]) -> Event:
         with self.lock:
             commands = build(self, *defaults(arguments))
             self.require_device(pointer.allocation for command in commands for pointer in command[2])

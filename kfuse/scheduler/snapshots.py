@@ -16,7 +16,7 @@ from kfuse.fusion.launch import Address, Batch, Buffer, Discard, Launch
 from kfuse.scheduler import stretches
 from kfuse.scheduler.commands import Facts, Pending
 from kfuse.scheduler.launcher import Shape
-from kfuse.scheduler.memory import ABANDONED, EXPOSED, KEPT, Allocation, Pointer, View
+from kfuse.scheduler.memory import ABANDONED, EXPOSED, KEPT, MERGED, Allocation, Pointer, View
 from kfuse.scheduler.stretches import Stretch
 
 Fate = Callable[[Allocation], int]
@@ -70,10 +70,14 @@ def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> li
     """Return the stretches of a batch that is not empty. What is a temporary is judged now."""
     shapes, facts, pointers, _ = zip(*pending.commands, strict=True)
     if len(shapes) <= stretches.SHORT and not pending.switches:
-        return [
+        parts = [
             _part(0, len(shapes), shapes, facts, pointers, fate, pending.discards, pending.orderings, True, repeats)
         ]
-    return list(_cut(pending, shapes, list(facts), pointers, fate, repeats))
+    else:
+        parts = list(_cut(pending, shapes, list(facts), pointers, fate, repeats))
+    if any(MERGED in part[0].fates for part in parts):
+        return take_snapshots(pending.located(), fate, repeats=repeats)
+    return parts
 
 
 def _part(

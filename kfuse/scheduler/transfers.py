@@ -40,6 +40,7 @@ def read(view: View) -> NDArray[Any]:
     with allocation.owner.lock:
         if span.size:
             allocation.owner.stream.download(span, allocation.address() + start)
+        peers.addresses.collect()
     if not span.size:
         return np.empty(view.shape, view.dtype)
     elements = np.ndarray(view.shape, view.dtype, span, view.start.offset - start, view.strides)
@@ -81,6 +82,7 @@ def as_elements(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def copy(scheduler: Scheduler, target: View, source: View) -> list[Command]:
     check_alike(target, source)
+    target, source = (replace(view, start=view.start.located()) for view in (target, source))
     (start, stop), (source_start, source_stop) = target.span, source.span
     if target.start.allocation is source.start.allocation and start < source_stop and source_start < stop:
         staging = allocate(scheduler, source.shape, source.dtype)[0]

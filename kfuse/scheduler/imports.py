@@ -1,0 +1,98 @@
+"""Other libraries' memory as allocations. Ranges that overlap become one, since plans take allocations as disjoint."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kfuse.backends.device import ALLOCATION_ALIGNMENT
+from kfuse.errors import DeviceError
+from kfuse.scheduler.array import Array, element_type
+from kfuse.scheduler.memory import MERGED, Allocation, Claim, Pointer, View, allocate, row_major_strides
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.scheduler import Scheduler
+
+
+class Imported(Allocation):
+    __slots__ = ("_keepers", "_parts", "_whole")
+
+    def __init__(self, owner: Scheduler, start: int, stop: int, keeper: object) -> None:
+        base = start & -ALLOCATION_ALIGNMENT  # plans count on that
+        super().__init__(owner, stop - base, Claim())
+        self._address, self._keepers = base, [keeper]
+        self._whole: Imported | None = None
+        self._parts: weakref.WeakSet[Imported] | None = None
+        self.expose()
+
+    def absorb(self, part: Imported) -> None:
+        """Become the allocation that stands for a smaller one, which arrays and commands still name."""
+        self._keepers += part._keepers
+        self._parts = self._parts or weakref.WeakSet()
+        for each in (part, *(part._parts or ())):
+            each._whole, each._parts = self, None
+            self._parts.add(each)
+        self.hand_to(self.owner)
+
+    def fate(self, own_graphs: int = 0) -> int:
+        return super().fate(own_graphs) if self._whole is None else MERGED
+
+    def locate(self, offset: int) -> Pointer:
+        whole = self._whole or self
+        return Pointer(whole, self._address - whole._address + offset)
+
+    def hand_to(self, owner: Scheduler) -> None:
+        whole = self._whole or self
+        for each in (whole, *(whole._parts or ())):
+            Allocation.hand_to(each, owner)
+
+    def __del__(self) -> None:
+        if self._whole is None and not sys.is_finalizing():
+            with contextlib.suppress(DeviceError):  # after a fault, whose error the user has seen
+                self.owner.peers.addresses.retire(self._keepers, self.owner.stream.mark())
+
+
+def pointer_into(scheduler: Scheduler, start: int, stop: int, keeper: object) -> Pointer:
+    """Return `start` as a place in the allocation that holds all the bytes up to `stop`. `keeper` keeps them alive."""
+    addresses = scheduler.peers.addresses
+    with scheduler.lock:
+        addresses.collect()
+        known = addresses.overlapping(start, stop)
+        low, high = min([start, *(each.start for each, _ in known)]), max([stop, *(each.stop for each, _ in known)])
+        if known and (low, high) == known[0][0][:2]:
+            return Pointer(known[0][1], start - known[0][1].address())
+        parts = [allocation for _, allocation in known if isinstance(allocation, Imported)]
+        if len(parts) < len(known):
+            raise DeviceError(f"the array at {start:#x} reaches beyond the kfuse array that it is a view of")
+        scheduler.adopt(parts)
+        whole = Imported(scheduler, low, high, keeper)
+        for part in parts:
+            whole.absorb(part)
+        addresses.assign(low, high, whole)
+        return Pointer(whole, start - whole.address())
+
+
+def wrap(
+    scheduler: Scheduler,
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: np.dtype[Any],
+    keeper: object,
+) -> Array:
+    """Return an array on memory of the scheduler's device. No strides mean row-major order."""
+    dtype = element_type(dtype)
+    if 0 in shape:
+        return Array(*allocate(scheduler, shape, dtype))
+    view = View(Pointer(_NOWHERE, address), shape, strides or row_major_strides(shape, dtype.itemsize), dtype)
+    start, stop = view.span
+    first = pointer_into(scheduler, start, stop, keeper)
+    view.start = Pointer(first.allocation, first.offset + address - start)
+    return Array(view, first.allocation.claim())
+
+
+_NOWHERE: Any = None
