@@ -1,0 +1,224 @@
+"""Asks Numba for a kernel's LLVM IR, with or without a GPU. All of kfuse's use of Numba's private compiler is here."""
+
+import functools
+import importlib
+import importlib.metadata
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kfuse.errors import CompileError, LaunchError
+from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, RecordForm, TupleForm, Untakeable
+
+_SERIES = "0.30"
+_CAPABILITY = (9, 0)  # Numba wants one, but only passes it on to NVVM
+_PRIVATE = {
+    "compiler": ("compile_cuda", "kernel_fixup"),
+    "core.errors": ("NumbaError",),
+    "cudadrv.nvvm": ("llvm_replace",),
+    "dispatcher": ("CUDADispatcher._reset_overloads", "get_current_device", "global_compiler_lock"),
+    "np.numpy_support": ("as_dtype", "from_dtype"),
+    "types": ("Array", "BaseTuple.from_types"),
+    "typing.typeof": ("typeof",),
+}
+
+
+@dataclass(frozen=True)
+class Code:
+    """What Numba would hand to NVVM."""
+
+    modules: tuple[str, ...]
+    entry: str
+    names: tuple[str, ...]
+    forms: tuple[Form, ...]
+    """Those of the arguments, with the conversions that an explicit signature asks for."""
+    fastmath: bool
+    launch_bounds: tuple[int, ...]
+    max_registers: int | None
+
+
+@functools.cache
+def _numba() -> SimpleNamespace:
+    """Return the private names that kfuse uses, having checked that they are those that it knows."""
+    advice = f"kfuse needs numba-cuda {_SERIES}: pip install 'kfuse[numba]'"
+    try:
+        version = importlib.metadata.version("numba-cuda")
+    except importlib.metadata.PackageNotFoundError:
+        raise Untakeable(f"numba-cuda is not installed, and {advice}") from None
+    if not version.startswith(f"{_SERIES}."):
+        raise Untakeable(f"numba-cuda {version} is installed, and {advice}")
+    found = SimpleNamespace()
+    for path, names in _PRIVATE.items():
+        try:
+            module = importlib.import_module(f"numba.cuda.{path}")
+            operator.attrgetter(*names)(module)
+        except (AttributeError, ImportError) as error:
+            raise Untakeable(f"numba-cuda {version} is not as expected ({error}); {advice}") from None
+        setattr(found, path.rpartition(".")[2], module)
+    return found
+
+
+def supply_row_stack() -> None:
+    """numba-cuda's first compilation asks for a name that NumPy 2.5 has dropped."""
+    if "row_stack" not in vars(np):
+        vars(np)["row_stack"] = lambda arrays, **options: np.vstack(arrays, **options)
+
+
+def is_dispatcher(candidate: object) -> bool:
+    return any(each.__name__ == "CUDADispatcher" for each in type(candidate).__mro__)
+
+
+def name_of(dispatcher: Any) -> str:
+    return str(dispatcher.py_func.__name__)
+
+
+def on_recompiling(dispatcher: Any, forget: Callable[[], None]) -> None:
+    """Have `dispatcher.recompile()` call `forget`."""
+    _numba()
+
+    def reset() -> None:
+        forget()
+        type(dispatcher)._reset_overloads(dispatcher)
+
+    dispatcher._reset_overloads = reset
+
+
+def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
+    numba, name, options = _numba(), name_of(dispatcher), dispatcher.targetoptions
+    names = tuple(dispatcher.py_func.__code__.co_varnames[: dispatcher.py_func.__code__.co_argcount])
+    if options.get("device"):
+        raise LaunchError(f"{name} is a device function, and cannot be launched: call it from a kernel")
+    if cause := _obstacle_in_options(dispatcher):
+        raise Untakeable.because(name, cause)
+    if len(forms) != len(names):
+        raise LaunchError(f"{name}({', '.join(names)}) takes {len(names)} arguments, and was given {len(forms)}")
+    try:
+        given = tuple(map(_type_of, forms))
+    except (numba.errors.NumbaError, NotImplementedError, ValueError) as error:
+        raise Untakeable.because(name, f"Numba has no type for an argument: {error}") from None
+
+    with numba.dispatcher.global_compiler_lock:
+        declared = given if dispatcher._can_compile else _resolve(dispatcher, given)
+        forms = tuple(_converted(dispatcher, *pair) for pair in zip(forms, declared, strict=True))
+        # What Numba has compiled already holds the values that global variables had then.
+        library = getattr(dispatcher.overloads.get(declared), "_codelibrary", None) or _compile(dispatcher, declared)
+        if cause := _obstacle_in_library(library):
+            raise Untakeable.because(name, cause)
+        modules = tuple(map(numba.nvvm.llvm_replace, dict.fromkeys(library.llvm_strs)))
+    bounds = options.get("launch_bounds") or ()
+    bounds = (bounds,) if isinstance(bounds, int) else tuple(bounds)
+    fastmath = bool(options.get("fastmath"))
+    return Code(modules, library._entry_name, names, forms, fastmath, bounds, options.get("max_registers"))
+
+
+def _obstacle_in_options(dispatcher: Any) -> str | None:
+    options = dispatcher.targetoptions
+    if options.get("debug"):
+        return "with debug=True it reports exceptions to the host"
+    if options.get("extensions"):
+        return "it has argument extensions"
+    if options.get("link"):
+        return "it links other files"
+    if dispatcher._launch_config_sensitive:
+        return "its code depends on the launch's configuration"
+    return None
+
+
+def _obstacle_in_library(library: Any) -> str | None:
+    if library.use_cooperative:
+        return "it uses cooperative groups, which need a cooperative launch"
+    if any(hasattr(each, "__cuda_array_interface__") for each in library.referenced_objects.values()):
+        return "it uses a device array that is not an argument; pass that array instead"
+    if library._linking_files:
+        return "it calls code that is not Python"
+    return None
+
+
+def _type_of(form: Form) -> Any:
+    numba = _numba()
+    match form:
+        case ArrayForm(dtype, ndim, layout):
+            return numba.types.Array(numba.numpy_support.from_dtype(dtype), ndim, layout)
+        case NumberForm(dtype) | RecordForm(dtype):
+            return numba.numpy_support.from_dtype(dtype)
+        case EnumForm(kind):
+            return numba.typeof.typeof(kind).member_type
+        case TupleForm(kind, items):
+            return numba.types.BaseTuple.from_types(list(map(_type_of, items)), kind)
+
+
+def _resolve(dispatcher: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Choose among explicit signatures. Numba takes that of a specialised kernel whatever the arguments are."""
+    signatures = dispatcher.nopython_signatures
+    if dispatcher.specialized:
+        return tuple(signatures[0].args)
+    resolve = dispatcher.typingctx.resolve_overload
+    try:
+        chosen = resolve(dispatcher.py_func, signatures, given, {}, allow_ambiguous=False)
+    except TypeError:
+        chosen = None
+    if chosen is None:
+        known = " and ".join(str(each.args) for each in signatures)
+        raise LaunchError(f"no one signature of {name_of(dispatcher)} fits the arguments {given} best: it has {known}")
+    return tuple(chosen.args)
+
+
+def _converted(dispatcher: Any, form: Form, declared: Any) -> Form:
+    types, given = _numba().types, _type_of(form)
+    if given == declared:
+        return form
+    match form:
+        case NumberForm(dtype) if isinstance(declared, types.Integer | types.Float | types.Complex):
+            passed = _numba().numpy_support.as_dtype(declared)
+            if dtype.kind in {"c": "biufc", "f": "biuf"}.get(passed.kind, "biu"):
+                return replace(form, passed=passed)
+        case ArrayForm() if isinstance(declared, types.Array) and dispatcher.typingctx.can_convert(given, declared):
+            return form
+        case TupleForm(kind, items) if isinstance(declared, types.BaseTuple) and len(declared) == len(items):
+            return TupleForm(kind, tuple(_converted(dispatcher, *pair) for pair in zip(items, declared, strict=True)))
+    raise Untakeable.because(name_of(dispatcher), f"its signature has {declared} where the argument is {given}")
+
+
+def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+    numba, options, function = _numba(), dispatcher.targetoptions, dispatcher.py_func
+    fastmath = options.get("fastmath", False)
+    supply_row_stack()
+    try:
+        with _without_asking_the_gpu():
+            result = numba.compiler.compile_cuda(
+                function,
+                numba.types.void,
+                arguments,
+                forceinline=options.get("forceinline", False),
+                fastmath=fastmath,
+                nvvm_options={"fastmath": fastmath, "opt": 3 if options.get("opt") else 0},
+                cc=_CAPABILITY,
+            )
+    except Exception as error:  # users' extensions run here too, and may raise anything
+        place = getattr(error, "loc", None)
+        file = getattr(place, "filename", function.__code__.co_filename)
+        line = getattr(place, "line", function.__code__.co_firstlineno)
+        message = f"Numba cannot compile {name_of(dispatcher)} for {arguments}:\n{error}"
+        raise CompileError(message, log=str(error), file=file, line=line) from error
+    library = result.library
+    library._entry_name = result.fndesc.llvm_func_name
+    numba.compiler.kernel_fixup(library.get_function(library._entry_name), False)
+    return library
+
+
+@contextmanager
+def _without_asking_the_gpu() -> Iterator[None]:
+    """Device functions ask the current GPU for its compute capability. Answer for it, on this thread only."""
+    module, thread = _numba().dispatcher, threading.get_ident()
+    original, stand_in = module.get_current_device, SimpleNamespace(compute_capability=_CAPABILITY)
+    module.get_current_device = lambda: stand_in if threading.get_ident() == thread else original()
+    try:
+        yield
+    finally:
+        module.get_current_device = original

@@ -1,0 +1,81 @@
+"""A Numba function and the forms of its arguments become a `Kernel`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Body, Kernel, Kind, Parameter
+from kfuse.frontends.llvm_ir.lowering import lower_kernel
+from kfuse.frontends.normalize import normalize
+from kfuse.frontends.numba.compiler import Code, compile_for, name_of
+from kfuse.frontends.numba.forms import Form, Untakeable, fields_of
+from kfuse.frontends.numba.linking import link
+from kfuse.frontends.parameters import declared_pointers
+from kfuse.ir import llvm, model
+from kfuse.ir.builder import Builder
+from kfuse.ir.model import KERNEL_CONVENTION, Function, Module
+from kfuse.ir.rewriting import substitute
+from kfuse.ir.types import I8, PTR, Array
+from kfuse.ir.values import Literal, Value, integer
+
+_FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
+
+
+class Specialization(NamedTuple):
+    kernel: Kernel
+    forms: tuple[Form, ...]
+    """How each of the user's arguments becomes some of the kernel's."""
+
+
+def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
+    name, code = name_of(dispatcher), compile_for(dispatcher, forms)
+    fields = [field for pair in zip(code.forms, code.names, strict=True) for field in fields_of(*pair)]
+    parameters = tuple(field for field in fields if isinstance(field, Parameter))
+    try:
+        body = _body(code, name, fields, parameters)
+    except (CompileError, llvm.InvalidIRError) as error:
+        raise Untakeable.because(name, " ".join(str(error).split())) from error
+    most_threads = code.launch_bounds[0] if code.launch_bounds else None
+    return Specialization(Kernel(name, body.module.entry.name, parameters, lambda: body, most_threads), code.forms)
+
+
+def _body(code: Code, name: str, fields: Sequence[Parameter | int], parameters: Sequence[Parameter]) -> Body:
+    module, entry = link(code.modules, code.entry, name)
+    _declare_kernel(entry, code)
+    _name_parameters(entry, fields)
+    _allow_contraction(module)
+    lowered = lower_kernel(module, entry.name, reflects_flush=code.fastmath)
+    return normalize(lowered, {}, declared_pointers(parameters))
+
+
+def _declare_kernel(entry: Function, code: Code) -> None:
+    limits = dict(zip(("maxntid", "minctasm"), code.launch_bounds, strict=False), maxnreg=code.max_registers)
+    entry.convention = KERNEL_CONVENTION
+    entry.attributes = tuple(f'"nvvm.{key}"="{int(limit)}"' for key, limit in limits.items() if limit)
+    entry.attributes += (_FLUSH,) * code.fastmath
+
+
+def _name_parameters(entry: Function, fields: Sequence[Parameter | int]) -> None:
+    """Give parameters the user's names, which reports show, and replace those that never vary by their values."""
+    if len(fields) != len(entry.parameters):
+        raise CompileError("an extension has changed how its arguments are passed")
+    builder, replaced = Builder(entry), dict[Value, Value]()
+    originals, entry.parameters = entry.parameters, []
+    for original, field in zip(originals, fields, strict=True):
+        if isinstance(field, int):
+            replaced[original.value] = Literal(PTR, "null") if original.type == PTR else integer(original.type, field)
+            continue
+        parameter = model.Parameter(original.type, builder.fresh(field.name))
+        if field.kind is Kind.STRUCT:
+            parameter.byval, parameter.attributes = Array(field.size, I8), (f"align {field.align}",)
+        entry.parameters.append(parameter)
+        replaced[original.value] = parameter.value
+    substitute(entry, replaced)
+
+
+def _allow_contraction(module: Module) -> None:
+    """NVVM fuses multiplies and adds whatever their flags say."""
+    for function in module.functions.values():
+        for instruction in function.instructions():
+            if instruction.opcode in ("fadd", "fsub", "fmul"):
+                instruction.flags = ("contract",)

@@ -1,0 +1,100 @@
+"""The arguments of a Numba kernel: which form each has, and the values that it passes.
+
+An array is typed by its dtype, rank and layout. One record on the device, which is an array of records without
+dimensions, is passed by reference, as Numba's `DeviceRecord` is. A NumPy record is passed by value.
+"""
+
+import enum
+import functools
+import math
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kfuse.errors import LaunchError
+from kfuse.frontends.numba import Untakeable
+from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, RecordForm, TupleForm
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.commands import Value
+
+_PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+_pack_count = struct.Struct("<q").pack
+
+
+def form_of(value: Any, kernel: str) -> Form:
+    if isinstance(value, Array):
+        view = value._view
+        if view.size and any(step % view.dtype.alignment for step in (view.start.offset, *view.strides)):
+            raise LaunchError(f"{kernel} was given a misaligned view of {view.dtype}, where a GPU would fault: copy it")
+        form: Form = geometry(view.shape, view.strides, view.dtype)[0]
+        return form
+    if isinstance(value, tuple):
+        return TupleForm(type(value), tuple(form_of(item, kernel) for item in value))
+    if isinstance(value, enum.Enum):
+        return EnumForm(type(value), form_of(value.value, kernel))
+    if isinstance(value, np.void) and value.dtype.names and not value.dtype.hasobject:
+        return RecordForm(value.dtype, by_value=True)
+    if isinstance(value, np.generic) and value.dtype.kind in "biufcmM":
+        return NumberForm(value.dtype, value.dtype)
+    if type(value) is int and not -(1 << 63) <= value < 1 << 63:
+        if value >> 64:
+            raise LaunchError(f"{kernel} was given an integer that does not fit in 64 bits")
+        return NumberForm(np.dtype(np.uint64), np.dtype(np.uint64))
+    if (dtype := _PYTHON_NUMBERS.get(type(value))) is not None:
+        return NumberForm(dtype, dtype)
+    if isinstance(value, np.ndarray):
+        raise LaunchError(f"{kernel} was given a NumPy array, which is on the host: pass queue.array(...) of it")
+    raise Untakeable.because(kernel, f"it was given a {type(value).__name__}, which kfuse cannot pass")
+
+
+@functools.lru_cache(maxsize=4096)
+def geometry(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """Return an array's form, and then its size, extents and strides as they are passed."""
+    if dtype.names and not shape:
+        return (RecordForm(dtype, by_value=False),)
+    axes = list(zip(shape, strides, strict=True))
+    layout = "C" if _is_packed(axes[::-1], dtype.itemsize) else "F" if _is_packed(axes, dtype.itemsize) else "A"
+    return ArrayForm(dtype, len(shape), layout), *map(_pack_count, (math.prod(shape), *shape, *strides))
+
+
+def _is_packed(axes: list[tuple[int, int]], step: int) -> bool:
+    """Whether the elements follow one another, with the first of these axes running fastest."""
+    if any(extent == 0 for extent, _ in axes):
+        return True
+    for extent, stride in axes:
+        if stride == 0 or (extent > 1 and stride != step):
+            return False
+        step *= extent
+    return True
+
+
+def values_of(form: Form, value: Any) -> Iterator[Value]:
+    """Yield a value for each of the parameters that `forms.fields_of` lists."""
+    match form:
+        case ArrayForm():
+            view = value._view
+            _, size, *axes = geometry(view.shape, view.strides, view.dtype)
+            yield from (size, view.start, *axes)
+        case NumberForm(_, dtype):
+            yield from (pack(value) for pack in packers(dtype))
+        case RecordForm(_, by_value):
+            yield value.tobytes() if by_value else value._view.start
+        case EnumForm(_, inner):
+            yield from values_of(inner, value.value)
+        case TupleForm(_, items):
+            for item, part in zip(items, value, strict=True):
+                yield from values_of(item, part)
+
+
+@functools.cache
+def packers(dtype: np.dtype[Any]) -> tuple[Callable[[Any], bytes], ...]:
+    """Return what gives the bytes of each part of a number. As in Numba, integers wrap and floats overflow."""
+    if dtype.kind == "c":
+        (pack,) = packers(np.finfo(dtype).dtype)
+        return lambda value: pack(value.real), lambda value: pack(value.imag)
+    if dtype.kind in "mM" or dtype == np.float16:
+        return (lambda value: np.asarray(value, dtype).tobytes(),)
+    convert: Any = np.ctypeslib.as_ctypes_type(dtype)
+    return (lambda value: bytes(convert(value)),)

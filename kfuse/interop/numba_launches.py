@@ -1,0 +1,71 @@
+"""Launches Numba's `@cuda.jit` functions on a queue."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, name_of, on_recompiling, specialize
+from kfuse.frontends.numba.forms import Form
+from kfuse.interop.numba_arguments import form_of, values_of
+from kfuse.scheduler.commands import Command
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.launcher import launcher_for
+from kfuse.scheduler.scheduler import Scheduler
+
+
+class _Known:
+    """What has been learnt about one dispatcher. Nothing here may keep it alive."""
+
+    def __init__(self) -> None:
+        self.specializations: dict[tuple[Form, ...], Specialization | str] = {}
+        """For each choice of arguments, the kernel or why there is none."""
+
+    def forget(self) -> None:
+        self.specializations.clear()
+
+
+_KNOWN: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
+
+
+def launch(
+    scheduler: Scheduler,
+    dispatcher: Any,
+    grid: Any,
+    block: Any,
+    shared_bytes: Any,
+    args: Sequence[Any],
+    after: Iterable[Event],
+) -> Event | None:
+    """Return None if this is no Numba kernel. Raise `Untakeable`, with nothing recorded, if only Numba can run it."""
+    if not is_dispatcher(dispatcher):
+        return None
+    return scheduler.submit(_build, (dispatcher, grid, block, shared_bytes, *args), after)
+
+
+def specialization_for(dispatcher: Any, args: Sequence[Any]) -> Specialization:
+    """Return the kernel that takes these arguments, among which every array is kfuse's."""
+    name, known = name_of(dispatcher), _known_about(dispatcher)
+    forms = tuple(form_of(each, name) for each in args)
+    if (found := known.specializations.get(forms)) is None:
+        try:
+            found = specialize(dispatcher, forms)
+        except Untakeable as refusal:
+            known.specializations[forms] = str(refusal)
+            raise
+        found = known.specializations.setdefault(forms, found)
+    if isinstance(found, str):
+        raise Untakeable(found)
+    return found
+
+
+def _known_about(dispatcher: Any) -> _Known:
+    if (known := _KNOWN.get(dispatcher)) is None:
+        known = _KNOWN.setdefault(dispatcher, _Known())
+        on_recompiling(dispatcher, known.forget)
+    return known
+
+
+def _build(scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *args: Any) -> list[Command]:
+    kernel, forms = specialization_for(dispatcher, args)
+    shape = launcher_for(kernel, scheduler).shape(grid, block, shared)
+    return shape.commands([value for pair in zip(forms, args, strict=True) for value in values_of(*pair)])
