@@ -11,6 +11,7 @@ from kfuse.fusion import cost, sets, stencils
 from kfuse.fusion.emission.blocks import emit_on_blocks
 from kfuse.fusion.emission.cells import emit_on_cells
 from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.loops import emit_as_loops
 from kfuse.fusion.emission.writer import Argument, FusedKernel, Scalar
 from kfuse.fusion.group import Group
 from kfuse.fusion.growth import EMPTY, extend, why_unplaceable
@@ -61,7 +62,8 @@ class Draft:
 @functools.lru_cache(maxsize=512)
 def _emit(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
     with sets.budget(_EMISSION_BUDGET):
-        return (emit_on_blocks if group.host.threads else emit_on_cells)(group, dead, target)
+        emit = emit_on_blocks if group.host.threads else emit_on_cells if target.is_gpu else emit_as_loops
+        return emit(group, dead, target)
 
 
 def draft_group(positions: tuple[int, ...], group: Group, liveness: Liveness, target: Target) -> Iterator[Draft]:

@@ -234,6 +234,12 @@ def as_linear(function: isl.PwAff) -> tuple[tuple[int, ...], int] | None:
     return coefficients, number(form.get_constant_val())
 
 
+def divisors(of: isl.PwAff | isl.Set) -> set[int]:
+    """Return the numbers that a function's values, or a set's constraints, divide by."""
+    forms = [form for _, form in of.get_pieces()] if isinstance(of, isl.PwAff) else of.compute_divs().get_basic_sets()
+    return {number(form.get_div(k).get_denominator_val()) for form in forms for k in range(form.dim(DIV))}
+
+
 def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one."""
     if (form := as_linear(function)) is None:

@@ -24,7 +24,7 @@ class Target:
     vector_bytes: int
     """The widest access of one thread, or 0 where the back end vectorises across threads itself."""
     block_threads: int
-    """The block size of kernels whose shape kfuse chooses."""
+    """The block size of kernels whose shape kfuse chooses. On a CPU, the most cells that a block loops over."""
     rates: Rates
     parameter_bytes: int = 32_764
     shared_bytes: int = 227 * 1024
@@ -50,4 +50,4 @@ class Assembled(Protocol):
 
 
 GPU = Target(16, 128, Rates(5e-6, 3e12, 2e13, 1.5e12, saturating_threads=65_536, saturating_blocks=64))
-CPU = Target(0, 1024, Rates(1e-5, 3e10, 5e10, 1e10, saturating_threads=1, saturating_blocks=1))
+CPU = Target(0, 4096, Rates(1e-5, 3e10, 5e10, 1e10, saturating_threads=1, saturating_blocks=1))

@@ -72,8 +72,8 @@ def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) ->
 
 
 def _divisors(footprint: Footprint) -> set[int]:
-    forms = (form for each in footprint.accesses if each.offset is not None for _, form in each.offset.get_pieces())
-    return {sets.number(form.get_div(k).get_denominator_val()) for form in forms for k in range(form.dim(sets.DIV))}
+    offsets = (each.offset for each in footprint.accesses if each.offset is not None)
+    return {divisor for offset in offsets for divisor in sets.divisors(offset)}
 
 
 def _access(site: Site, code: Code, evaluation: Evaluation) -> Access:

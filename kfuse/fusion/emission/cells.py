@@ -33,7 +33,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
         return Region(instantiate(placements, cells, threads), dead, writer.is_per_thread, group.private)
 
     # The margins hold every cell that a thread can have. Being wider than that keeps guards the same for all sizes.
-    box, most = _padded(group.bounds), max(target.vector_bytes, 1)
+    box, most = _padded(group.bounds), target.vector_bytes
     cells = sets.box([(box[0][0] - most, box[0][1] + most * (target.block_threads + 1)), *box[1:]])
     edge = region([sets.identity(rank)], cells)
     layout = Coarsening(1, box[0][0])
@@ -50,7 +50,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
     first = sets.plus(outermost.scale_val(sets.val(layout.factor)), layout.first)
     own_cells = [[sets.plus(first, k), *inner] for k in range(layout.factor)]
     everywhere = instantiate(placements, own_cells, threads)
-    inside = find_interior(uses_of(everywhere), threads, busy) if target.is_gpu else sets.empty(rank)
+    inside = find_interior(uses_of(everywhere), threads, busy)
 
     regions = []
     if not inside.is_empty():

@@ -21,7 +21,7 @@ def choose_coarsening(traffic: Sequence[Use], first_cell: int, instructions: int
     """Choose from one cell's accesses that reach memory."""
     streams = _streams(traffic)
     widest = max((abs(stride) for stride, _, _ in streams), default=vector_bytes)
-    factor = vector_bytes // math.gcd(vector_bytes, widest) if vector_bytes else 1
+    factor = vector_bytes // math.gcd(vector_bytes, widest)
     while factor > 1 and factor * instructions > _MOST_INSTRUCTIONS:
         factor //= 2
 
