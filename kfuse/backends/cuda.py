@@ -37,6 +37,7 @@ class CudaDevice(Device):
         shared_bytes = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         self.target = replace(GPU, shared_bytes=shared_bytes)
         self.pool = self._create_pool()
+        self._unused_modules: list[Any] = []
 
     def stream(self, handle: int | None = None) -> Stream:
         return _CudaStream(self, handle or 0)
@@ -90,9 +91,12 @@ class CudaDevice(Device):
         return function
 
     def _unload(self, module: Any) -> None:
-        with contextlib.suppress(DeviceError):  # after a fault, whose error the user has seen
-            self.context.call("finish", cu.cuCtxSynchronize)
-            self.context.call("unload a module", cu.cuModuleUnload, module)
+        self._unused_modules.append(module)
+        with contextlib.suppress(DeviceError, IndexError):  # after a fault, or if another thread was quicker
+            while not self.context.capturing:
+                module = self._unused_modules.pop()
+                self.context.call("finish", cu.cuCtxSynchronize)
+                self.context.call("unload a module", cu.cuModuleUnload, module)
 
     def _attribute(self, attribute: Any) -> int:
         return int(checked(cu.cuDeviceGetAttribute(attribute, self.ordinal), "be queried"))

@@ -1,6 +1,7 @@
 """Stream capture: another library's GPU work, written down node by node instead of run."""
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -38,13 +39,7 @@ class KernelNode(NamedTuple):
     grid: Dim3
     block: Dim3
     shared_bytes: int
-    function: Any
-    arguments: int
-    """The address of the pointers to its arguments, or 0."""
-
-    def read_arguments(self, count: int) -> list[bytes]:
-        pointers = (ctypes.c_size_t * count).from_address(self.arguments)
-        return [ctypes.string_at(pointers[k], cu.cuFuncGetParamInfo(self.function, k)[2]) for k in range(count)]
+    arguments: list[bytes] | None
 
 
 class FillNode(NamedTuple):
@@ -61,7 +56,7 @@ class CopyNode(NamedTuple):
 
 class CapturingStream:
     def __init__(self, context: Context) -> None:
-        self._call = context.call
+        self._context, self._call = context, context.call
         self._stream = self._call(_ACTION, cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.handle = int(self._stream)
         weakref.finalize(self, cu.cuStreamDestroy, self._stream).atexit = False
@@ -69,8 +64,10 @@ class CapturingStream:
     def begin(self) -> None:
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # libraries allocate and compile meanwhile
         self._call(_ACTION, cu.cuStreamBeginCapture, self._stream, relaxed)
+        self._context.capturing.add(self.handle)
 
     def end(self) -> Graph:
+        self._context.capturing.discard(self.handle)
         return Graph(self._call(_ACTION, cu.cuStreamEndCapture, self._stream))
 
     @property
@@ -126,9 +123,17 @@ def _kernel_node(node: Any) -> KernelNode | None:
     name, module = cu.cuFuncGetName(launch.func)[1], cu.cuFuncGetModule(launch.func)[1]
     grid = launch.gridDimX, launch.gridDimY, launch.gridDimZ
     block = launch.blockDimX, launch.blockDimY, launch.blockDimZ
-    function = cu.CUfunction(int(launch.func))  # the field itself is a view of `launch`
     text = name.decode(errors="replace") if name else "kernel"
-    return KernelNode(text, int(module or 0), grid, block, launch.sharedMemBytes, function, launch.kernelParams)
+    return KernelNode(text, int(module or 0), grid, block, launch.sharedMemBytes, _arguments(launch))
+
+
+def _arguments(launch: Any) -> list[bytes] | None:
+    if not launch.kernelParams:
+        return None if launch.extra else []
+    answers = (cu.cuFuncGetParamInfo(launch.func, index) for index in itertools.count())
+    sizes = [size for _, _, size in itertools.takewhile(lambda answer: not answer[0], answers)]
+    addresses = (ctypes.c_size_t * len(sizes)).from_address(launch.kernelParams)
+    return list(map(ctypes.string_at, addresses, sizes)) or None
 
 
 def as_kernel(graph: Graph, name: str, why: str) -> CapturedWork:

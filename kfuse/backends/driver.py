@@ -75,6 +75,8 @@ class Context:
     def __init__(self, ordinal: int) -> None:
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(ordinal), "open its context")
         self.address = int(self._handle)
+        self.capturing: set[int] = set()
+        """The streams under capture. Waiting for the whole context would break it."""
 
     def call(self, action: str, function: Any, *arguments: Any) -> Any:
         current = cu.cuCtxGetCurrent()[1]

@@ -3,8 +3,11 @@
 import sys
 from typing import Any
 
+from kfuse.interop import cupy_hooks
 from kfuse.scheduler import hooks
 
+hooks.LAUNCHES["cupy"] = cupy_hooks.launch
+hooks.CAPTURES.append(cupy_hooks.start_capture)
 hooks.CURRENT_STREAMS["cupy"] = lambda ordinal: sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
 hooks.CURRENT_STREAMS["torch"] = lambda ordinal: sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
 

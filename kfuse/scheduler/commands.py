@@ -6,7 +6,7 @@ These are plain tuples and lists, since a launch has about two microseconds to g
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, Protocol
 
 from kfuse.scheduler.memory import Pointer, View
 
@@ -14,6 +14,13 @@ if TYPE_CHECKING:
     from kfuse.scheduler.launcher import Shape
 
 Value = Pointer | bytes
+
+
+class Fields(Protocol):
+    """An argument's bytes, of which some may be addresses."""
+
+    def __getitem__(self, place: slice, /) -> Value: ...
+
 
 ADDRESS: Final = True
 Facts = tuple[bytes | bool | None, ...]

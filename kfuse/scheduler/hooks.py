@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from kfuse.frontends.kernel import Kernel
     from kfuse.scheduler.array import Array
     from kfuse.scheduler.event import Event
     from kfuse.scheduler.recording import Recording
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-ForeignLaunch = Callable[["Scheduler", Any, Any, Any, Any, Sequence[Any], Iterable["Event"]], "Event | None"]
-"""Takes a scheduler, a kernel, the grid, the block, the shared bytes, the arguments and `after`. Returns None if the
-object is no kernel."""
+ForeignLaunch = Callable[["Scheduler", Any, Any, Any, Any, Sequence[Any], Iterable["Event"]], "Event | Kernel | None"]
+"""Takes a scheduler, a kernel, the grid, the block, the shared bytes, the arguments and `after`. Returns the launch's
+event, or a `Kernel` to launch instead, or None if the object is no kernel."""
 
 
 class Capture(Protocol):

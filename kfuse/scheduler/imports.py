@@ -12,7 +12,7 @@ import numpy as np
 from kfuse.backends.device import ALLOCATION_ALIGNMENT
 from kfuse.errors import DeviceError
 from kfuse.scheduler.array import Array, element_type
-from kfuse.scheduler.memory import MERGED, Allocation, Claim, Pointer, View, allocate, row_major_strides
+from kfuse.scheduler.memory import MERGED, Allocation, Claim, Pointer, View, allocate, row_major_strides, span_of
 
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
@@ -56,15 +56,15 @@ class Imported(Allocation):
                 self.owner.peers.addresses.retire(self._keepers, self.owner.stream.mark())
 
 
-def pointer_into(scheduler: Scheduler, start: int, stop: int, keeper: object) -> Pointer:
-    """Return `start` as a place in the allocation that holds all the bytes up to `stop`. `keeper` keeps them alive."""
+def allocation_for(scheduler: Scheduler, start: int, stop: int, keeper: object) -> Allocation:
+    """Return the allocation that holds a range of addresses, which `keeper` keeps alive."""
     addresses = scheduler.peers.addresses
     with scheduler.lock:
         addresses.collect()
         known = addresses.overlapping(start, stop)
         low, high = min([start, *(each.start for each, _ in known)]), max([stop, *(each.stop for each, _ in known)])
         if known and (low, high) == known[0][0][:2]:
-            return Pointer(known[0][1], start - known[0][1].address())
+            return known[0][1]
         parts = [allocation for _, allocation in known if isinstance(allocation, Imported)]
         if len(parts) < len(known):
             raise DeviceError(f"the array at {start:#x} reaches beyond the kfuse array that it is a view of")
@@ -73,7 +73,7 @@ def pointer_into(scheduler: Scheduler, start: int, stop: int, keeper: object) ->
         for part in parts:
             whole.absorb(part)
         addresses.assign(low, high, whole)
-        return Pointer(whole, start - whole.address())
+        return whole
 
 
 def wrap(
@@ -88,11 +88,6 @@ def wrap(
     dtype = element_type(dtype)
     if 0 in shape:
         return Array(*allocate(scheduler, shape, dtype))
-    view = View(Pointer(_NOWHERE, address), shape, strides or row_major_strides(shape, dtype.itemsize), dtype)
-    start, stop = view.span
-    first = pointer_into(scheduler, start, stop, keeper)
-    view.start = Pointer(first.allocation, first.offset + address - start)
-    return Array(view, first.allocation.claim())
-
-
-_NOWHERE: Any = None
+    strides = strides or row_major_strides(shape, dtype.itemsize)
+    allocation = allocation_for(scheduler, *span_of(address, shape, strides, dtype.itemsize), keeper)
+    return Array(View(allocation.at(address), shape, strides, dtype), allocation.claim())

@@ -22,7 +22,7 @@ from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.ir import types
 from kfuse.ir.model import Module
 from kfuse.scheduler.binding import Binder, binder_for, decline
-from kfuse.scheduler.commands import ADDRESS, Command, Facts, Value
+from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
 from kfuse.scheduler.variables import locate
 
@@ -99,7 +99,7 @@ class Shape:
         encoded = [value if isinstance(value, bytes) else value.encode() for value in values]
         stream.run(self._chain, self.launcher.pack(*encoded))
 
-    def commands(self, arguments: Sequence[Value]) -> list[Command]:
+    def commands(self, arguments: Sequence[Pointer | Fields]) -> list[Command]:
         """Return the command for the author's arguments, or none if the grid is empty."""
         return [] if 0 in self.grid else [(self, *self.launcher.inputs(arguments))]
 
@@ -160,19 +160,17 @@ class Launcher:
     def pack(self) -> Callable[..., bytes]:
         return struct.Struct("<" + self._compiled.layout([False] * len(self._sources))).pack
 
-    def inputs(self, arguments: Sequence[Value]) -> tuple[Facts, tuple[Pointer, ...], tuple[Value, ...]]:
+    def inputs(self, arguments: Sequence[Pointer | Fields]) -> tuple[Facts, tuple[Pointer, ...], tuple[Value, ...]]:
         """Return what the normalised code takes, given the author's arguments."""
         values: list[Value] = []
         facts: list[bytes | bool | None] = []
         for index, source in enumerate(self._sources):
-            value = source if isinstance(source, Pointer) else arguments[source[0]]
+            value = source if isinstance(source, Pointer) else _field(arguments[source[0]], source[1])
             if isinstance(value, Pointer):
                 facts.append(ADDRESS)
                 if index in self._escaping:
                     value.allocation.expose()
             else:
-                assert not isinstance(source, Pointer)
-                value = value[source[1]]
                 is_known = index in self._summary.index_inputs or (index in self._pointers and value == _NULL)
                 facts.append(value if is_known else None)
             values.append(value)
@@ -195,7 +193,7 @@ class Launcher:
         return any(not isinstance(source, Pointer) and source[0] == argument for source in sources)
 
     def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
-        key = _dimensions(grid, "grid"), _dimensions(block, "block"), _dimensions(shared_bytes, "shared_bytes", 1)[0]
+        key = dimensions(grid, "grid"), dimensions(block, "block"), dimensions(shared_bytes, "shared_bytes", 1)[0]
         if (shape := self.shapes.get(key)) is None:
             self._check(*key)
             if len(self.shapes) >= _MOST_SHAPES:
@@ -225,13 +223,17 @@ class Launcher:
         raise LaunchError(f"{kernel.name} cannot run with the grid {grid} and the block {block}: {problem}")
 
 
+def _field(argument: Pointer | Fields, place: slice) -> Value:
+    return argument if isinstance(argument, Pointer) else argument[place]
+
+
 def _source(origin: Field | Variable, size: int, scheduler: Scheduler) -> Pointer | tuple[int, slice]:
     if isinstance(origin, Variable):
         return Pointer(locate(origin, scheduler), 0)
     return origin.argument, slice(origin.offset, origin.offset + size)
 
 
-def _dimensions(given: Any, role: str, most: int = 3) -> Dim3:
+def dimensions(given: Any, role: str, most: int = 3) -> Dim3:
     if type(given) is int and given >= 0:
         return given, 1, 1
     try:

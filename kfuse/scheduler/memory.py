@@ -63,6 +63,9 @@ class Allocation:
     def locate(self, offset: int) -> Pointer:
         return Pointer(self, offset)
 
+    def at(self, address: int) -> Pointer:
+        return Pointer(self, address - self.address())
+
     def expose(self) -> None:
         if not self.exposed:
             self.exposed = True
@@ -133,16 +136,19 @@ class View:
     @property
     def span(self) -> tuple[int, int]:
         """The offset of the first byte, and that after the last."""
-        if not self.size:
-            return self.start.offset, self.start.offset
-        reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.start.offset + low, self.start.offset + high + self.dtype.itemsize
+        return span_of(self.start.offset, self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def is_dense(self) -> bool:
         """Whether the elements fill the bytes from `start` on, in any order of axes."""
         return self.span == (self.start.offset, self.start.offset + self.size * self.dtype.itemsize)
+
+
+def span_of(first: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return first, first
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return first + sum(min(reach, 0) for reach in reaches), first + sum(max(reach, 0) for reach in reaches) + itemsize
 
 
 @functools.lru_cache(maxsize=256)

@@ -94,14 +94,17 @@ class Queue:
 
     def launch(
         self,
-        kernel: Kernel,
+        kernel: Any,
         grid: Extents,
         block: Extents,
         *args: Any,
         shared_bytes: int = 0,
         after: Iterable[Event] = NO_EVENTS,
     ) -> Event:
-        """Run a kernel: at once, or when the region that defers it ends. Scalars are copied now."""
+        """Run a `Kernel`, a Numba kernel or a CuPy `RawKernel`: at once, or when the region that defers it ends.
+
+        Scalars are copied now.
+        """
         scheduler = self._scheduler
         try:
             shape = kernel.per_device[scheduler.device].shapes[grid, block, shared_bytes, type(grid), type(block)]
@@ -111,8 +114,10 @@ class Queue:
             if after is NO_EVENTS and (event := scheduler.launch(shape, args)) is not None:
                 return event
         foreign = None if type(kernel) is Kernel else hooks.find(hooks.LAUNCHES, kernel)
-        if foreign and (event := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:
-            return event
+        if foreign and (outcome := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:
+            if isinstance(outcome, Event):
+                return outcome
+            return self.launch(outcome, grid, block, *args, shared_bytes=shared_bytes, after=after)
         return scheduler.submit(_launch, (kernel, grid, block, shared_bytes, *args), after)
 
     def copy(self, dst: Any, src: Any, *, after: Iterable[Event] = NO_EVENTS) -> Event:

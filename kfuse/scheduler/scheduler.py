@@ -225,7 +225,7 @@ class Scheduler:
         pending = self._pending
         commands = pending.commands
         try:
-            parts = take_snapshots(pending, Allocation.fate)
+            parts = take_snapshots(pending, lambda allocation: allocation.fate())
             if keep:
                 parts = parts[:1] + [part for part in parts[1:] if part[1] + part[0].length <= len(commands) - keep]
             plans = [self._planner.find(part[0]) for part in parts]

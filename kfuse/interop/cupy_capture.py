@@ -1,0 +1,139 @@
+"""Records ordinary CuPy code: its work is captured from a stream, and each node becomes a command."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from kfuse.backends.cuda import CudaDevice
+from kfuse.backends.cuda_capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode, as_kernel
+from kfuse.errors import DeviceError, Error, LaunchError
+from kfuse.frontends.kernel import Kernel
+from kfuse.interop import cupy_private
+from kfuse.interop.cupy_kernels import as_cupy_stream, lift
+from kfuse.interop.cupy_memory import CupyMemory
+from kfuse.scheduler import hooks, transfers
+from kfuse.scheduler.commands import Command
+from kfuse.scheduler.launcher import launcher_for
+from kfuse.scheduler.loans import order
+from kfuse.scheduler.memory import Pointer, View
+from kfuse.scheduler.recording import Recording
+
+_ADVICE = "nothing runs while a graph is recorded, so no result can be read; do it before or after the block"
+
+
+class _Argument:
+    """A captured argument, whose fields may be addresses."""
+
+    def __init__(self, data: bytes, memory: CupyMemory) -> None:
+        self._data, self._memory = data, memory
+
+    def __getitem__(self, field: slice) -> Pointer | bytes:
+        data = self._data[field]
+        return (self._memory.resolve(int.from_bytes(data, "little")) if len(data) == 8 else None) or data
+
+
+class CupyCapture:
+    def __init__(self, recording: Recording, device: CudaDevice) -> None:
+        cupy_private.watch_compilations()
+        self._recording, self._scheduler = recording, recording.scheduler
+        self._memory, self._stream = CupyMemory(self._scheduler), CapturingStream(device.context)
+        self._is_capturing = False
+        current_stream = hooks.CURRENT_STREAMS["cupy"]
+        order(self._scheduler, current_stream(device.ordinal or 0), self._scheduler.stream.handle)
+        with contextlib.ExitStack() as settings:
+            settings.enter_context(cupy.cuda.Device(device.ordinal))
+            settings.enter_context(as_cupy_stream(self._stream.handle))
+            settings.enter_context(cupy.cuda.using_allocator(self._allocate))
+            self._begin()
+            self._settings = settings.pop_all()
+
+    def drain(self) -> None:
+        with self._scheduler.lock:
+            dead = self._memory.take_the_dead()
+            if self._stream.has_work:
+                self._record(self._end())
+                self._begin()
+            self._memory.release(dead)
+
+    def close(self, error: BaseException | None) -> None:
+        try:
+            if isinstance(error, Exception) and not isinstance(error, Error) and "captur" in str(error).lower():
+                raise LaunchError(f"CuPy cannot record this: {error} ({_ADVICE})") from error
+            with contextlib.suppress(*([Error] if error else [])):
+                if not self._is_capturing:
+                    raise LaunchError("the recording is incomplete, since an error has broken CuPy's capture")
+                self.drain()
+        finally:
+            self._settings.close()
+            with contextlib.suppress(Error):
+                if self._is_capturing:
+                    self._end()
+            self._memory.pin_all()  # CuPy reads the arrays that are left, unseen
+
+    def _begin(self) -> None:
+        self._stream.begin()
+        self._is_capturing = True
+
+    def _end(self) -> Graph:
+        self._is_capturing = False
+        try:
+            return self._stream.end()
+        except DeviceError as error:
+            raise LaunchError(f"something in the block cannot be recorded: {error} ({_ADVICE})") from None
+
+    def _allocate(self, nbytes: int) -> Any:
+        if cupy.cuda.get_current_stream().ptr != self._stream.handle:
+            raise LaunchError("CuPy's work on another stream or GPU cannot be recorded: keep to the current ones")
+        with self._scheduler.lock:
+            self.drain()  # so that each address is understood before it is used again
+            return self._memory.allocate(nbytes)
+
+    def _record(self, graph: Graph) -> None:
+        for handle in self._stream.nodes(graph):
+            node = self._stream.read(handle)
+            commands = self._translate(node)
+            if isinstance(commands, str):
+                commands = self._as_it_is(self._stream.extract(graph, handle), node, commands)
+            if any(shape.launcher.may_roam(facts) for shape, facts, _, _ in commands):
+                self._recording.keepers.append(self._memory.pin_all())
+            self._scheduler.adopt(pointer.allocation for command in commands for pointer in command[2])
+            self._recording.add_captured(commands)
+            self._recording.finders.add(hooks.CURRENT_STREAMS["cupy"])
+
+    def _translate(self, node: KernelNode | FillNode | CopyNode | None) -> list[Command] | str:
+        """Return the commands that do what a node does, or why there are none."""
+        if isinstance(node, KernelNode) and node.arguments is not None:
+            kernel = lift(cupy_private.source_of_module(node.module), node.name)
+            if not isinstance(kernel, Kernel):
+                return kernel
+            if [each.size for each in kernel.parameters] == list(map(len, node.arguments)):
+                shape = launcher_for(kernel, self._scheduler).shape(node.grid, node.block, node.shared_bytes)
+                return shape.commands([_Argument(each, self._memory) for each in node.arguments])
+        elif isinstance(node, FillNode):
+            if target := self._view(node.target, node.elements * len(node.element), len(node.element)):
+                return transfers.fill(self._scheduler, target, int.from_bytes(node.element, "little"))
+        elif isinstance(node, CopyNode):
+            target, source = (self._view(address, node.nbytes, 1) for address in (node.target, node.source))
+            if target and source:
+                return transfers.copy(self._scheduler, target, source)
+        return "kfuse cannot read it"
+
+    def _view(self, address: int, nbytes: int, itemsize: int) -> View | None:
+        start = self._memory.resolve(address)
+        return None if start is None else View(start, (nbytes // itemsize,), (itemsize,), np.dtype(f"u{itemsize}"))
+
+    def _as_it_is(self, graph: Graph, node: KernelNode | FillNode | CopyNode | None, why: str) -> list[Command]:
+        words = _words(node.arguments) if isinstance(node, KernelNode) and node.arguments is not None else None
+        self._recording.keepers += [*cupy_private.fft_plans(), *self._memory.owners(words)]
+        name, grid, block = (node.name, node.grid, node.block) if isinstance(node, KernelNode) else ("node", 1, 1)
+        work = as_kernel(graph, name, f"it runs as CuPy captured it, since {why}")
+        return launcher_for(work, self._scheduler).shape(grid, block, 0).commands([])
+
+
+def _words(arguments: list[bytes]) -> Iterator[int]:
+    return (word for each in arguments for word in memoryview(each[: len(each) & -8]).cast("Q"))

@@ -1,0 +1,103 @@
+"""CuPy's kernels as kfuse's, and `RawKernel`s in `queue.launch`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from kfuse.errors import CompileError, LaunchError, UnknownKernelError
+from kfuse.frontends.kernel import Kernel, Variable
+from kfuse.frontends.program import Program
+from kfuse.interop import cupy_private
+from kfuse.interop.cupy_private import Source
+from kfuse.scheduler.arguments import convert_arguments
+from kfuse.scheduler.array import Array, pointer_to
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.launcher import dimensions
+from kfuse.scheduler.outside import Outsider, run_outside
+from kfuse.scheduler.scheduler import Scheduler
+
+
+@functools.lru_cache(maxsize=1024)
+def lift(source: Source | None, name: str) -> Kernel | str:
+    """Return a kernel, or why CuPy must run it."""
+    if not cupy_private.is_supported():
+        return f"kfuse reads the kernels of CuPy {cupy_private.SUPPORTED_RELEASE}, and this is {cupy.__version__}"
+    if source is None:
+        return "its source is not at hand, or needs CuPy's own way of compiling"
+    try:
+        kernel = _program(source)[name]
+        variables = [each.name for each in kernel.body.inputs if isinstance(each, Variable)]
+    except (CompileError, UnknownKernelError) as error:
+        return str(error).partition("\n")[0].rstrip(":")
+    return f"it shares the variable {variables[0]} with CuPy" if variables else kernel
+
+
+@functools.lru_cache(maxsize=256)
+def _program(source: Source) -> Program:
+    return Program.from_cuda(source.code, options=source.options, instantiate=source.instantiate)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lift_raw(kernel: Any) -> Kernel | str:
+    source = cupy_private.source_of_raw_kernel(kernel)
+    lifted = lift(source, kernel.name)
+    if source is not None and isinstance(lifted, str):
+        _program(source)[kernel.name]  # raises the user's own mistakes
+    return lifted
+
+
+def launch(
+    scheduler: Scheduler,
+    kernel: Any,
+    grid: Any,
+    block: Any,
+    shared_bytes: Any,
+    args: Sequence[Any],
+    after: Iterable[Event],
+) -> Event | Kernel | None:
+    if not isinstance(kernel, cupy.RawKernel):
+        return None
+    if isinstance(lifted := _lift_raw(kernel), Kernel):
+        return lifted
+    grid, block = dimensions(grid, "grid"), dimensions(block, "block")
+
+    def through_cupy(stream: int, arguments: Sequence[Any]) -> None:
+        with cupy.cuda.Device(scheduler.device.ordinal), as_cupy_stream(stream):
+            if 0 not in grid:
+                kernel(grid, block, _for_cupy(kernel, arguments), shared_mem=shared_bytes)
+
+    outsider = Outsider(kernel.name, grid, block, f"CuPy runs {kernel.name}, since {lifted}", through_cupy)
+    return run_outside(scheduler, outsider, args, after)
+
+
+def _for_cupy(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """CuPy checks nothing, and would pass a Python number as 64 bits. Where the signature is known, kfuse converts."""
+    if (source := cupy_private.source_of_raw_kernel(kernel)) is not None:
+        values = convert_arguments(_program(source)[kernel.name], arguments)
+        encoded = (each if isinstance(each, bytes) else each.encode() for each in values)
+        return tuple(np.frombuffer(each, f"V{len(each)}") for each in encoded)
+    if any(type(each) in (int, float) for each in arguments):
+        raise LaunchError(
+            f"the types of {kernel.name}'s parameters are unknown: pass NumPy scalars, such as np.int32(n)"
+        )
+    return tuple(
+        np.frombuffer(pointer_to(each).encode(), "V8") if isinstance(each, Array) else each for each in arguments
+    )
+
+
+class _Stream(NamedTuple):
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def as_cupy_stream(handle: int) -> Any:
+    if not hasattr(cupy.cuda.Stream, "from_external"):  # before CuPy 14
+        return cupy.cuda.ExternalStream(handle)
+    return cupy.cuda.Stream.from_external(_Stream(handle))

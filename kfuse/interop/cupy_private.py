@@ -1,0 +1,125 @@
+"""Every use of CuPy's private API: finding the source of its kernels, and what its captured work needs."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import cupy
+
+SUPPORTED_RELEASE = "14"
+_ADDED_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+_OWN_MEMOS = {"ufunc": "_kernel_memo", "ElementwiseKernel": "_elementwise_kernel_memo"}
+
+
+class Source(NamedTuple):
+    code: str
+    options: tuple[str, ...]
+    instantiate: tuple[str, ...]
+
+
+class _Found(Exception):
+    """Ends a compilation that was started only to see its source."""
+
+
+_SOURCES: dict[int, tuple[Any, Source | None]] = {}
+"""By a module's handle, which stays that module's since it is kept here."""
+_FORGOTTEN: list[Any] = []  # the user's own graphs may still run these kernels
+_THREAD = threading.local()
+
+
+def is_supported() -> bool:
+    return bool(cupy.__version__.partition(".")[0] == SUPPORTED_RELEASE)
+
+
+def source_of_module(handle: int) -> Source | None:
+    """Return None for a library's machine code, and for what only CuPy can compile."""
+    return _SOURCES.get(handle, (None, None))[1]
+
+
+def source_of_raw_kernel(kernel: Any) -> Source | None:
+    if not is_supported():
+        return None
+    state = kernel.__getstate__()
+    names = ("options", "backend", "translate_cucomplex", "enable_cooperative_groups", "jitify", "name_expressions")
+    return _look_at(state["code"], *(state[name] for name in names))
+
+
+def watch_compilations() -> None:
+    """From now on, learn the source of every kernel that CuPy runs, also of those that it has run before."""
+    if is_supported():  # otherwise no source is known, and all runs as it was captured
+        _catch_up()
+
+
+def fft_plans() -> list[Any]:
+    """They own tables that their kernels read, and CuPy's cache may drop them."""
+    return [node.plan for _, node in cupy.fft.config.get_plan_cache()]
+
+
+@functools.cache
+def _install_hook() -> None:
+    compile_module = cupy.cuda.compiler._compile_module_with_cache
+
+    @functools.wraps(compile_module)
+    def compile_and_note(code: str, options: Iterable[str] = (), **settings: Any) -> Any:
+        is_plain = settings.get("backend", "nvrtc") == "nvrtc"
+        is_plain &= not any(settings.get(name) for name in ("enable_cooperative_groups", "jitify", "to_ltoir"))
+        names = tuple(settings.get("name_expressions") or ())
+        source = Source(code, (*options, *_ADDED_OPTIONS), names) if is_plain else None
+        if getattr(_THREAD, "is_looking", False):
+            raise _Found(source)
+        module = compile_module(code, options, **settings)
+        if isinstance(module, cupy.cuda.Module):
+            _SOURCES[module.ptr] = module, source
+        return module
+
+    cupy.cuda.compiler._compile_module_with_cache = compile_and_note
+
+
+def _look_at(
+    code: str | None, options: Any, backend: str, translates: bool, cooperates: bool, jitify: bool, names: Any
+) -> Source | None:
+    """Let CuPy prepare a raw kernel's source and options, and stop it there. That needs no GPU."""
+    if code is None:
+        return None
+    _install_hook()
+    _THREAD.is_looking = True
+    try:
+        cupy._core.core.compile_with_cache(
+            code, options, None, False, backend, translates, cooperates, names, None, jitify
+        )
+    except _Found as found:
+        source: Source | None = found.args[0]
+        return source
+    finally:
+        _THREAD.is_looking = False
+    return None
+
+
+@functools.cache
+def _catch_up() -> None:
+    """Make CuPy fetch its own kernels anew. Raw modules hold the user's variables, so they stay, and are looked at."""
+    _install_hook()
+    raw_closure = gc.get_referents(cupy._core.raw._get_raw_module)[0]
+    for (_, (code, _, *settings, _), *_), module in _memo_in(raw_closure).copy().items():
+        _SOURCES.setdefault(module.ptr, (module, _look_at(code, *settings)))
+    for memo in _memos(type(raw_closure)):
+        for key in [key for key, value in memo.copy().items() if isinstance(value, cupy.cuda.Function)]:
+            _FORGOTTEN.append(memo.pop(key))
+
+
+def _memos(closure_type: type) -> Iterator[dict[Any, Any]]:
+    owners = {getattr(cupy, name): memo for name, memo in _OWN_MEMOS.items()}
+    for each in gc.get_objects():
+        if type(each) is closure_type:
+            yield _memo_in(each)
+        for owner, memo in owners.items():
+            if issubclass(type(each), owner):
+                yield getattr(each, memo) or {}
+
+
+def _memo_in(closure: Any) -> dict[Any, Any]:
+    return next((each for each in gc.get_referents(closure) if type(each) is dict), {})
