@@ -4,7 +4,7 @@ from kfuse import interop as _interop  # noqa: F401 (it plugs into the scheduler
 from kfuse.counters import stats
 from kfuse.errors import CompileError, DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel
-from kfuse.frontends.program import Program
+from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
 from kfuse.fusion.refusal import Reason
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.defaults import fuse

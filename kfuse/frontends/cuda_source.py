@@ -4,9 +4,10 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kfuse.errors import CompileError
-from kfuse.frontends.names import demangle, split_call
+from kfuse.frontends.names import demangle, signature_of, split_call
 from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
@@ -19,6 +20,13 @@ _PLAIN_KERNEL = re.compile(
 )
 
 
+class Declaration(NamedTuple):
+    """What the source says of a kernel's parameters, as far as that can be found."""
+
+    types: tuple[str, ...] | None
+    names: tuple[str, ...]
+
+
 class CudaSource:
     def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
         self._unit, self._code = unit, _COMMENT.sub("", unit.source)
@@ -27,16 +35,21 @@ class CudaSource:
         self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
         """The symbol of each instantiation, as the user spelled it."""
 
-    def declared_types(self, symbol: str) -> tuple[str, ...] | None:
+    def declaration(self, symbol: str) -> Declaration:
+        signature = signature_of(symbol)
+        types = self._declared_types(symbol) if signature.types is None else signature.types
+        return Declaration(types, tuple(self._parameter_names(signature.name)))
+
+    def _declared_types(self, symbol: str) -> tuple[str, ...] | None:
         """Return the parameter types of an `extern "C"` kernel, if they can be found."""
         probe = _probe_for(symbol)
         mangled = self._output.symbols.get(probe) or self._late_probes.get(probe)
         text = demangle(mangled or "").removesuffix(">").rstrip()
         return split_call(text)[1] if text.endswith(")") else None
 
-    def parameter_names(self, name: str) -> list[str]:
+    def _parameter_names(self, name: str) -> list[str]:
         """Return the names of a kernel's parameters, for messages, if the text plainly has one definition of it."""
-        function = re.escape(name.partition("<")[0].partition("(")[0].rpartition("::")[2])
+        function = re.escape(name.partition("<")[0].rpartition("::")[2])
         found = re.findall(rf"\b{function}\s*(\([^(){{}};#]*\))\s*\{{", self._code)
         declarations = split_call(found[0])[1] if len(found) == 1 else ()
         return [match[1] for declaration in declarations if (match := _DECLARED_NAME.search(declaration))]

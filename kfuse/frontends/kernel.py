@@ -2,10 +2,12 @@
 
 import enum
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from kfuse.errors import UnsupportedError
 from kfuse.ir.model import Module
 
 Dim3 = tuple[int, int, int]
@@ -87,8 +89,20 @@ class Kernel:
     """What a GPU runs if the kernel cannot be lifted."""
     per_device: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What later stages have prepared for each device. It lives here so that it dies with the kernel."""
+    _program: object = field(default=None, init=False, repr=False)
 
     @functools.cached_property
     def body(self) -> Body:
         """The normalised code, made on first use. Raises `CompileError` if the kernel cannot be lifted."""
         return self._normalize()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._program is None:
+            raise UnsupportedError(f"the kernel {self.name} belongs to no Program: pickle what it was made from")
+        return operator.getitem, (self._program, self.symbol)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self

@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from kfuse.errors import CompileError, UnknownKernelError
 from kfuse.frontends import sources
 from kfuse.frontends.cuda_source import CudaSource
+from kfuse.frontends.identities import Identities
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
 from kfuse.frontends.names import canonical, demangle, signature_of
 from kfuse.frontends.nvrtc import Unit
 from kfuse.frontends.ptx_source import PtxSource
+from kfuse.frontends.recipe import Recipe
 
 _EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")
+_PROGRAMS: Identities[Program] = Identities(most_kept=32)  # a worker drops its programs after each task
 
 
 class Source(Protocol):
@@ -31,10 +34,12 @@ class Source(Protocol):
 class Program:
     """Kernels compiled from CUDA C++, LLVM IR or PTX. `program["name"]` gives one, ready for `Queue.launch`."""
 
-    def __init__(self, source: Source, *, log: str = "", instances: Mapping[str, str] | None = None) -> None:
-        self._kernels = _Kernels(source, instances or {})
-        self.log = log
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._source = recipe, _source_of(recipe)
+        self._kernels = _Kernels(self, self._source, recipe.instances)
+        self.log = recipe.log
         """The compiler's warnings."""
+        _PROGRAMS.add(recipe.identity, self)
 
     @classmethod
     def from_cuda(
@@ -51,12 +56,12 @@ class Program:
     @classmethod
     def from_llvm(cls, text_or_bitcode: str | bytes) -> Program:
         """Read LLVM IR for NVPTX, in an old or a new dialect."""
-        return cls(_llvm_source(text_or_bitcode, None))
+        return cls(_llvm_recipe(text_or_bitcode, None))
 
     @classmethod
     def from_ptx(cls, text: str | bytes) -> Program:
         """Read PTX from any producer."""
-        return cls(PtxSource(_text(text, "the PTX", None)))
+        return cls(Recipe("ptx", _text(text, "the PTX", None)))
 
     @classmethod
     def from_file(
@@ -80,7 +85,7 @@ class Program:
             return cls._compile(data, file, headers, (beside, *_strings(options, "options")), instantiate)
         if headers or options or instantiate:
             raise CompileError(f"headers, options and instantiate are only for CUDA C++, and {file} is not", file=file)
-        return cls(PtxSource(_text(data, file, file), file) if extension == ".ptx" else _llvm_source(data, file))
+        return cls(Recipe("ptx", _text(data, file, file), file) if extension == ".ptx" else _llvm_recipe(data, file))
 
     @classmethod
     def _compile(
@@ -92,7 +97,7 @@ class Program:
         texts = {name: sources.decode((headers or {})[name], f"the header {name}", name) for name in names}
         unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
         cuda = CudaSource(unit, _strings(instantiate, "instantiate"))
-        return cls(PtxSource(cuda.ptx, cuda=cuda), log=cuda.log, instances=cuda.instances)
+        return cls(Recipe("ptx", cuda.ptx, log=cuda.log, instances=cuda.instances, declaration_of=cuda.declaration))
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:
@@ -112,12 +117,30 @@ class Program:
     def __repr__(self) -> str:
         return f"<kfuse.Program of {', '.join(self._kernels) or 'no kernels'}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_program, (self._recipe.to_plain(self._source.symbols),)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _load_program(plain: Mapping[str, Any]) -> Program:
+    """Stored pickles call this as `kfuse._load_program`, so that name and this signature stay for good."""
+    recipe = Recipe.from_plain(plain)
+    return _PROGRAMS.find(recipe.identity, lambda: Program(recipe))
+
+
+_load_program.__module__ = "kfuse"
+
 
 class _Kernels(Mapping[str, Kernel]):
     """Finds kernels under any of their names, and makes each when it is first asked for."""
 
-    def __init__(self, source: Source, instances: Mapping[str, str]) -> None:
-        self._source = source
+    def __init__(self, program: Program, source: Source, instances: Mapping[str, str]) -> None:
+        self._program, self._source = program, source
         self._found: dict[str, Kernel] = {}
         self._matches: dict[str, list[str]] = {}
         self._names: dict[str, str] = {}
@@ -136,7 +159,9 @@ class _Kernels(Mapping[str, Kernel]):
         if name not in self._found:
             symbol = self._symbol(name)
             if symbol not in self._found:
-                self._found.setdefault(symbol, self._source.kernel(symbol, self._names[symbol]))
+                kernel = self._source.kernel(symbol, self._names[symbol])
+                kernel._program = self._program
+                self._found.setdefault(symbol, kernel)
             self._found[name] = self._found[symbol]
         return self._found[name]
 
@@ -145,6 +170,9 @@ class _Kernels(Mapping[str, Kernel]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._program, "kernels")
 
     def _symbol(self, name: str) -> str:
         matches = [name] if name in self._names else self._matches.get(canonical(name), [])
@@ -169,10 +197,17 @@ def _text(source: object, what: str, file: str | None) -> str:
     return text
 
 
-def _llvm_source(source: str | bytes, file: str | None) -> LlvmSource:
+def _source_of(recipe: Recipe) -> Source:
+    if recipe.language == "llvm":
+        return LlvmSource(recipe.code, recipe.file)
+    assert isinstance(recipe.code, str)
+    return PtxSource(recipe.code, recipe.file, recipe.declaration_of)
+
+
+def _llvm_recipe(source: str | bytes, file: str | None) -> Recipe:
     if not isinstance(source, str) and is_bitcode(source):
-        return LlvmSource(bytes(source), file)
-    return LlvmSource(_text(source, file or "the LLVM IR", file), file)
+        return Recipe("llvm", bytes(source), file)
+    return Recipe("llvm", _text(source, file or "the LLVM IR", file), file)
 
 
 def _strings(values: object, what: str) -> tuple[str, ...]:

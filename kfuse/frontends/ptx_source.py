@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kfuse.errors import CompileError
-from kfuse.frontends.cuda_source import CudaSource
+from kfuse.frontends.cuda_source import Declaration
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
@@ -19,9 +19,11 @@ _MOVES = ("bitcast", "store", "select", "phi", "insertelement")
 
 
 class PtxSource:
-    def __init__(self, text: str, file: str | None = None, *, cuda: CudaSource | None = None) -> None:
-        """`cuda` is the source that the PTX was compiled from, if that is at hand."""
-        self._text, self._cuda = text, cuda
+    def __init__(
+        self, text: str, file: str | None = None, declaration_of: Callable[[str], Declaration] | None = None
+    ) -> None:
+        """`declaration_of` tells of the source that the PTX was compiled from, if that is known."""
+        self._text, self._declaration_of = text, declaration_of
         self._module = parse_ptx(text, file)
         self._variables: dict[str, Variable] = {}
 
@@ -32,9 +34,9 @@ class PtxSource:
     def kernel(self, symbol: str, name: str) -> Kernel:
         function = self._module.kernels[symbol]
         parameters, types = _as_in_ptx(function), signature_of(symbol).types
-        if self._cuda and parameters:
-            types = types or self._cuda.declared_types(symbol)
-            parameters = with_names(parameters, self._cuda.parameter_names(name))
+        if self._declaration_of and parameters:
+            types, names = self._declaration_of(symbol)
+            parameters = with_names(parameters, names)
         parameters = with_declared_types(parameters, types)
         pointers = declared_pointers(parameters)
         body = functools.cache(lambda: normalize(lift_kernel(self._module, symbol), self._variables, pointers))
