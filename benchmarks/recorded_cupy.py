@@ -32,7 +32,7 @@ def measure(name: str, size: int) -> bool:
     line = f"{name:10} {graph.report.launches} -> {len(graph.report.kernels)} in {first:.1f} s"
     line += f"  CuPy {plain:.0f}  replay {replay:.0f} ({plain / replay:.1f} x)"
     if name == "chain":  # the others slice, or return several arrays by name
-        fused = cupy.fuse(lambda x, y: workload.formula(cupy, {"x": x, "y": y})["z"])
+        fused = cupy.fuse(kernel_name=name)(lambda x, y: workload.formula(cupy, {"x": x, "y": y})["z"])
         by_cupy = microseconds(lambda: fused(inputs["x"], inputs["y"]))
         line += f"  cupy.fuse {by_cupy:.0f} ({by_cupy / replay:.2f} x)"
     print(line, "ok" if agrees else "wrong", sep="  ", flush=True)

@@ -169,3 +169,26 @@ def test_views_that_shift_back_into_the_input_stay_apart(queue, k):
     assert groups(result) == [[0], [1]]
     assert reasons(result) in ([Reason.CROSS_THREAD_READ], [Reason.CROSS_THREAD_WRITE])
     np.testing.assert_array_equal(result.a, np.r_[a[0], a[:-1] + 2])
+
+
+@pytest.mark.parametrize("width", [32, 48])
+def test_an_index_decoded_by_shifts_when_the_width_is_a_power_of_two(queue, width):
+    program = cuda("""
+    KERNEL crop(const float* x, float* out, int pitch, unsigned width, int n) {
+        ID;
+        bool is_power = __popc(width) == 1;
+        unsigned row = is_power ? i >> 31 - __clz(width) : i / width;
+        unsigned column = i - (is_power ? row << __ffs(width) - 1 : row * width);
+        if (i < n) out[i] = x[row * pitch + column];
+    }
+    KERNEL paste(const float* t, float* x, int pitch, unsigned width, int n) {
+        ID;
+        if (i < n) x[i / width * pitch + i % width] = 2 * t[i];
+    }""")
+
+    def script(x):
+        t = queue.empty(20 * width, np.float32)
+        each(queue, program["crop"], t.size, x, t, 50, width)
+        each(queue, program["paste"], t.size, t, x, 50, width)
+
+    assert groups(fused(queue, script, x=np.arange(1000, dtype=np.float32))) == [[0, 1]]

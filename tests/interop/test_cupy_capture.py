@@ -83,7 +83,7 @@ CASES = {
     "complex": lambda x: abs(cupy.exp(1j * x) + 2),
     "half": lambda x: (x.astype(np.float16) * 2).astype(np.float64),
     "empty": lambda x: x[:0] + 1,
-    "cupy.fuse": lambda x: cupy.fuse(lambda a: a * a + 1)(x) + x,
+    "cupy.fuse": lambda x: cupy.fuse(kernel_name="square")(lambda a: a * a + 1)(x) + x,
 }
 
 
@@ -92,7 +92,7 @@ def test_ordinary_code_agrees_with_cupy(queue, x, case):
     agrees(queue, CASES[case], x)
 
 
-@pytest.mark.parametrize(("name", "most"), [("chain", 1), ("adam", 1), ("options", 1), ("harris", 4), ("layernorm", 8)])
+@pytest.mark.parametrize(("name", "most"), [("chain", 1), ("adam", 1), ("options", 1), ("harris", 2), ("layernorm", 7)])
 def test_formulas_fuse(queue, name, most):
     workload = WORKLOADS[name](np.random.default_rng(0), 1 << 18)
     inputs = {key: cupy.asarray(data) for key, data in workload.inputs.items()}

@@ -30,6 +30,12 @@ _COMPARISONS: dict[str, tuple[Callable[[isl.PwAff, isl.PwAff], isl.Set], ...]] =
     "ge": (isl.PwAff.ge_set, isl.PwAff.lt_set),
 }
 
+BIT_COUNTS: dict[str, Callable[[int, int], int]] = {
+    "ctpop": lambda number, _: number.bit_count(),
+    "ctlz": lambda number, bits: bits - number.bit_length(),
+    "cttz": lambda number, bits: (number & -number).bit_length() - 1 if number else bits,
+}
+
 
 class Truth(NamedTuple):
     """Where a condition is known to hold, and where it is known not to."""
@@ -113,6 +119,13 @@ class Arithmetic:
         read = self.unsigned if predicate[0] == "u" else self.signed
         left, right = read(left), read(right)
         return Truth(*(where(left, right) for where in _COMPARISONS[predicate[-2:]]))
+
+    def count_bits(self, operation: str, value: isl.PwAff) -> isl.PwAff:
+        """Only for a constant, such as an extent that the kernel tests for being a power of two."""
+        if (known := sets.as_constant(value)) is None:
+            return self.unknown
+        count = BIT_COUNTS[operation](known % (1 << self.bits), self.bits)
+        return sets.constant(self.rank, count).intersect_domain(value.domain())
 
     def apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
         result = self._apply(operation, left, right)

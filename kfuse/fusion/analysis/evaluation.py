@@ -11,7 +11,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.arithmetic import Arithmetic, Truth
+from kfuse.fusion.analysis.arithmetic import BIT_COUNTS, Arithmetic, Truth
 from kfuse.fusion.analysis.effects import thread_id
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.integers import is_null, operation
@@ -182,6 +182,8 @@ class Evaluation:
                 return arithmetic.unsigned(value)
             case "sext":
                 return value.neg() if first.type == I1 else arithmetic.signed(value)
+        if operation(instruction) in BIT_COUNTS:
+            return arithmetic.count_bits(operation(instruction), value)
         return arithmetic.apply(operation(instruction), value, self.value(others[0], label))
 
     def _decide(self, instruction: Instruction, label: str) -> Truth:

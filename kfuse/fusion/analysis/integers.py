@@ -11,6 +11,7 @@ from kfuse.ir.values import Integer, Literal, Local, Value
 ARITHMETIC = frozenset(
     {"add", "sub", "mul", "shl", "lshr", "ashr", "udiv", "sdiv", "urem", "srem", "and", "or", "xor"}
     | {"trunc", "zext", "sext", "freeze", "icmp", "select", "phi", "smin", "smax", "umin", "umax", "abs", "usub.sat"}
+    | {"ctpop", "ctlz", "cttz"}
 )
 
 Step = list[tuple[int, Value]]
