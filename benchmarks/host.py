@@ -103,6 +103,41 @@ def replay(queue: kfuse.Queue) -> str:
     return line + "".join(f"; a bare cuLaunchKernel {t:.2f} ({plain / t:.2f} x)" for t in bare)
 
 
+def caught(queue: kfuse.Queue) -> str:
+    """Numba's own spelling, on its own arrays. Its launch is timed before kfuse has hooked into it, and after."""
+    if not installed("numba"):
+        return "needs Numba"
+    from numba import cuda
+
+    @cuda.jit
+    def axpy(x, a, y, out):
+        i = cuda.grid(1)
+        if i < out.size:
+            out[i] = a * x[i] + y[i]
+
+    def launches() -> None:
+        axpy[128, 256](x, factor, y, t)
+        axpy[128, 256](t, factor, y, t)
+        axpy[128, 256](t, factor, x, t)
+        axpy[128, 256](t, factor, t, t)
+        axpy[128, 256](x, factor, t, t)
+        axpy[128, 256](t, factor, y, z)
+
+    def in_region() -> None:
+        with queue.fusion():
+            launches()
+
+    on_gpu, factor = queue.device.startswith("cuda"), np.float32(0.5)
+    x, y, z, t = map(cuda.to_device if on_gpu else queue.array, np.ones((4, SMALL), np.float32))
+    if not on_gpu:
+        return f"{microseconds(queue, in_region)[0] / 6:.2f} us a launch"
+    vars(np).setdefault("row_stack", np.vstack)  # Numba asks NumPy 2.5 for it
+    unhooked = microseconds(queue, launches, steps=30)[0] / 6
+    inside, outside = (each / 6 for each in microseconds(queue, in_region, launches, steps=100))
+    own = f"Numba's own {unhooked:.1f} ({inside / unhooked:.2f} x), and {outside:.1f} once kfuse watches it"
+    return f"{inside:.2f} us a launch; {own}"
+
+
 def planning(queue: kfuse.Queue) -> str:
     """Launches in no repeating order, of which no two are the same."""
 
@@ -171,7 +206,7 @@ def counter(queue: kfuse.Queue) -> str:
     return f"100,000 launches {times}; 300,000 more took {host} KiB on the host and {device} KiB on the device"
 
 
-CASES = {case.__name__: case for case in (block, replay, planning, compiles, sizes, counter)}
+CASES = {case.__name__: case for case in (block, replay, caught, planning, compiles, sizes, counter)}
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kfuse.frontends.kernel import Kernel
     from kfuse.scheduler.array import Array
     from kfuse.scheduler.event import Event
+    from kfuse.scheduler.protocols import Description
     from kfuse.scheduler.recording import Recording
     from kfuse.scheduler.scheduler import Scheduler
 
@@ -31,8 +32,9 @@ class Capture(Protocol):
 
 
 LAUNCHES: dict[str, ForeignLaunch] = {}
-WATCHED_ARRAYS: dict[str, Callable[[Scheduler, Any], Array | None]] = {}
-"""Wrap a device array whose every access can be seen, so that launches on it may be deferred."""
+WATCHED_ARRAYS: dict[str, Callable[[Scheduler, Any], Array | Description | None]] = {}
+"""Wrap a device array whose every access can be seen, so that launches on it may be deferred. Others of that library
+may be described."""
 CURRENT_STREAMS: dict[str, Callable[[int], int]] = {}
 """Return the stream on which a library now works, given a GPU's number."""
 ON_OPENING: list[Callable[[], None]] = []

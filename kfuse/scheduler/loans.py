@@ -18,7 +18,7 @@ from kfuse.scheduler.protocols import Description, describe
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
 
-_PLAIN = (Array, int, float, type(None), Kernel, np.generic, np.ndarray)
+_PLAIN = (Array, int, float, type(None), Kernel, np.generic)
 
 
 class Loans:
@@ -35,7 +35,7 @@ class Loans:
 
     def take(self, argument: Any) -> Any:
         """Return an argument with a kfuse array in place of each other library's."""
-        if isinstance(argument, _PLAIN):
+        if isinstance(argument, _PLAIN) or type(argument) is np.ndarray:  # a subclass may be in managed memory
             return argument
         if isinstance(argument, tuple):
             taken = list(map(self.take, argument))
@@ -45,9 +45,9 @@ class Loans:
             default = self.take(argument.default)
             return argument if default is argument.default else Param(argument.name, default)
         watch, scheduler = hooks.find(hooks.WATCHED_ARRAYS, argument), self._scheduler
-        if watch and (array := watch(scheduler, argument)) is not None:
-            return array
-        description = describe(argument, scheduler.stream.handle)
+        if isinstance(found := watch(scheduler, argument) if watch else None, Array):
+            return found
+        description = found or describe(argument, scheduler.stream.handle)
         return argument if description is None else self._borrow(argument, description)
 
     def wait_for(self, finders: Iterable[Callable[[int], int]]) -> None:

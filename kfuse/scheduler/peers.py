@@ -55,6 +55,10 @@ def peers_on(device: Device) -> Peers:
         return peers
 
 
+def peers_on_gpus() -> list[Peers]:
+    return [peers for device, peers in _PEERS.copy().items() if device.ordinal is not None]
+
+
 def _disown_inherited_queues() -> None:
     for device, peers in list(_PEERS.items()):
         peers.lock = ForkedLock()

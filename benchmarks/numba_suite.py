@@ -1,0 +1,220 @@
+"""Runs the kernel tests in numba-cuda's wheel, each inside a region, so that its launches go through kfuse.
+
+A test that fails runs twice more: under plain Numba, and through kfuse with Numba compiling each kernel as well. If
+only the first run fails, its answers are right, and it looks at what Numba compiled. The exit status is 1 if any test
+gives a different answer. It needs pytest-xdist and filecheck, and is also the plugin that pytest loads.
+"""
+
+import argparse
+import collections
+import contextlib
+import faulthandler
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kfuse
+
+KFUSE, COMPILING, NUMBA = "kfuse", "compiling", "numba"
+ABOUT_WARNINGS = re.compile(r"Warning not triggered|len\(w\)|len\(warn")
+LONGEST_TEST = 120
+
+
+# In pytest's workers
+
+
+class Plugin:
+    """Writes a line for a test before it starts, so that a crash is seen, and another when it has ended."""
+
+    def __init__(self, settings: dict) -> None:
+        self.mode, self.deadline = settings["mode"], settings["deadline"]
+        self.log = Path(settings["folder"], f"{self.mode}.jsonl")
+        self.done = set(results(self.log))
+        self.queue, self.result = kfuse.Queue(settings["device"]), {}
+        if not hasattr(np, "row_stack"):  # plain Numba needs it too
+            np.row_stack = np.vstack
+        if self.mode == COMPILING:
+            compile_with_numba_too()
+
+    @pytest.fixture(scope="class")
+    def initialize_from_pytest_config(self, request):
+        """The wheel's tests ask for this, and its conftest.py is not shipped."""
+        request.cls._dump_failed_filechecks = False
+
+    def pytest_collection_modifyitems(self, items):
+        items.sort(key=lambda item: item.nodeid)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item):
+        if item.nodeid in self.done:
+            pytest.skip("it is in the log")
+        late = time.time() > self.deadline
+        self.result = {"test": item.nodeid, "outcome": "passed", "launches": 0, "fallbacks": {}, "seconds": 0}
+        self.write(self.result | {"outcome": "late" if late else "failed", "error": "it crashed or hung"})
+        if late:
+            self.result = {}
+            pytest.skip("time is up")
+        faulthandler.dump_traceback_later(LONGEST_TEST, exit=True, file=sys.__stderr__)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        if self.mode == NUMBA:
+            return (yield)
+        region = self.queue.fusion()
+        try:
+            with region:
+                return (yield)
+        finally:
+            outside = [each.detail for each in region.report.refusals if each.reason is kfuse.Reason.FOREIGN_KERNEL]
+            self.result |= {
+                "launches": region.report.launches - len(outside),
+                "fallbacks": collections.Counter(each.partition(": ")[2] for each in outside),
+            }
+
+    def pytest_runtest_logreport(self, report):
+        if not self.result:
+            return
+        self.result["seconds"] += report.duration
+        if report.failed and self.result["outcome"] != "failed":
+            self.result |= {"outcome": "failed", "error": report.longreprtext[-3000:]}
+        elif report.skipped and type(report) is pytest.TestReport and self.result["outcome"] == "passed":
+            self.result["outcome"] = "skipped"
+        if report.when == "teardown":
+            faulthandler.cancel_dump_traceback_later()
+            self.write(self.result)
+            self.result = {}
+            try:
+                self.queue.wait()
+            except kfuse.DeviceError:  # every later test would fail; xdist starts another worker
+                os._exit(1)
+
+    def write(self, result: dict) -> None:
+        with self.log.open("a") as log:
+            log.write(json.dumps(result) + "\n")
+
+
+def compile_with_numba_too() -> None:
+    from numba.cuda import dispatcher
+
+    with kfuse.Queue("cpu").fusion():  # so that kfuse's hooks lie beneath these
+        call, for_all = dispatcher.CUDADispatcher.call, dispatcher.ForAll.__call__
+
+    def compile_and_call(kernel, arguments, configuration):
+        with contextlib.suppress(Exception):
+            kernel._compile_for_args(*arguments)
+        return call(kernel, arguments, configuration)
+
+    def specialize_and_call(tasks, *arguments):
+        with contextlib.suppress(Exception):
+            tasks.dispatcher.specialize(*arguments)
+        return for_all(tasks, *arguments)
+
+    dispatcher.CUDADispatcher.call, dispatcher.ForAll.__call__ = compile_and_call, specialize_and_call
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.register(Plugin(json.loads(os.environ["NUMBA_SUITE"])))
+
+
+# In the script
+
+
+def results(log: Path) -> dict[str, dict]:
+    lines = log.read_text().splitlines() if log.exists() else []
+    return {result["test"]: result for result in map(json.loads, lines) if result["outcome"] != "late"}
+
+
+def start(mode: str, tests: list[str], jobs: int, seconds: float, arguments: argparse.Namespace) -> subprocess.Popen:
+    root = Path(importlib.util.find_spec("numba_cuda").origin).parent / "numba/cuda/tests/cudapy"
+    settings = {"mode": mode, "device": arguments.device, "folder": str(arguments.log)}
+    paths = [Path(__file__).resolve().parent, Path(kfuse.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {
+        "NUMBA_SUITE": json.dumps(settings | {"deadline": time.time() + seconds}),
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "KFUSE_CACHE_DIR": tempfile.mkdtemp(),
+    }
+    command = [sys.executable, "-m", "pytest", "-p", "xdist", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
+    command += ["-q", "--tb=short", "--assert=plain", "--disable-warnings", "--continue-on-collection-errors"]
+    command += [f"--rootdir={root}", f"-n{jobs}", "--maxschedchunk=2", "--max-worker-restart=200"]
+    with (arguments.log / f"{mode}.txt").open("w") as output:
+        command += [str(root / test) for test in tests or [""]]
+        return subprocess.Popen(command, cwd=tempfile.mkdtemp(), env=environment, stdout=output, stderr=output)
+
+
+def summarise(folder: Path) -> bool:
+    """Return whether every test that passes under Numba gives the same answers through kfuse."""
+    first, compiling, plain = (results(folder / f"{mode}.jsonl") for mode in (KFUSE, COMPILING, NUMBA))
+    seen = {json.loads(line)["test"] for line in (folder / f"{KFUSE}.jsonl").read_text().splitlines()}
+    ran = {test: result for test, result in first.items() if result["outcome"] != "skipped"}
+    print(f"{len(seen)} tests: {len(ran)} ran, {len(first) - len(ran)} skipped themselves,", end=" ")
+    print(f"{len(seen) - len(first)} did not start in time")
+
+    kinds = collections.Counter((bool(each["launches"]), bool(each["fallbacks"])) for each in ran.values())
+    print(f"  {kinds[True, False]} went through kfuse, {kinds[True, True]} did so in part,", end=" ")
+    print(f"{kinds[False, True]} fell back, and {kinds[False, False]} launched nothing")
+    reasons = sum((collections.Counter(each["fallbacks"]) for each in ran.values()), collections.Counter())
+    print(f"{sum(each['launches'] for each in ran.values())} launches went through kfuse; {reasons.total()} fell back")
+    for reason, count in reasons.most_common():
+        print(f"  {count:6} {reason[:110]}")
+
+    verdicts = collections.defaultdict(list)
+    for test in sorted(test for test, result in ran.items() if result["outcome"] == "failed"):
+        verdicts[verdict(compiling.get(test), plain.get(test))].append(test)
+    print(f"{len(ran) - sum(map(len, verdicts.values()))} tests passed")
+    for name, tests in sorted(verdicts.items()):
+        print(f"{len(tests)} {name}", *(tests if name != ALSO_FAIL else ()), sep="\n  ")
+    return bool(ran) and not verdicts.keys() & {DIFFERENT, UNJUDGED}
+
+
+ALSO_FAIL, UNJUDGED = "fail under plain Numba too", "failed, and were not run again in time"
+DIFFERENT = "give a different answer, or a different error"
+
+
+def verdict(compiling: dict | None, plain: dict | None) -> str:
+    if plain is not None and plain["outcome"] != "passed":
+        return ALSO_FAIL
+    if plain is None or compiling is None:
+        return UNJUDGED
+    if compiling["outcome"] == "passed":
+        return "inspect what Numba compiled, and pass once it has"
+    return "expect a warning of Numba's" if ABOUT_WARNINGS.search(compiling["error"]) else DIFFERENT
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tests", nargs="*", metavar="TEST", help="such as test_atomics.py; by default all")
+    parser.add_argument("--device", help="by default the GPU, or else the CPU")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes; by default one a core")
+    parser.add_argument("--seconds", type=float, default=1e6, help="start no new test after this long")
+    parser.add_argument("--log", type=Path, help="a folder for the results; the tests that it holds are not run again")
+    arguments = parser.parse_args()
+    arguments.log = (arguments.log or Path(tempfile.mkdtemp())).resolve()
+    arguments.log.mkdir(parents=True, exist_ok=True)
+    start(KFUSE, arguments.tests, arguments.jobs, arguments.seconds, arguments).wait()
+    if not (first := results(arguments.log / f"{KFUSE}.jsonl")):
+        sys.exit(f"no test ran:\n{(arguments.log / f'{KFUSE}.txt').read_text()[-3000:]}")
+    failed = {test for test, result in first.items() if result["outcome"] == "failed"}
+    reruns = []
+    for mode in (COMPILING, NUMBA):
+        if tests := sorted(failed - set(results(arguments.log / f"{mode}.jsonl"))):
+            reruns.append(start(mode, tests, min(len(tests), arguments.jobs // 2) or 1, arguments.seconds, arguments))
+    for rerun in reruns:
+        rerun.wait()
+    is_same = summarise(arguments.log)
+    print(f"The failures are in {arguments.log}")
+    sys.exit(not is_same)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Numba's device arrays. Launches on them may wait, because Numba's every use of them is seen here first."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from kfuse.backends.driver import gpu_count
+from kfuse.interop import numba_private as private
+from kfuse.interop import numba_streams as streams
+from kfuse.scheduler import hooks, imports
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM
+from kfuse.scheduler.loans import require_reachable
+from kfuse.scheduler.protocols import Description
+from kfuse.scheduler.scheduler import Scheduler
+
+NOTE = "_kfuse"
+"""The attribute in which a Numba array keeps its kfuse array and its `Watch`, and an allocation its `Watch`."""
+_CALLER = 2  # frames from a hook to the code that called Numba
+
+
+class Watch:
+    """What is known of one of Numba's allocations."""
+
+    def __init__(self) -> None:
+        self.is_wrapped = self.is_exported = False
+
+
+def watch(scheduler: Scheduler, array: Any) -> Array | Description | None:
+    """Return a kfuse array if launches may be deferred, and otherwise what Numba's own interface would garble."""
+    if not private.is_device_array(array):
+        return None
+    wrapped, state = vars(array).get(NOTE, (None, None))
+    if wrapped is not None and not state.is_exported and wrapped._view.start.allocation.owner.peers is scheduler.peers:
+        return wrapped  # type: ignore[no-any-return]
+    memory, stream = private.memory_of(array), private.handle_of(array.stream)
+    address, allocation = private.address_of(memory), private.allocation_of(memory)
+    layout = address, tuple(array.shape), tuple(array.strides), array.dtype
+    state = Watch() if allocation is None else _watch_of(allocation)
+    if array.size and (allocation is None or state.is_exported):
+        return Description(*layout, memory, stream or LEGACY_DEFAULT_STREAM)
+    require_reachable(scheduler, address, "Numba array")
+    for earlier in {0, stream}:
+        streams.follow(scheduler, earlier)
+    if array.size:  # slices then never need to be merged
+        start = private.address_of(allocation)
+        whole = imports.allocation_for(scheduler, start, start + allocation.size, memory)  # noqa: F841 (it must live on)
+    wrapped, state.is_wrapped = imports.wrap(scheduler, *layout, memory), True
+    vars(array)[NOTE] = wrapped, state
+    return wrapped
+
+
+def install() -> None:
+    kinds = {
+        streams.READ: private.READS,
+        streams.WRITE: private.WRITES,
+        streams.LAUNCH: private.LAUNCHES,
+        streams.WAIT: private.WAITS,
+        streams.EVENT: private.EVENTS,
+    }
+    for access, places in kinds.items():
+        for place in places:
+            private.intercept(place, functools.partial(_in_order, access, private.stream_finder(place)))
+    private.intercept(private.SYNCHRONIZE, _synchronize)
+    private.intercept(private.CONTEXT_SYNCHRONIZE, _synchronize_context)
+    private.intercept(private.CONTEXT_RESET, _reset_context)
+    private.intercept(private.ALLOCATE, _allocate)
+    private.intercept(private.TO_DEVICE, _to_device)
+    private.intercept(private.INTERFACE, _interface)
+    private.intercept(private.POINTER, _pointer)
+    private.intercept(private.IPC_HANDLE, _ipc_handle)
+
+
+def _watch_of(allocation: Any) -> Watch:
+    state: Watch = vars(allocation).get(NOTE) or vars(allocation).setdefault(NOTE, Watch())
+    return state
+
+
+# Work and waits
+
+
+def _in_order(access: str, find_stream: Callable[..., int], original: Any, /, *given: Any, **keywords: Any) -> Any:
+    if streams.THREAD.is_unwatched:
+        return original(*given, **keywords)
+    streams.before(access, stream := find_stream(given, keywords))
+    try:
+        return original(*given, **keywords)
+    finally:
+        if access != streams.WAIT:
+            streams.after(stream)
+
+
+def _synchronize(original: Any) -> None:
+    """Code that was written for a GPU calls this in a region on the CPU too."""
+    if (scheduler := hooks.innermost()) is not None and scheduler.device.ordinal is None:
+        scheduler.flush(streams.WAIT)
+        scheduler.stream.synchronize()
+        if not gpu_count():
+            return
+    original()
+
+
+def _synchronize_context(original: Any, context: Any) -> None:
+    if streams.THREAD.is_unwatched:
+        original(context)
+    elif streams.is_recording():  # waiting for every stream would break the capture of CuPy's work
+        cuda.default_stream().synchronize()
+    else:
+        streams.submit(streams.WAIT)
+        original(context)
+        streams.release_memory()
+
+
+def _reset_context(original: Any, context: Any) -> None:
+    streams.finish(streams.WAIT)
+    original(context)
+
+
+def _allocate(original: Any, *given: Any, **keywords: Any) -> Any:
+    streams.release_memory()
+    return original(*given, **keywords)
+
+
+def _to_device(original: Any, obj: Any, stream: Any = 0, *given: Any, **keywords: Any) -> Any:
+    """No pending launch knows a new array, so making one submits nothing."""
+    is_on_host = isinstance(obj, np.ndarray | np.generic | int | float | complex) and not private.is_device_array(obj)
+    if streams.THREAD.is_unwatched or not is_on_host:
+        return original(obj, stream, *given, **keywords)
+    with streams.unwatched():
+        made = original(obj, stream, *given, **keywords)
+    streams.after(private.handle_of(stream))
+    return made
+
+
+# Exports
+
+
+def _interface(original: Any, array: Any) -> Any:
+    if sys._getframe(_CALLER).f_code is not cuda.is_cuda_array.__code__ and private.is_device_array(array):
+        _export(private.memory_of(array), private.handle_of(array.stream))
+    return original(array)
+
+
+def _pointer(original: Any, array: Any) -> Any:
+    if not sys._getframe(_CALLER).f_globals.get("__name__", "").startswith("numba.") and private.is_device_array(array):
+        _export(private.memory_of(array), private.handle_of(array.stream))
+    return original(array)
+
+
+def _ipc_handle(original: Any, context: Any, memory: Any) -> Any:
+    _export(memory, 0)
+    return original(context, memory)
+
+
+def _export(memory: Any, stream: int) -> None:
+    """From now on, launches on this memory run at once. Those so far may have been meant for any stream."""
+    if (allocation := private.allocation_of(memory)) is not None:
+        state = _watch_of(allocation)
+        is_first, state.is_exported = not state.is_exported, True
+        if not state.is_wrapped and is_first:
+            return
+        if is_first:
+            streams.finish(streams.EXPORT)
+    if not streams.THREAD.is_unwatched:
+        streams.before(streams.EXPORT, stream)

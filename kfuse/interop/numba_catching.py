@@ -1,0 +1,108 @@
+"""Sends `kernel[grid, block](...)` and `forall` to the queue of the region or recording that this thread is in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kfuse.errors import CompileError, LaunchError
+from kfuse.frontends.numba import Untakeable, name_of
+from kfuse.interop import numba_launches
+from kfuse.interop import numba_private as private
+from kfuse.interop import numba_streams as streams
+from kfuse.interop.numba_arrays import NOTE
+from kfuse.interop.numba_fallback import run_through_numba, without_a_gpu
+from kfuse.interop.numba_host import HostArrays
+from kfuse.scheduler import hooks
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.loans import Loans
+from kfuse.scheduler.param import defaults
+from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
+
+_FOR_ALL_THREADS = 256
+_EVERYDAY = frozenset({Array, bool, int, float, complex, np.int32, np.int64, np.float32, np.float64})
+
+
+class _ArgumentCountError(LaunchError, TypeError):
+    """Numba raises a `TypeError` for this."""
+
+
+def install() -> None:
+    private.intercept_launches(_catch)
+    private.intercept(private.FOR_ALL, _for_all)
+
+
+def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
+    if (scheduler := hooks.innermost()) is None or streams.THREAD.is_unwatched:
+        return False
+    stream = configuration.stream_handle
+    if stream == (scheduler.stream.handle or 0) or scheduler.device.ordinal is None or scheduler.peers.recording:
+        _launch(scheduler, dispatcher, args, configuration)
+        return True
+    if streams.is_capturing(stream):  # the user is building a CUDA graph
+        return False
+    streams.join(scheduler, stream)
+    _launch(scheduler, dispatcher, args, configuration)
+    if not scheduler._pending.commands:
+        streams.lead(scheduler, stream)
+    return True
+
+
+def _for_all(original: Any, tasks: Any, *args: Any) -> None:
+    """Numba would compile the kernel, to ask the GPU for a block size."""
+    if hooks.innermost() is None or streams.THREAD.is_unwatched or not tasks.ntasks:
+        original(tasks, *args)
+        return
+    dispatcher = private.for_any_types(tasks.dispatcher)
+    bounds = dispatcher.targetoptions.get("launch_bounds") or _FOR_ALL_THREADS
+    threads = tasks.thread_per_block or min(bounds[0] if isinstance(bounds, tuple) else bounds, _FOR_ALL_THREADS)
+    dispatcher[-(-tasks.ntasks // threads), threads, tasks.stream, tasks.sharedmem](*args)
+
+
+def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> None:
+    host, plain = None, []
+    for each in args:
+        if type(each) in _EVERYDAY:
+            plain.append(each)
+        elif (note := getattr(each, NOTE, None)) is not None and not note[1].is_exported:
+            plain.append(note[0])
+        else:
+            host = host or HostArrays(scheduler)
+            plain.append(host.take(each))
+    try:
+        if configuration.pre_launch_callbacks:
+            raise Untakeable.because(name_of(dispatcher), "it has callbacks that run before each launch")
+        grid, block, shared_bytes = configuration.griddim, configuration.blockdim, configuration.sharedmem
+        numba_launches.launch(scheduler, dispatcher, grid, block, shared_bytes, plain, NO_EVENTS)
+    except (CompileError, LaunchError) as error:
+        if type(error) is CompileError and _compiles(scheduler, dispatcher, plain):
+            raise  # it belongs to an earlier launch, which this one has forced out
+        failure = error
+    else:
+        if host is not None:
+            host.copy_back()
+        return
+    if scheduler.device.ordinal is None:
+        raise _as_in_numba(scheduler, dispatcher, len(args), failure)
+    # Numba either runs it after all, or raises the error that its users know.
+    refusal = failure if isinstance(failure, Untakeable) else Untakeable.because(name_of(dispatcher), str(failure))
+    run_through_numba(scheduler, configuration, str(refusal), args, tuple(plain), NO_EVENTS)
+    if host is not None and host.count:
+        scheduler.stream.synchronize()
+
+
+def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
+    try:
+        numba_launches.specialization_for(dispatcher, Loans(scheduler).take(tuple(defaults(args))))
+    except CompileError:
+        return False
+    return True
+
+
+def _as_in_numba(scheduler: Scheduler, dispatcher: Any, count: int, failure: Exception) -> BaseException:
+    if isinstance(failure, Untakeable):
+        return without_a_gpu(scheduler, failure)
+    if isinstance(failure, CompileError):
+        return failure.__cause__ or failure
+    return failure if count == dispatcher.py_func.__code__.co_argcount else _ArgumentCountError(str(failure))

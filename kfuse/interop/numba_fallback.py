@@ -1,0 +1,79 @@
+"""Kernels that kfuse cannot take run through Numba, in the queue's order."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numba import cuda
+
+from kfuse.backends.driver import current_gpu
+from kfuse.frontends.numba import Untakeable, name_of
+from kfuse.frontends.numba.compiler import supply_row_stack
+from kfuse.interop import numba_launches, numba_streams
+from kfuse.interop import numba_private as private
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.launcher import dimensions
+from kfuse.scheduler.outside import Outsider, run_outside
+from kfuse.scheduler.param import Param
+from kfuse.scheduler.scheduler import Scheduler
+
+
+def launch(
+    scheduler: Scheduler,
+    dispatcher: Any,
+    grid: Any,
+    block: Any,
+    shared_bytes: Any,
+    args: Sequence[Any],
+    after: Iterable[Event],
+) -> Event | None:
+    """What `queue.launch` does with a Numba kernel."""
+    try:
+        return numba_launches.launch(scheduler, dispatcher, grid, block, shared_bytes, args, after)
+    except Untakeable as refusal:
+        if scheduler.device.ordinal is None:
+            raise without_a_gpu(scheduler, refusal) from refusal.__cause__
+        why = str(refusal)
+    grid, block = dimensions(grid, "grid"), dimensions(block, "block")
+    if 0 in grid:
+        return scheduler.submit(lambda _: [], (), after)
+    configuration = private.configuration(dispatcher, grid, block, 0, dimensions(shared_bytes, "shared_bytes", 1)[0])
+    return run_through_numba(scheduler, configuration, why, tuple(args), tuple(args), after)
+
+
+def without_a_gpu(scheduler: Scheduler, refusal: Untakeable) -> Untakeable:
+    return Untakeable(f"{refusal}. Numba could run it on a GPU, but this queue is on {scheduler.device.name!r}")
+
+
+def run_through_numba(
+    scheduler: Scheduler,
+    configuration: Any,
+    why: str,
+    args: tuple[Any, ...],
+    plain: tuple[Any, ...],
+    after: Iterable[Event],
+) -> Event:
+    """`args` are what the user gave, and `plain` the same without hints, so that the scheduler sees their arrays."""
+    ordinal, is_recorded = scheduler.device.ordinal, scheduler.peers.recording is not None
+
+    def for_numba(given: Any, taken: Any) -> Any:
+        if isinstance(given, tuple):
+            return getattr(given, "_make", tuple)(map(for_numba, given, taken))
+        given = given.default if isinstance(given, Param) else given
+        value = given.value if isinstance(given, cuda.In | cuda.Out) else given
+        # Numba would make a capturing stream wait for the stream of another library's array.
+        if isinstance(value, Array) or (is_recorded and isinstance(taken, Array) and not private.is_device_array(value)):
+            address = taken.__cuda_array_interface__["data"][0]
+            return private.device_array(address, taken.shape, taken.strides, taken.dtype)
+        return given
+
+    def run(stream: int, taken: Sequence[Any]) -> None:
+        with numba_streams.unwatched(), contextlib.nullcontext() if current_gpu() == ordinal else cuda.gpus[ordinal]:
+            private.launch_on(stream, configuration, for_numba(args, taken))
+
+    supply_row_stack()
+    outsider = Outsider(name_of(configuration.dispatcher), configuration.griddim, configuration.blockdim, why, run)
+    return run_outside(scheduler, outsider, plain, after)

@@ -1,0 +1,45 @@
+"""Numba's entries in the scheduler's hooks. They import the rest, and hook into Numba, only once the user has it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import warnings
+from typing import Any
+
+from kfuse.scheduler import hooks
+
+_LOCK = threading.RLock()
+
+
+def on_opening() -> None:
+    if "numba.cuda" in sys.modules and hooks.LAUNCHES["numba"] is launch:
+        with _LOCK:
+            _install()
+
+
+def launch(*call: Any) -> Any:
+    on_opening()
+    return None if (hook := hooks.LAUNCHES["numba"]) is launch else hook(*call)
+
+
+def watch(*call: Any) -> Any:
+    on_opening()
+    return None if (hook := hooks.WATCHED_ARRAYS["numba"]) is watch else hook(*call)
+
+
+@functools.cache
+def _install() -> None:
+    """Put the real entries in the place of these."""
+    from kfuse.interop import numba_launches
+
+    try:
+        from kfuse.interop import numba_arrays, numba_catching, numba_fallback
+    except ImportError as error:  # Numba's launches then run as they always did, and its arrays are like any other
+        hooks.LAUNCHES["numba"] = numba_launches.launch
+        warnings.warn(f"kfuse cannot catch Numba's launches: {error}", RuntimeWarning, stacklevel=2)
+    else:
+        numba_arrays.install()
+        numba_catching.install()
+        hooks.WATCHED_ARRAYS["numba"], hooks.LAUNCHES["numba"] = numba_arrays.watch, numba_fallback.launch

@@ -1,0 +1,165 @@
+"""All of kfuse's use of Numba's private run time. Importing this raises `ImportError` unless Numba is as expected."""
+
+import functools
+import importlib.metadata
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numba import cuda
+
+from kfuse.frontends.kernel import Dim3
+
+_SERIES = "0.30"
+_ADVICE = f"kfuse needs numba-cuda {_SERIES}: pip install 'kfuse[numba]'"
+
+if not (_VERSION := importlib.metadata.version("numba-cuda")).startswith(f"{_SERIES}."):
+    raise ImportError(f"numba-cuda {_VERSION} is installed, and {_ADVICE}")
+if cuda.config.ENABLE_CUDASIM:
+    raise ImportError("NUMBA_ENABLE_CUDASIM is set")
+
+Place = tuple[Any, str]
+"""A class or a module, and the name of a function or a property in it."""
+
+
+def _find(path: str) -> Any:
+    module, _, name = path.partition(":")
+    try:
+        return operator.attrgetter(name)(importlib.import_module(f"numba.cuda{module}"))
+    except AttributeError as error:
+        raise ImportError(f"numba-cuda {_VERSION} is not as expected ({error}); {_ADVICE}") from None
+
+
+def _place(path: str) -> Place:
+    _find(path)
+    module, _, name = path.partition(":")
+    owner, _, name = name.rpartition(".")
+    return _find(f"{module}:{owner}") if owner else importlib.import_module(f"numba.cuda{module}"), name
+
+
+_DRIVER, _ARRAYS = ".cudadrv.driver:", ".cudadrv.devicearray:"
+
+CALL = _place(".dispatcher:CUDADispatcher.call")
+FOR_ALL = _place(".dispatcher:ForAll.__call__")
+LAUNCHES = [_place(".dispatcher:_Kernel.launch")]
+READS = [_place(f"{_DRIVER}device_to_host")]
+WRITES = [
+    _place(_DRIVER + name) for name in ("host_to_device", "device_to_device", "device_memset", "MemoryPointer.memset")
+]
+WAITS = [_place(f"{_DRIVER}Stream.synchronize")]
+EVENTS = [_place(_DRIVER + name) for name in ("Event.record", "Event.wait", "Stream.add_callback")]
+SYNCHRONIZE = _place(":synchronize")
+CONTEXT_SYNCHRONIZE, CONTEXT_RESET, ALLOCATE, IPC_HANDLE = (
+    _place(f"{_DRIVER}Context.{name}") for name in ("synchronize", "reset", "memalloc", "get_ipc_handle")
+)
+TO_DEVICE = _place(f"{_ARRAYS}auto_device")
+INTERFACE, POINTER = (
+    _place(f"{_ARRAYS}DeviceNDArrayBase.{name}") for name in ("__cuda_array_interface__", "device_ctypes_pointer")
+)
+
+DeviceArray = _find(f"{_ARRAYS}DeviceNDArrayBase")
+_DeviceNDArray, _DeviceRecord = _find(f"{_ARRAYS}DeviceNDArray"), _find(f"{_ARRAYS}DeviceRecord")
+_MemoryPointer, _AutoFreePointer = _find(f"{_DRIVER}MemoryPointer"), _find(f"{_DRIVER}AutoFreePointer")
+_Dispatcher, _Configuration = CALL[0], _find(".dispatcher:_LaunchConfiguration")
+_to_core_stream = _find(f"{_DRIVER}_to_core_stream")
+_call = getattr(*CALL)
+
+
+def intercept(place: Place, hook: Callable[..., Any]) -> None:
+    """Have each call go to `hook`, with the original function in front of its arguments."""
+    found = inspect.getattr_static(*place)
+    original = found.fget if isinstance(found, property) else found
+    assert original is not None
+
+    @functools.wraps(original)
+    def hooked(*arguments: Any, **keywords: Any) -> Any:
+        return hook(original, *arguments, **keywords)
+
+    setattr(*place, property(hooked) if isinstance(found, property) else hooked)
+
+
+def intercept_launches(catch: Callable[[Any, tuple[Any, ...], Any], bool]) -> None:
+    """Offer each launch, as a dispatcher, arguments and a configuration, to `catch`. It says whether it took it."""
+
+    @functools.wraps(_call)
+    def call(self: Any, args: tuple[Any, ...], launch_config: Any) -> None:
+        if not catch(self, args, launch_config):
+            _call(self, args, launch_config)
+
+    _Configuration.stream_handle = functools.cached_property(lambda configuration: handle_of(configuration.stream))
+    _Configuration.stream_handle.__set_name__(_Configuration, "stream_handle")
+    setattr(*CALL, call)
+
+
+def stream_finder(place: Place) -> Callable[[tuple[Any, ...], dict[str, Any]], int]:
+    """Return what tells, from a call's arguments and keywords, the stream that it works on."""
+    names = list(inspect.signature(getattr(*place)).parameters)
+    position = names.index("stream" if "stream" in names else "self")
+    return lambda given, keywords: handle_of(given[position] if position < len(given) else keywords.get("stream", 0))
+
+
+def handle_of(stream: Any) -> int:
+    """What is no stream counts as the default one, and Numba then complains of it."""
+    return int(stream.__cuda_stream__()[1]) if hasattr(stream, "__cuda_stream__") else 0
+
+
+# Launches
+
+
+def configuration(dispatcher: Any, grid: Dim3, block: Dim3, stream: Any, shared_bytes: int) -> Any:
+    """Return `dispatcher[grid, block, stream, shared_bytes]`, without its warning about small grids."""
+    made = object.__new__(_Configuration)
+    made.dispatcher, made.griddim, made.blockdim = dispatcher, grid, block
+    made.stream, made.sharedmem = _to_core_stream(stream), shared_bytes
+    made.pre_launch_callbacks, made._kernel_launch_config_sensitive = [], None
+    return made
+
+
+def launch_on(stream: int, model: Any, args: tuple[Any, ...]) -> None:
+    """Have Numba launch what a configuration says, but on another stream."""
+    dispatcher = model.dispatcher
+    made = configuration(dispatcher, model.griddim, model.blockdim, cuda.external_stream(stream), model.sharedmem)
+    made.pre_launch_callbacks = model.pre_launch_callbacks
+    _call(dispatcher, args, made)
+
+
+def for_any_types(dispatcher: Any) -> Any:
+    """`forall` compiles for the types that it is given, even if the kernel has a list of signatures."""
+    if dispatcher._can_compile or dispatcher.specialized:
+        return dispatcher
+    if "_for_any_types" not in vars(dispatcher):
+        dispatcher._for_any_types = _Dispatcher(dispatcher.py_func, targetoptions=dispatcher.targetoptions)
+    return dispatcher._for_any_types
+
+
+# Arrays
+
+
+def is_device_array(value: Any) -> bool:
+    """A slice of a managed or a mapped array has that class, but has lost its device memory."""
+    return isinstance(value, DeviceArray) and "gpu_data" in vars(value)
+
+
+def memory_of(array: Any) -> Any:
+    """Return what keeps an array's memory alive. It does not refer to the array."""
+    return array.gpu_data
+
+
+def address_of(memory: Any) -> int:
+    return int(memory.device_pointer)
+
+
+def allocation_of(memory: Any) -> Any:
+    """Return all of an allocation if Numba made it in plain device memory, and None for any other memory."""
+    owner = getattr(memory, "owner", None)
+    return owner if type(owner) is _AutoFreePointer else None
+
+
+def device_array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    memory = _MemoryPointer(cuda.current_context(), cu.CUdeviceptr(address), 0)
+    if dtype.names and not shape:
+        return _DeviceRecord(dtype, gpu_data=memory)
+    return _DeviceNDArray(shape, strides, dtype, gpu_data=memory)

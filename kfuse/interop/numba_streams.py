@@ -1,0 +1,153 @@
+"""Keeps what Numba does by itself in order with the queues of its GPU.
+
+Before a call of Numba's, the queues submit what is pending and its stream waits for theirs; afterwards they wait for
+its stream. A launch that is caught thus never needs to ask what Numba did last, and those on one stream can fuse.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from cuda.bindings import driver as cu
+
+from kfuse.backends.device import Marker
+from kfuse.backends.driver import current_gpu
+from kfuse.errors import LaunchError
+from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM
+from kfuse.scheduler.loans import order
+from kfuse.scheduler.peers import Peers, peers_on_gpus
+from kfuse.scheduler.scheduler import Scheduler
+
+READ, WRITE, LAUNCH, WAIT, EVENT, EXPORT = (
+    f"Numba's {what}" for what in ("read", "write", "own launch", "synchronisation", "event or callback", "export")
+)
+_UNRECORDABLE = {
+    READ: "a Numba array cannot be read while a graph is recorded, since nothing has run: replay it first",
+    WRITE: "Numba's copies and fills cannot be recorded in a graph: use queue.copy or queue.fill",
+    LAUNCH: "this launch of Numba's cannot be recorded in a graph: spell it kernel[grid, block](...)",
+}
+
+
+class _Thread(threading.local):
+    is_unwatched = False
+
+
+THREAD = _Thread()
+
+
+@dataclass
+class _Progress:
+    """Holds until a queue submits more."""
+
+    submitted: int
+    marker: Marker | None = None
+    joined: set[int] = field(default_factory=set)
+
+
+_PROGRESS: weakref.WeakKeyDictionary[Scheduler, _Progress] = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Let this thread call Numba for work that needs no ordering, or that the caller orders."""
+    before, THREAD.is_unwatched = THREAD.is_unwatched, True
+    try:
+        yield
+    finally:
+        THREAD.is_unwatched = before
+
+
+def before(access: str, stream: int) -> None:
+    for peers in peers_on_gpus():
+        if peers.recording is not None and access in _UNRECORDABLE:
+            raise LaunchError(_UNRECORDABLE[access])
+        for scheduler in _schedulers(peers):
+            scheduler.flush(access)
+            lead(scheduler, stream)
+
+
+def after(stream: int) -> None:
+    for peers in peers_on_gpus():
+        for scheduler in _schedulers(peers):
+            follow(scheduler, stream)
+
+
+def submit(access: str) -> None:
+    for peers in peers_on_gpus():
+        for scheduler in _schedulers(peers):
+            scheduler.flush(access)
+
+
+def finish(access: str) -> None:
+    """Submit what is pending, and wait for all that the queues have submitted."""
+    for peers in peers_on_gpus():
+        for scheduler in _schedulers(peers):
+            scheduler.flush(access)
+            _marker(scheduler).wait()
+
+
+def release_memory() -> None:
+    """Give Numba back the memory of dropped arrays that the GPU is done with."""
+    for peers in peers_on_gpus():
+        with peers.lock:
+            peers.addresses.collect()
+
+
+def is_recording() -> bool:
+    return any(peers.recording is not None for peers in peers_on_gpus())
+
+
+def lead(scheduler: Scheduler, stream: int) -> None:
+    """Make a stream wait for what a queue has submitted, but not for the other streams that the queue followed since."""
+    if scheduler._submitted and _needs_event(scheduler, stream) and not (marker := _marker(scheduler)).done:
+        scheduler.device.stream(stream).follow(marker)
+
+
+def follow(scheduler: Scheduler, stream: int) -> None:
+    if _needs_event(scheduler, stream):
+        order(scheduler, stream, scheduler.stream.handle)
+
+
+def join(scheduler: Scheduler, stream: int) -> None:
+    """Follow a stream once in each batch of launches."""
+    if stream not in (joined := _progress(scheduler).joined):
+        follow(scheduler, stream)
+        joined.add(stream)
+
+
+def is_capturing(stream: int) -> bool:
+    """An event between such a stream and another would break its capture."""
+    return stream > LEGACY_DEFAULT_STREAM and bool(cu.cuStreamIsCapturing(stream)[1])
+
+
+def _needs_event(scheduler: Scheduler, stream: int) -> bool:
+    lower, higher = sorted((scheduler.stream.handle or LEGACY_DEFAULT_STREAM, stream or LEGACY_DEFAULT_STREAM))
+    if lower == higher or scheduler.device.ordinal is None or scheduler.device.ordinal != current_gpu():
+        return False
+    if is_capturing(lower) or is_capturing(higher):
+        return False
+    is_blocking = not cu.cuStreamGetFlags(higher)[1]  # CUDA itself orders those with the default stream
+    return not (lower == LEGACY_DEFAULT_STREAM and is_blocking)
+
+
+def _progress(scheduler: Scheduler) -> _Progress:
+    progress = _PROGRESS.get(scheduler)
+    if progress is None or progress.submitted != scheduler._submitted:
+        progress = _PROGRESS[scheduler] = _Progress(scheduler._submitted)
+    return progress
+
+
+def _marker(scheduler: Scheduler) -> Marker:
+    with scheduler.lock:
+        progress = _progress(scheduler)
+        progress.marker = progress.marker or scheduler.stream.mark()
+        return progress.marker
+
+
+def _schedulers(peers: Peers) -> list[Scheduler]:
+    with peers.lock:
+        return list(peers.schedulers)
