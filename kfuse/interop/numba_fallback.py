@@ -65,7 +65,9 @@ def run_through_numba(
         given = given.default if isinstance(given, Param) else given
         value = given.value if isinstance(given, cuda.In | cuda.Out) else given
         # Numba would make a capturing stream wait for the stream of another library's array.
-        if isinstance(value, Array) or (is_recorded and isinstance(taken, Array) and not private.is_device_array(value)):
+        if isinstance(value, Array) or (
+            is_recorded and isinstance(taken, Array) and not private.is_device_array(value)
+        ):
             address = taken.__cuda_array_interface__["data"][0]
             return private.device_array(address, taken.shape, taken.strides, taken.dtype)
         return given

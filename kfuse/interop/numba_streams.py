@@ -102,7 +102,7 @@ def is_recording() -> bool:
 
 
 def lead(scheduler: Scheduler, stream: int) -> None:
-    """Make a stream wait for what a queue has submitted, but not for the other streams that the queue followed since."""
+    """Make a stream wait for what a queue has submitted, but not for streams that the queue has followed since."""
     if scheduler._submitted and _needs_event(scheduler, stream) and not (marker := _marker(scheduler)).done:
         scheduler.device.stream(stream).follow(marker)
 
