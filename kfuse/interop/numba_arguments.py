@@ -19,16 +19,18 @@ from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, R
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.commands import Value
 
-_PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+pack_shared_bytes = struct.Struct("<I").pack
 _pack_count = struct.Struct("<q").pack
+_array_form = functools.cache(ArrayForm)  # equal forms are then one object, which is quick to recognise
 
 
 def form_of(value: Any, kernel: str) -> Form:
     if isinstance(value, Array):
         view = value._view
-        if view.size and any(step % view.dtype.alignment for step in (view.start.offset, *view.strides)):
+        form: Form | None = geometry(view.shape, view.strides, view.dtype)[0]
+        if form is None or (view.size and view.start.offset % view.dtype.alignment):
             raise LaunchError(f"{kernel} was given a misaligned view of {view.dtype}, where a GPU would fault: copy it")
-        form: Form = geometry(view.shape, view.strides, view.dtype)[0]
         return form
     if isinstance(value, tuple):
         return TupleForm(type(value), tuple(form_of(item, kernel) for item in value))
@@ -42,7 +44,7 @@ def form_of(value: Any, kernel: str) -> Form:
         if value >> 64:
             raise LaunchError(f"{kernel} was given an integer that does not fit in 64 bits")
         return NumberForm(np.dtype(np.uint64), np.dtype(np.uint64))
-    if (dtype := _PYTHON_NUMBERS.get(type(value))) is not None:
+    if (dtype := PYTHON_NUMBERS.get(type(value))) is not None:
         return NumberForm(dtype, dtype)
     if isinstance(value, np.ndarray):
         raise LaunchError(f"{kernel} was given a NumPy array, which is on the host: pass queue.array(...) of it")
@@ -51,12 +53,14 @@ def form_of(value: Any, kernel: str) -> Form:
 
 @functools.lru_cache(maxsize=4096)
 def geometry(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    """Return an array's form, and then its size, extents and strides as they are passed."""
+    """Return an array's form, and then its size, extents and strides as they are passed. Misaligned, it has none."""
     if dtype.names and not shape:
         return (RecordForm(dtype, by_value=False),)
     axes = list(zip(shape, strides, strict=True))
+    if 0 not in shape and any(stride % dtype.alignment for extent, stride in axes if extent > 1):
+        return (None,)
     layout = "C" if _is_packed(axes[::-1], dtype.itemsize) else "F" if _is_packed(axes, dtype.itemsize) else "A"
-    return ArrayForm(dtype, len(shape), layout), *map(_pack_count, (math.prod(shape), *shape, *strides))
+    return _array_form(dtype, len(shape), layout), *map(_pack_count, (math.prod(shape), *shape, *strides))
 
 
 def _is_packed(axes: list[tuple[int, int]], step: int) -> bool:

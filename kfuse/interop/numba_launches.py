@@ -1,16 +1,22 @@
 """Launches Numba's `@cuda.jit` functions on a queue."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, name_of, on_recompiling, specialize
 from kfuse.frontends.numba.forms import Form
-from kfuse.interop.numba_arguments import form_of, values_of
+from kfuse.interop.numba_arguments import form_of, pack_shared_bytes, values_of
+from kfuse.interop.numba_binding import binder_for
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.launcher import launcher_for
-from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.launcher import Shape, launcher_for
+from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
+
+_MOST_SPELLINGS = 4096
+_MOST_RECENT = 8
 
 
 class _Known:
@@ -19,9 +25,18 @@ class _Known:
     def __init__(self) -> None:
         self.specializations: dict[tuple[Form, ...], Specialization | str] = {}
         """For each choice of arguments, the kernel or why there is none."""
+        self.recent: dict[tuple[Any, ...], tuple[Shape, ...]] = {}
+        """For each device and spelling of a grid and a block, the shapes that it had with the latest arguments."""
+
+    def remember(self, spelling: tuple[Any, ...], shape: Shape) -> None:
+        if len(self.recent) >= _MOST_SPELLINGS:
+            self.recent.clear()
+        others = (each for each in self.recent.get(spelling, ()) if each is not shape)
+        self.recent[spelling] = (shape, *others)[:_MOST_RECENT]
 
     def forget(self) -> None:
         self.specializations.clear()
+        self.recent.clear()
 
 
 _KNOWN: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
@@ -37,6 +52,13 @@ def launch(
     after: Iterable[Event],
 ) -> Event | None:
     """Return None if this is no Numba kernel. Raise `Untakeable`, with nothing recorded, if only Numba can run it."""
+    try:
+        shapes = _KNOWN[dispatcher].recent[scheduler.device, grid, block, shared_bytes, type(grid), type(block)]
+    except (KeyError, TypeError):
+        shapes = ()
+    for shape in shapes if after is NO_EVENTS else ():
+        if (event := scheduler.launch(shape, args)) is not None:
+            return event
     if not is_dispatcher(dispatcher):
         return None
     return scheduler.submit(_build, (dispatcher, grid, block, shared_bytes, *args), after)
@@ -67,5 +89,9 @@ def _known_about(dispatcher: Any) -> _Known:
 
 def _build(scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *args: Any) -> list[Command]:
     kernel, forms = specialization_for(dispatcher, args)
-    shape = launcher_for(kernel, scheduler).shape(grid, block, shared)
-    return shape.commands([value for pair in zip(forms, args, strict=True) for value in values_of(*pair)])
+    shape = launcher_for(kernel, scheduler, functools.partial(binder_for, forms)).shape(grid, block, shared)
+    if isinstance(grid, int | tuple) and isinstance(block, int | tuple):
+        with suppress(TypeError):  # an extent may be an array without dimensions, which has no hash
+            _known_about(dispatcher).remember((scheduler.device, grid, block, shared, type(grid), type(block)), shape)
+    values = [value for pair in zip(forms, args, strict=True) for value in values_of(*pair)]
+    return shape.commands([*values, pack_shared_bytes(shape.shared_bytes)])

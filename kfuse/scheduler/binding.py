@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from kfuse.scheduler.launcher import Shape
 
 Binder = Callable[["Shape", object, Sequence[Any]], Command | None]
+BinderMaker = Callable[[Kernel, Collection[int], Collection[int]], Binder]
 
 _SIGNED = {1: "<b", 2: "<h", 4: "<i", 8: "<q"}
 _FORMATS = {

@@ -21,7 +21,7 @@ from kfuse.fusion.analysis.origins import ANYWHERE
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.ir import types
 from kfuse.ir.model import Module
-from kfuse.scheduler.binding import Binder, binder_for, decline
+from kfuse.scheduler.binding import Binder, BinderMaker, binder_for, decline
 from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
 from kfuse.scheduler.variables import locate
@@ -105,7 +105,7 @@ class Shape:
 
 
 class Launcher:
-    def __init__(self, kernel: Kernel, scheduler: Scheduler) -> None:
+    def __init__(self, kernel: Kernel, scheduler: Scheduler, make_binder: BinderMaker = binder_for) -> None:
         self.kernel, self.device = kernel, scheduler.device
         self.shapes: dict[tuple[Any, ...], Shape] = {}
         """By their dimensions, and by each way in which those were spelled."""
@@ -136,7 +136,7 @@ class Launcher:
             if isinstance(origin, Field) and kernel.parameters[origin.argument].kind is Kind.WORD
         } - self._pointers
         if self._escaping.isdisjoint(self._pointers):  # the quick way takes only numbers for the other inputs
-            self._bind = binder_for(kernel, self._pointers, self._summary.index_inputs)
+            self._bind = make_binder(kernel, self._pointers, self._summary.index_inputs)
         if self._summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
             self._compiled = compile_module(self.device, body.module)
 
@@ -248,8 +248,8 @@ def dimensions(given: Any, role: str, most: int = 3) -> Dim3:
     return x, y, z
 
 
-def launcher_for(kernel: Kernel, scheduler: Scheduler) -> Launcher:
+def launcher_for(kernel: Kernel, scheduler: Scheduler, make_binder: BinderMaker = binder_for) -> Launcher:
     launcher: Launcher | None = kernel.per_device.get(scheduler.device)
     if launcher is None:
-        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel, scheduler))
+        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel, scheduler, make_binder))
     return launcher

@@ -18,7 +18,7 @@ _MATHS = re.compile(
     r"llvm\.(a?(sin|cos|tan)|(sin|cos|tan)h|atan2|sincos|exp(2|10)?|log(2|10)?|powi?|ldexp|frexp|modf|ll?r(ound|int))\."
 )
 _REFLECTION = ("__nvvm_reflect", "llvm.nvvm.reflect")
-_ANSWERS = {b"__CUDA_PREC_SQRT": 1, b"__CUDA_PREC_DIV": 1, b"__CUDA_ARCH": 750}  # the oldest GPU of CUDA 13
+_ARCHITECTURE = 750  # the oldest GPU of CUDA 13
 
 
 def needs_library(instruction: Instruction) -> bool:
@@ -111,14 +111,19 @@ def _library() -> tuple[dict[str, str], str]:
     return {piece[1] or piece[2]: piece[0] for piece in pieces}, "\n".join(context)
 
 
-def answer_reflection(module: Module, flushes: bool, builder: Builder, call: Instruction) -> Value | None:
+def answers(*, flushes: bool, precise: bool) -> dict[bytes, int]:
+    precision = dict.fromkeys((b"__CUDA_PREC_SQRT", b"__CUDA_PREC_DIV"), int(precise))
+    return {b"__CUDA_FTZ": int(flushes), b"__CUDA_ARCH": _ARCHITECTURE, **precision}
+
+
+def answer_reflection(module: Module, known: dict[bytes, int], builder: Builder, call: Instruction) -> Value | None:
     """Answer `__nvvm_reflect`. Left to LLVM, every answer would be 0, and `sqrtf` would be approximate."""
     if call.callee_name not in _REFLECTION:
         return None
     question = _string_behind(module, builder.function, call.operands[0])
     if question is None:
         raise CompileError(f"{builder.function.name} calls __nvvm_reflect with something other than a string constant")
-    return integer(call.type, flushes if question == b"__CUDA_FTZ" else _ANSWERS.get(question, 0))
+    return integer(call.type, known.get(question, 0))
 
 
 def _string_behind(module: Module, function: Function, pointer: Value) -> bytes | None:

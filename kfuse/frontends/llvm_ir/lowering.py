@@ -1,6 +1,6 @@
 """The steps from an author's LLVM IR to what the PTX lifter would have made of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -18,15 +18,21 @@ from kfuse.ir.values import Value
 Rule = Callable[[Builder, Instruction], Value | None]
 
 
-def lower_kernel(module: Module, symbol: str, *, reflects_flush: bool) -> Module:
-    """Lower a module that holds one kernel and what it reaches. Nothing is left that LLVM could abort on."""
+def lower_kernel(
+    module: Module, symbol: str, *, reflects_flush: bool, precise: bool = True, linked_later: Collection[str] = ()
+) -> Module:
+    """Lower a module that holds one kernel and what it reaches. Nothing is left that LLVM could abort on.
+
+    `reflects_flush` and `precise` choose among libdevice's variants. `linked_later` may stay undefined.
+    """
     refusals.check_interface(module, symbol)
     flushes = (module.entry.attribute("denormal-fp-math-f32") or "").startswith("preserve-sign")
     _widen_booleans(module)
     _widen_scopes(module)
     _apply(module, arithmetic.split_maths_vectors, libdevice.call_for_maths)
     libdevice.link(module)
-    _apply(module, partial(libdevice.answer_reflection, module, flushes or reflects_flush), arithmetic.define_results)
+    answers = libdevice.answers(flushes=flushes or reflects_flush, precise=precise)
+    _apply(module, partial(libdevice.answer_reflection, module, answers), arithmetic.define_results)
 
     # Inlining prunes the paths of libdevice that reflection ruled out, and brings multiplies and adds together.
     for function in module.functions.values():
@@ -38,7 +44,7 @@ def lower_kernel(module: Module, symbol: str, *, reflects_flush: bool) -> Module
         drop_hints(function)
         if function.blocks:
             arithmetic.choose_fused_multiply_adds(function)
-    refusals.check_code(module)
+    refusals.check_code(module, linked_later)
     if flushes:
         _apply(module, arithmetic.split_float_vectors)
     _apply(module, warp.map_warp_intrinsic, partial(selection.select_instruction, flushes), _lift_assembly)

@@ -1,7 +1,7 @@
 """Refuses IR on which LLVM would end the process, or which no device could link."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from kfuse.errors import CompileError
 from kfuse.frontends.names import demangle
@@ -29,7 +29,7 @@ def check_interface(module: Module, symbol: str) -> None:
     _refuse(symbol, problems)
 
 
-def check_code(module: Module) -> None:
+def check_code(module: Module, linked_later: Collection[str]) -> None:
     problems = [
         f"has the variable {variable.name} in address space {variable.space}"
         for variable in module.variables.values()
@@ -42,7 +42,7 @@ def check_code(module: Module) -> None:
     ]
     for function in module.functions.values():
         for instruction in function.instructions():
-            problems += _undefined(module, instruction)
+            problems += _undefined(module, instruction, (*_RUNTIME, *linked_later))
             problems += [f"{problem}: {print_instruction(instruction)[:160]}" for problem in _problems(instruction)]
     _refuse(module.entry.name, problems)
 
@@ -53,11 +53,11 @@ def _refuse(symbol: str, problems: list[str]) -> None:
         raise CompileError(f"the kernel {demangle(symbol)} cannot run on a GPU:{listing}")
 
 
-def _undefined(module: Module, instruction: Instruction) -> Iterator[str]:
+def _undefined(module: Module, instruction: Instruction, supplied: Collection[str]) -> Iterator[str]:
     for value in instruction.uses():
         if isinstance(value, Symbol) and value.name not in module.variables:
             function = module.functions.get(value.name)
-            if not (function and function.blocks) and not value.name.startswith("llvm.") and value.name not in _RUNTIME:
+            if not (function and function.blocks) and not value.name.startswith("llvm.") and value.name not in supplied:
                 yield f"calls {demangle(value.name)}, which is not defined; link its definition into the module"
 
 

@@ -6,10 +6,11 @@ import importlib.metadata
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,11 +19,17 @@ from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, R
 
 _SERIES = "0.30"
 _CAPABILITY = (9, 0)  # Numba wants one, but only passes it on to NVVM
+_IR_VERSION = (2, 0, 3, 1)
+_RESHAPE_FILE = "reshape_funcs.cu"
+_NARROW_FLOATS = ("cuda_fp16", "cuda_bf16", "cuda_fp8")
+_CONFIGURED = "its code depends on the launch's configuration"
 _PRIVATE = {
+    **{f"_internal.{name}": ("shim_obj",) for name in _NARROW_FLOATS},
+    "cext._dispatcher": ("get_current_launch_config",),
     "compiler": ("compile_cuda", "kernel_fixup"),
     "core.errors": ("NumbaError",),
-    "cudadrv.nvvm": ("llvm_replace",),
-    "dispatcher": ("CUDADispatcher._reset_overloads", "get_current_device", "global_compiler_lock"),
+    "cudadrv.nvvm": ("NVVM", "_datalayout", "llvm_replace"),
+    "dispatcher": ("CUDADispatcher._reset_overloads", "get_current_device", "global_compiler_lock", "reshape_funcs"),
     "np.numpy_support": ("as_dtype", "from_dtype"),
     "types": ("Array", "BaseTuple.from_types"),
     "typing.typeof": ("typeof",),
@@ -34,6 +41,8 @@ class Code:
     """What Numba would hand to NVVM."""
 
     modules: tuple[str, ...]
+    shims: tuple[str, ...]
+    """The parts of Numba itself that are in CUDA C++, and that the modules may call."""
     entry: str
     names: tuple[str, ...]
     forms: tuple[Form, ...]
@@ -114,7 +123,9 @@ def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
     bounds = options.get("launch_bounds") or ()
     bounds = (bounds,) if isinstance(bounds, int) else tuple(bounds)
     fastmath = bool(options.get("fastmath"))
-    return Code(modules, library._entry_name, names, forms, fastmath, bounds, options.get("max_registers"))
+    return Code(
+        modules, _shims(library), library._entry_name, names, forms, fastmath, bounds, options.get("max_registers")
+    )
 
 
 def _obstacle_in_options(dispatcher: Any) -> str | None:
@@ -126,7 +137,7 @@ def _obstacle_in_options(dispatcher: Any) -> str | None:
     if options.get("link"):
         return "it links other files"
     if dispatcher._launch_config_sensitive:
-        return "its code depends on the launch's configuration"
+        return _CONFIGURED
     return None
 
 
@@ -135,9 +146,24 @@ def _obstacle_in_library(library: Any) -> str | None:
         return "it uses cooperative groups, which need a cooperative launch"
     if any(hasattr(each, "__cuda_array_interface__") for each in library.referenced_objects.values()):
         return "it uses a device array that is not an argument; pass that array instead"
-    if library._linking_files:
-        return "it calls code that is not Python"
+    if not library._linking_files <= {*_narrow_float_shims(), str(_reshape_file())}:
+        return "it links other files"
     return None
+
+
+def _shims(library: Any) -> tuple[str, ...]:
+    sources = [shim.data for shim in _narrow_float_shims() if shim in library._linking_files]
+    if any(name in module for name in _numba().dispatcher.reshape_funcs for module in library.llvm_strs):
+        sources.append(_reshape_file().read_text())
+    return tuple(sources)
+
+
+def _narrow_float_shims() -> list[Any]:
+    return [getattr(_numba(), name).shim_obj for name in _NARROW_FLOATS]
+
+
+def _reshape_file() -> Path:
+    return Path(_numba().dispatcher.__file__).absolute().with_name(_RESHAPE_FILE)
 
 
 def _type_of(form: Form) -> Any:
@@ -187,10 +213,10 @@ def _converted(dispatcher: Any, form: Form, declared: Any) -> Form:
 
 def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     numba, options, function = _numba(), dispatcher.targetoptions, dispatcher.py_func
-    fastmath = options.get("fastmath", False)
+    fastmath, configuration = options.get("fastmath", False), _Configuration()
     supply_row_stack()
     try:
-        with _without_asking_the_gpu():
+        with _apart_from_the_gpu(configuration):
             result = numba.compiler.compile_cuda(
                 function,
                 numba.types.void,
@@ -201,24 +227,56 @@ def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
                 cc=_CAPABILITY,
             )
     except Exception as error:  # users' extensions run here too, and may raise anything
+        if configuration.was_read:
+            raise Untakeable.because(name_of(dispatcher), _CONFIGURED) from None
         place = getattr(error, "loc", None)
         file = getattr(place, "filename", function.__code__.co_filename)
         line = getattr(place, "line", function.__code__.co_firstlineno)
         message = f"Numba cannot compile {name_of(dispatcher)} for {arguments}:\n{error}"
         raise CompileError(message, log=str(error), file=file, line=line) from error
+    if configuration.was_read:
+        raise Untakeable.because(name_of(dispatcher), _CONFIGURED)
     library = result.library
     library._entry_name = result.fndesc.llvm_func_name
     numba.compiler.kernel_fixup(library.get_function(library._entry_name), False)
     return library
 
 
+class _Configuration:
+    """Stands for the launch's grid and block, which extensions may read while a kernel is compiled."""
+
+    was_read = False
+
+    def _is_kernel_launch_config_sensitive(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.was_read = True
+        raise AttributeError(name)
+
+
 @contextmanager
-def _without_asking_the_gpu() -> Iterator[None]:
-    """Device functions ask the current GPU for its compute capability. Answer for it, on this thread only."""
-    module, thread = _numba().dispatcher, threading.get_ident()
-    original, stand_in = module.get_current_device, SimpleNamespace(compute_capability=_CAPABILITY)
-    module.get_current_device = lambda: stand_in if threading.get_ident() == thread else original()
+def _apart_from_the_gpu(configuration: _Configuration) -> Iterator[None]:
+    """Answer what Numba would ask of a GPU, of the launch, and of libNVVM, which it needs only for two constants."""
+    numba = _numba()
+    with ExitStack() as stack:
+        device = SimpleNamespace(compute_capability=_CAPABILITY)
+        stack.enter_context(_answering(numba.dispatcher, "get_current_device", device))
+        stack.enter_context(_answering(numba._dispatcher, "get_current_launch_config", configuration))
+        try:
+            numba.nvvm.NVVM()
+        except Exception:  # each loader has an error of its own
+            nvvm = SimpleNamespace(data_layout=numba.nvvm._datalayout, get_ir_version=lambda: _IR_VERSION)
+            stack.enter_context(_answering(numba.nvvm, "NVVM", nvvm))
+        yield
+
+
+@contextmanager
+def _answering(module: Any, function: str, answer: object) -> Iterator[None]:
+    """Make a function return `answer` on this thread. Numba's compiler lock must be held."""
+    original, thread = getattr(module, function), threading.get_ident()
+    setattr(module, function, lambda: answer if threading.get_ident() == thread else original())
     try:
         yield
     finally:
-        module.get_current_device = original
+        setattr(module, function, original)

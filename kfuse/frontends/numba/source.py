@@ -10,27 +10,31 @@ from kfuse.frontends.normalize import normalize
 from kfuse.frontends.numba.compiler import Code, compile_for, name_of
 from kfuse.frontends.numba.forms import Form, Untakeable, fields_of
 from kfuse.frontends.numba.linking import link
+from kfuse.frontends.numba.nvvm import follow_nvvm
+from kfuse.frontends.numba.shims import add_shims, lift_shims
 from kfuse.frontends.parameters import declared_pointers
 from kfuse.ir import llvm, model
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import KERNEL_CONVENTION, Function, Module
-from kfuse.ir.rewriting import substitute
-from kfuse.ir.types import I8, PTR, Array
+from kfuse.ir.model import KERNEL_CONVENTION, Function
+from kfuse.ir.rewriting import rewrite, substitute
+from kfuse.ir.types import I8, I32, PTR, Array
 from kfuse.ir.values import Literal, Value, integer
 
 _FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
+_SHARED_SIZE_REGISTER = "llvm.nvvm.read.ptx.sreg.dynamic_smem_size"
+_SHARED_BYTES = Parameter("shared_bytes", Kind.UNSIGNED, 4, 4, "uint32")
 
 
 class Specialization(NamedTuple):
     kernel: Kernel
     forms: tuple[Form, ...]
-    """How each of the user's arguments becomes some of the kernel's."""
+    """How each of the user's arguments becomes some of the kernel's. Its last is the launch's `shared_bytes`."""
 
 
 def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
     name, code = name_of(dispatcher), compile_for(dispatcher, forms)
     fields = [field for pair in zip(code.forms, code.names, strict=True) for field in fields_of(*pair)]
-    parameters = tuple(field for field in fields if isinstance(field, Parameter))
+    parameters = (*(field for field in fields if isinstance(field, Parameter)), _SHARED_BYTES)
     try:
         body = _body(code, name, fields, parameters)
     except (CompileError, llvm.InvalidIRError) as error:
@@ -43,9 +47,12 @@ def _body(code: Code, name: str, fields: Sequence[Parameter | int], parameters: 
     module, entry = link(code.modules, code.entry, name)
     _declare_kernel(entry, code)
     _name_parameters(entry, fields)
-    _allow_contraction(module)
-    lowered = lower_kernel(module, entry.name, reflects_flush=code.fastmath)
-    return normalize(lowered, {}, declared_pointers(parameters))
+    follow_nvvm(module, fastmath=code.fastmath)
+    shims, fast = lift_shims(code.shims, module), code.fastmath
+    module = lower_kernel(module, entry.name, reflects_flush=fast, precise=not fast, linked_later=shims.functions)
+    add_shims(module, shims)
+    _pass_shared_size(module.entry)
+    return normalize(module, {}, declared_pointers(parameters))
 
 
 def _declare_kernel(entry: Function, code: Code) -> None:
@@ -73,9 +80,8 @@ def _name_parameters(entry: Function, fields: Sequence[Parameter | int]) -> None
     substitute(entry, replaced)
 
 
-def _allow_contraction(module: Module) -> None:
-    """NVVM fuses multiplies and adds whatever their flags say."""
-    for function in module.functions.values():
-        for instruction in function.instructions():
-            if instruction.opcode in ("fadd", "fsub", "fmul"):
-                instruction.flags = ("contract",)
+def _pass_shared_size(entry: Function) -> None:
+    """A fused kernel has more dynamic shared memory than each member asked for, so the size becomes an argument."""
+    size = model.Parameter(I32, Builder(entry).fresh(_SHARED_BYTES.name))
+    entry.parameters.append(size)
+    rewrite(entry, lambda _, call: size.value if call.callee_name == _SHARED_SIZE_REGISTER else None)
