@@ -25,6 +25,25 @@ _pack_count = struct.Struct("<q").pack
 _array_form = functools.cache(ArrayForm)  # equal forms are then one object, which is quick to recognise
 
 
+Nesting = tuple[type[tuple[Any, ...]], list["Nesting"]] | None
+"""The class of a tuple and the nesting of its items, or None for anything else."""
+
+
+def take_apart(value: Any, leaves: list[Any]) -> Nesting:
+    """Add what nested tuples hold to `leaves`, where a recording can see the arrays and `Param`s among them."""
+    if isinstance(value, tuple):
+        return type(value), [take_apart(item, leaves) for item in value]
+    leaves.append(value)
+    return None
+
+
+def put_together(nesting: Nesting, leaves: Iterator[Any]) -> Any:
+    if nesting is None:
+        return next(leaves)
+    kind, items = nesting
+    return tuple.__new__(kind, [put_together(item, leaves) for item in items])
+
+
 def form_of(value: Any, kernel: str) -> Form:
     if isinstance(value, Array):
         view = value._view

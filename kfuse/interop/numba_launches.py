@@ -8,7 +8,7 @@ from typing import Any
 
 from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, name_of, on_recompiling, specialize
 from kfuse.frontends.numba.forms import Form
-from kfuse.interop.numba_arguments import form_of, pack_shared_bytes, values_of
+from kfuse.interop.numba_arguments import Nesting, form_of, pack_shared_bytes, put_together, take_apart, values_of
 from kfuse.interop.numba_binding import binder_for
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.event import Event
@@ -61,7 +61,9 @@ def launch(
             return event
     if not is_dispatcher(dispatcher):
         return None
-    return scheduler.submit(_build, (dispatcher, grid, block, shared_bytes, *args), after)
+    leaves: list[Any] = []
+    build = functools.partial(_build, take_apart(tuple(args), leaves))
+    return scheduler.submit(build, (dispatcher, grid, block, shared_bytes, *leaves), after)
 
 
 def specialization_for(dispatcher: Any, args: Sequence[Any]) -> Specialization:
@@ -87,7 +89,10 @@ def _known_about(dispatcher: Any) -> _Known:
     return known
 
 
-def _build(scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *args: Any) -> list[Command]:
+def _build(
+    nesting: Nesting, scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *leaves: Any
+) -> list[Command]:
+    args = put_together(nesting, iter(leaves))
     kernel, forms = specialization_for(dispatcher, args)
     shape = launcher_for(kernel, scheduler, functools.partial(binder_for, forms)).shape(grid, block, shared)
     if isinstance(grid, int | tuple) and isinstance(block, int | tuple):

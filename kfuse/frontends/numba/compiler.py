@@ -4,12 +4,13 @@ import functools
 import importlib
 import importlib.metadata
 import operator
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -229,10 +230,8 @@ def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     except Exception as error:  # users' extensions run here too, and may raise anything
         if configuration.was_read:
             raise Untakeable.because(name_of(dispatcher), _CONFIGURED) from None
-        place = getattr(error, "loc", None)
-        file = getattr(place, "filename", function.__code__.co_filename)
-        line = getattr(place, "line", function.__code__.co_firstlineno)
-        message = f"Numba cannot compile {name_of(dispatcher)} for {arguments}:\n{error}"
+        file, line = _place_of(error, function.__code__)
+        message = f"Numba cannot compile {name_of(dispatcher)}({', '.join(map(str, arguments))}):\n{error}"
         raise CompileError(message, log=str(error), file=file, line=line) from error
     if configuration.was_read:
         raise Untakeable.because(name_of(dispatcher), _CONFIGURED)
@@ -240,6 +239,14 @@ def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     library._entry_name = result.fndesc.llvm_func_name
     numba.compiler.kernel_fixup(library.get_function(library._entry_name), False)
     return library
+
+
+def _place_of(error: Exception, code: CodeType) -> tuple[str, int]:
+    """Return the first line in the kernel's file that a message shows. Numba gives paths relative to here."""
+    for file, line in re.findall(r'^File "(.*)", line (\d+):', str(error), re.MULTILINE):
+        if Path(file).name == Path(code.co_filename).name:
+            return code.co_filename, int(line)
+    return code.co_filename, code.co_firstlineno
 
 
 class _Configuration:
