@@ -26,6 +26,7 @@ import kfuse
 
 KFUSE, COMPILING, NUMBA = "kfuse", "compiling", "numba"
 ABOUT_WARNINGS = re.compile(r"Warning not triggered|len\(w\)|len\(warn")
+UNIMPORTED = re.compile(r"ERROR collecting (\S+)")
 LONGEST_TEST = 120
 
 
@@ -159,6 +160,9 @@ def summarise(folder: Path) -> bool:
     ran = {test: result for test, result in first.items() if result["outcome"] != "skipped"}
     print(f"{len(seen)} tests: {len(ran)} ran, {len(first) - len(ran)} skipped themselves,", end=" ")
     print(f"{len(seen) - len(first)} did not start in time")
+
+    for file in sorted(set(UNIMPORTED.findall((folder / f"{KFUSE}.txt").read_text()))):
+        print(f"  {file} cannot be imported")
 
     kinds = collections.Counter((bool(each["launches"]), bool(each["fallbacks"])) for each in ran.values())
     print(f"  {kinds[True, False]} went through kfuse, {kinds[True, True]} did so in part,", end=" ")
