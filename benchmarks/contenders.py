@@ -9,6 +9,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 import kfuse
+from check import kernels_of
 from timing import Action, call, gpu_seconds, host_seconds
 from workloads import View, Workload
 
@@ -37,6 +38,12 @@ class Bench:
         return gpu_seconds(step, self.stream if stream is None else stream, reset)
 
 
+def bind(argument: Any, arrays: dict[str, Any]) -> Any:
+    if isinstance(argument, View):
+        return arrays[argument.array][argument.part]
+    return arrays[argument] if isinstance(argument, str) else argument
+
+
 class Launches:
     """A workload's launches on a queue, as a user's time step would make them."""
 
@@ -46,17 +53,12 @@ class Launches:
         self.arrays = {name: self.queue.empty_like(array) for name, array in self.initial.items()}
         self.arrays |= {name: self.queue.empty(*layout) for name, layout in self.workload.fresh.items()}
         self.dead = [self.arrays[name] for name in self.workload.dead]
-        program = kfuse.Program.from_file(self.workload.file)
+        program = kernels_of(self.workload.file)
         self.calls = [
-            ((program[each.kernel], each.grid, each.block, *map(self.bind, each.args)), each.shared_bytes)
+            ((program[each.kernel], each.grid, each.block, *(bind(arg, self.arrays) for arg in each.args)), each.shared_bytes)
             for each in self.workload.launches
         ]
         self.reset()
-
-    def bind(self, argument: Any) -> Any:
-        if isinstance(argument, View):
-            return self.arrays[argument.array][argument.part]
-        return self.arrays[argument] if isinstance(argument, str) else argument
 
     def reset(self) -> None:
         for name in self.workload.outputs:
@@ -157,6 +159,37 @@ def to_host(array: Any) -> np.ndarray:
     return array.get() if hasattr(array, "get") else array
 
 
+def numba_launches(bench: Bench) -> Outcome | None:
+    """Numba's kernels as Numba itself launches them, on its own arrays."""
+    if bench.stream is None or bench.workload.file.suffix != ".py":
+        return None
+    from numba import cuda
+
+    workload, stream = bench.workload, cuda.external_stream(bench.stream)
+    initial = {name: cuda.to_device(data, stream) for name, data in workload.inputs.items()}
+    arrays = {name: cuda.to_device(data, stream) for name, data in workload.inputs.items()}
+    arrays |= {name: cuda.device_array(*layout, stream=stream) for name, layout in workload.fresh.items()}
+    calls = [
+        (
+            kernels_of(workload.file)[each.kernel][each.grid, each.block, stream, each.shared_bytes],
+            [bind(argument, arrays) for argument in each.args],
+        )
+        for each in workload.launches
+    ]
+
+    def step() -> None:
+        for kernel, arguments in calls:
+            kernel(*arguments)
+
+    def reset() -> None:
+        for name, array in initial.items():
+            arrays[name].copy_to_device(array, stream)
+
+    step()
+    stream.synchronize()
+    return Outcome({name: arrays[name].copy_to_host() for name in workload.outputs}, bench.seconds(step, reset))
+
+
 def numba_by_hand(bench: Bench) -> Outcome | None:
     if bench.stream is not None or not installed("numba"):
         return None
@@ -183,4 +216,5 @@ PEERS: dict[str, Callable[[Bench], Outcome | None]] = {
     "xla": xla,
     "formula": array_library,
     "numba": numba_by_hand,
+    "numba.cuda": numba_launches,
 }

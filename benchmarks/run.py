@@ -55,14 +55,13 @@ def measure(bench: Bench, peers: list[str], bandwidth: float) -> list[str]:
 
 
 def main() -> None:
-    runnable = [name for name, make in WORKLOADS.items() if make(np.random.default_rng(), 4096).file.suffix == ".cu"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(runnable)}; by default all")
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--device", help="by default the GPU, or else the CPU")
     parser.add_argument("--size", type=int)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(runnable):
+    if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -73,7 +72,7 @@ def main() -> None:
     print(f"{device.description}: copies {bandwidth / 1e9:.0f} GB/s; size {size}; microseconds (ratio to the floor)")
 
     found = []
-    for name in arguments.names or runnable:
+    for name in arguments.names or WORKLOADS:
         workload = WORKLOADS[name](np.random.default_rng(size), size)
         found += measure(
             Bench(name, workload, kfuse.Queue(device.name, stream=stream), stream), arguments.peers, bandwidth

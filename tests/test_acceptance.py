@@ -7,7 +7,7 @@ import check
 from hazards import HAZARDS
 from workloads import TEST_SIZE, WORKLOADS
 
-CASES = {name: make for name, make in (WORKLOADS | HAZARDS).items() if name != "lbm"}  # its kernels are Numba's
+CASES = WORKLOADS | HAZARDS
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -192,9 +192,14 @@ class Evaluation:
             case "icmp":
                 if isinstance(operands[0].type, Pointer) and not any(map(is_null, operands)):
                     return undecided
-                if instruction.predicate in ("eq", "ne") and isinstance(operands[1], Integer) and not operands[1].value:
+                constant = operands[1].value if isinstance(operands[1], Integer) else None
+                if instruction.predicate in ("eq", "ne") and constant == 0:
                     is_zero = self._is_zero(operands[0], label)
                     return is_zero if instruction.predicate == "eq" else is_zero.negated()
+                if instruction.predicate == "slt" and constant == 0:
+                    return self._is_negative(operands[0], label)
+                if instruction.predicate == "sgt" and constant == -1:
+                    return self._is_negative(operands[0], label).negated()
                 left, right = (self.value(operand, label) for operand in operands)
                 return self._arithmetic(operands[0], label).compare(instruction.predicate, left, right)
             case "trunc" | "freeze":
@@ -210,6 +215,12 @@ class Evaluation:
         if (source := self._source(value, user)) is not None and source.opcode == "or":
             return functools.reduce(Truth.both, (self._is_zero(operand, user) for operand in source.operands))
         return self._arithmetic(value, user).compare("eq", self.value(value, user), sets.constant(self.rank, 0))
+
+    def _is_negative(self, value: Value, user: str) -> Truth:
+        """Python's remainder asks whether two signs differ as `(a ^ b) < 0`, and compilers join tests of signs."""
+        if (source := self._source(value, user)) is not None and source.opcode in ("and", "or", "xor"):
+            return _logic(source.opcode, *(self._is_negative(operand, user) for operand in source.operands))
+        return self._arithmetic(value, user).compare("slt", self.value(value, user), sets.constant(self.rank, 0))
 
     def _induction(self, phi: Instruction, header: str) -> isl.PwAff:
         loop = self._flow.loops[header]

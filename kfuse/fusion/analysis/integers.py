@@ -1,6 +1,6 @@
 """The integer values of a kernel that can be known before it runs: those that do not depend on memory or on floats."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from kfuse.fusion.analysis.effects import thread_id
 from kfuse.ir.cfg import ControlFlow, Loop
@@ -31,8 +31,9 @@ def is_null(value: Value) -> bool:
 
 
 class Integers:
-    def __init__(self, function: Function, flow: ControlFlow) -> None:
-        self._flow = flow
+    def __init__(self, function: Function, flow: ControlFlow, granted: Collection[Instruction] = ()) -> None:
+        """`granted` are taken as knowable, to ask what would follow if they were."""
+        self._flow, self._granted = flow, granted
         self.definitions = {each.name: each for each in flow.home if each.name is not None}
         self.inputs = {parameter.name: index for index, parameter in enumerate(function.parameters)}
         self._unknowable: set[str] = set()
@@ -94,7 +95,7 @@ class Integers:
     def _follows(self, instruction: Instruction) -> bool:
         """Whether the result can be known, given what is knowable so far."""
         if not isinstance(instruction.type, Int) or operation(instruction) not in ARITHMETIC:
-            return thread_id(instruction) is not None
+            return thread_id(instruction) is not None or instruction in self._granted
         # One known operand can settle a condition, as in `i < n && x[i] > 0`.
         is_logic = instruction.type == I1 and instruction.opcode in ("and", "or", "select", "phi")
         return (any if is_logic else all)(map(self.is_knowable, instruction.operands))

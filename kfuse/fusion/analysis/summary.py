@@ -11,6 +11,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.analysis.effects import Effect, describe, effect_of
 from kfuse.fusion.analysis.integers import Integers
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
+from kfuse.ir import llvm
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
 from kfuse.ir.types import SHARED, Int, Pointer
@@ -83,11 +84,17 @@ _SUMMARIES: weakref.WeakKeyDictionary[Kernel, Summary] = weakref.WeakKeyDictiona
 def summary_of(kernel: Kernel) -> Summary:
     if kernel not in _SUMMARIES:
         try:
-            _SUMMARIES[kernel] = summarize(kernel.body.module)
+            _SUMMARIES[kernel] = summarize(_with_counters_in_registers(kernel.body.module))
         except CompileError as error:
             everything = frozenset(range(len(kernel.parameters)))
             _SUMMARIES[kernel] = Summary(Freedom.OPAQUE, f"code that cannot be lifted ({error})", everything)
     return _SUMMARIES[kernel]
+
+
+def _with_counters_in_registers(module: Module) -> Module:
+    """Numba's loops count on the stack, in variables that come free only once the code has been simplified."""
+    variables = (each.element for each in module.entry.instructions() if each.opcode == "alloca")
+    return llvm.run_passes(module, "sroa", "lcssa") if any(isinstance(each, Int) for each in variables) else module
 
 
 def summarize(module: Module) -> Summary:
@@ -101,9 +108,13 @@ def summarize(module: Module) -> Summary:
     cooperation = [describe(instruction) for instruction, effect in effects.items() if effect is Effect.COOPERATE]
     if any(site.origin == SHARED_MEMORY for site in sites) or any(v.space == SHARED for v in module.variables.values()):
         cooperation.insert(0, "shared memory")
+    private = [site.instruction for site in sites if site.origin == PRIVATE]
     sites = [site for site in sites if site.origin not in (PRIVATE, SHARED_MEMORY)]
     integers = Integers(function, flow)
     offsets = [site.offset for site in sites if site.offset is not None]
+    with_tables = Integers(function, flow, {each for each in private if isinstance(each.type, Int)}) if private else integers
+    tabled = any(with_tables.is_knowable(each) and not integers.is_knowable(each) for each in offsets)
+    entries = [each.operands[0] for each in private if tabled and each.opcode == "store"]
     return Summary(
         Freedom.BLOCK if cooperation else Freedom.MAP,
         cooperation[0] if cooperation else "",
@@ -112,7 +123,7 @@ def summarize(module: Module) -> Summary:
         tuple(sites),
         outputs=tuple(each for each, effect in effects.items() if effect in (Effect.PRINT, Effect.ABORT)),
         fatal=frozenset(flow.home[each] for each, effect in effects.items() if effect is Effect.ABORT),
-        index_inputs=integers.inputs_behind(offsets, Int),
+        index_inputs=with_tables.inputs_behind(offsets + entries, Int),
         tested_pointers=integers.inputs_behind(offsets, Pointer),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.ir.builder import Builder
 from kfuse.ir.cfg import ControlFlow, Loop
-from kfuse.ir.model import Block, Function, Instruction
+from kfuse.ir.model import Block, Function, Instruction, Module
 from kfuse.ir.values import Local, Value
 
 MOST_TRIPS = 32
@@ -15,21 +15,27 @@ _MOST_ACCESSES = 160
 
 def unroll_short_loops(footprint: Footprint, keep: Collection[Loop] = ()) -> Footprint:
     """Return the footprint of code that does the same in this launch. It is the same object if nothing was unrolled."""
+    accessing = dict.fromkeys(loop for access in footprint.accesses for loop in access.loops if loop not in keep)
+    module = unrolled_module(footprint, accessing)
+    return (module and footprint.of_variant(module)) or footprint
+
+
+def unrolled_module(footprint: Footprint, loops: Collection[Loop]) -> Module | None:
+    """Return the code with those of `loops` unrolled that are short in this launch, if any is."""
     copies = dict.fromkeys(footprint.code.flow.blocks, 1)
     chosen: dict[Loop, int] = {}
-    accessing = dict.fromkeys(loop for access in footprint.accesses for loop in access.loops if loop not in keep)
-    for loop in sorted(accessing, key=lambda loop: -loop.depth):
+    for loop in sorted(loops, key=lambda loop: -loop.depth):
         trips = footprint.evaluation.most_trips(loop)
         if trips is not None and trips <= MOST_TRIPS:
             grown = copies | {label: copies[label] * trips for label in loop.blocks}
             if _is_small(footprint, grown):
                 copies, chosen[loop] = grown, trips
     if not chosen:
-        return footprint
+        return None
     module = footprint.code.module.copy()
     for loop, trips in chosen.items():
         _unroll(module.entry, ControlFlow(module.entry).loops[loop.header], trips)
-    return footprint.of_variant(module) or footprint
+    return module
 
 
 def _is_small(footprint: Footprint, copies: dict[str, int]) -> bool:

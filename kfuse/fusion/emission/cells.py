@@ -38,7 +38,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
     edge = region([sets.identity(rank)], cells)
     layout = Coarsening(1, box[0][0])
     if rank == 1 and not group.private and not _waits_for_edges(group, target):
-        layout = choose_coarsening(edge.traffic, box[0][0], cost.instruction_count(group), target.vector_bytes)
+        layout = choose_coarsening(edge.traffic, box[0], cost.instruction_count(group), target.vector_bytes)
     busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
     blocks = -(-sets.volume(busy) // target.block_threads)
     threads = sets.box([(0, busy[0][1] + target.block_threads), *box[1:]])

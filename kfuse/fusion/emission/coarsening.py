@@ -8,6 +8,8 @@ from kfuse.fusion import sets
 from kfuse.fusion.emission.instances import Use
 
 _MOST_INSTRUCTIONS = 8_000
+_AMPLE_BYTES = 32
+_LINE_BYTES = 128
 
 
 class Coarsening(NamedTuple):
@@ -17,8 +19,8 @@ class Coarsening(NamedTuple):
     first: int
 
 
-def choose_coarsening(traffic: Sequence[Use], first_cell: int, instructions: int, vector_bytes: int) -> Coarsening:
-    """Choose from one cell's accesses that reach memory."""
+def choose_coarsening(traffic: Sequence[Use], cells: tuple[int, int], instructions: int, vector_bytes: int) -> Coarsening:
+    """Choose from one cell's accesses that reach memory. `cells` are the first and the last."""
     streams = _streams(traffic)
     widest = max((abs(stride) for stride, _, _ in streams), default=vector_bytes)
     factor = vector_bytes // math.gcd(vector_bytes, widest)
@@ -29,7 +31,22 @@ def choose_coarsening(traffic: Sequence[Use], first_cell: int, instructions: int
         lowest = ((stride, start + stride * (first + (factor - 1) * (stride < 0)), w) for stride, start, w in streams)
         return sum(weight for stride, start, weight in lowest if start % math.gcd(vector_bytes, stride * factor) == 0)
 
-    return Coarsening(factor, max(range(first_cell, first_cell - factor, -1), key=aligned_bytes))
+    first = max(range(cells[0], cells[0] - factor, -1), key=aligned_bytes)
+    middle = first + (cells[1] - first) // (2 * factor) * factor
+    return Coarsening(1, cells[0]) if _is_better_thin(traffic, middle, factor) else Coarsening(factor, first)
+
+
+def _is_better_thin(traffic: Sequence[Use], cell: int, factor: int) -> bool:
+    """Whether one cell loads enough to hide the latency, and several would leave accesses narrow and with gaps."""
+    lines: dict[tuple[object, bool, int], tuple[int, Use]] = {}
+    for use in traffic:
+        if use.offset is not None and not use.offset.is_cst() and sets.single([cell]).is_subset(use.may):
+            start = sets.value_at(use.offset, [cell]) or 0
+            key = use.touch.buffer, use.site.writes, start // _LINE_BYTES
+            lines[key] = min(lines.get(key, (start, use)), (start, use), key=lambda each: each[0])
+    return sum(use.site.size for _, use in lines.values() if use.site.reads) >= _AMPLE_BYTES and any(
+        start % (factor * use.site.size) or not (use.offset and sets.as_linear(use.offset)) for start, use in lines.values()
+    )
 
 
 def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
