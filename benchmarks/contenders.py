@@ -55,7 +55,10 @@ class Launches:
         self.dead = [self.arrays[name] for name in self.workload.dead]
         program = kernels_of(self.workload.file)
         self.calls = [
-            ((program[each.kernel], each.grid, each.block, *(bind(arg, self.arrays) for arg in each.args)), each.shared_bytes)
+            (
+                (program[each.kernel], each.grid, each.block, *(bind(arg, self.arrays) for arg in each.args)),
+                each.shared_bytes,
+            )
             for each in self.workload.launches
         ]
         self.reset()

@@ -112,7 +112,9 @@ def summarize(module: Module) -> Summary:
     sites = [site for site in sites if site.origin not in (PRIVATE, SHARED_MEMORY)]
     integers = Integers(function, flow)
     offsets = [site.offset for site in sites if site.offset is not None]
-    with_tables = Integers(function, flow, {each for each in private if isinstance(each.type, Int)}) if private else integers
+    with_tables = (
+        Integers(function, flow, {each for each in private if isinstance(each.type, Int)}) if private else integers
+    )
     tabled = any(with_tables.is_knowable(each) and not integers.is_knowable(each) for each in offsets)
     entries = [each.operands[0] for each in private if tabled and each.opcode == "store"]
     return Summary(

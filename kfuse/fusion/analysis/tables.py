@@ -17,7 +17,9 @@ def resolve_tables(footprint: Footprint) -> Footprint:
     unknown = [each for each in footprint.accesses if each.offset is None and _may_come_from_table(each, footprint)]
     loops = {loop for access in unknown for loop in access.loops}
     for depth in sorted({loop.depth for loop in loops}, reverse=True):  # an outer loop may be better split
-        module = unrolled_module(footprint, [loop for loop in footprint.code.flow.loops.values() if loop in loops and loop.depth >= depth])
+        module = unrolled_module(
+            footprint, [loop for loop in footprint.code.flow.loops.values() if loop in loops and loop.depth >= depth]
+        )
         folded = module and footprint.of_variant(llvm.run_passes(module, *_FOLD))
         if folded and _unknowns(folded) < _unknowns(footprint):
             return folded

@@ -19,7 +19,9 @@ class Coarsening(NamedTuple):
     first: int
 
 
-def choose_coarsening(traffic: Sequence[Use], cells: tuple[int, int], instructions: int, vector_bytes: int) -> Coarsening:
+def choose_coarsening(
+    traffic: Sequence[Use], cells: tuple[int, int], instructions: int, vector_bytes: int
+) -> Coarsening:
     """Choose from one cell's accesses that reach memory. `cells` are the first and the last."""
     streams = _streams(traffic)
     widest = max((abs(stride) for stride, _, _ in streams), default=vector_bytes)
@@ -45,7 +47,8 @@ def _is_better_thin(traffic: Sequence[Use], cell: int, factor: int) -> bool:
             key = use.touch.buffer, use.site.writes, start // _LINE_BYTES
             lines[key] = min(lines.get(key, (start, use)), (start, use), key=lambda each: each[0])
     return sum(use.site.size for _, use in lines.values() if use.site.reads) >= _AMPLE_BYTES and any(
-        start % (factor * use.site.size) or not (use.offset and sets.as_linear(use.offset)) for start, use in lines.values()
+        start % (factor * use.site.size) or not (use.offset and sets.as_linear(use.offset))
+        for start, use in lines.values()
     )
 
 
