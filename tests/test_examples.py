@@ -88,3 +88,40 @@ def test_cupy_heat():
     assert numbers(r"mean temperature: (\S+)", output) == pytest.approx([u.mean()], rel=1e-4)
     assert numbers(r"from CuPy: (\S+)", output)[0] < 1e-3
     assert launches >= 7 and kernels <= 2
+
+
+def flow_in_numpy(solid, steps):
+    """Return the velocity as the last step measures it."""
+    directions = np.array([(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1)])  # reversed, they are their opposites
+    weights = (4 / 9 / 4 ** abs(directions).sum(axis=1))[:, None, None]
+
+    def equilibrium(density, velocity):
+        along = 3 * np.tensordot(directions, velocity, 1)
+        return weights * density * (1 + along + along**2 / 2 - 1.5 * (velocity**2).sum(axis=0))
+
+    wind = equilibrium(1, np.array([0.1, 0])[:, None, None])
+    f = wind * np.ones(solid.shape)
+    for _ in range(steps):
+        velocity = np.tensordot(directions.T, f, 1) / f.sum(axis=0)
+        f = np.where(solid, f[::-1], f + (equilibrium(f.sum(axis=0), velocity) - f) / 0.56)
+        f = np.array([np.roll(each, direction, axis=(1, 0)) for each, direction in zip(f, directions, strict=True)])
+        f[:, :, :1] = wind
+    return velocity
+
+
+def test_numba_flow(device, tmp_path):
+    pytest.importorskip("numba.cuda")
+    images = pytest.importorskip("PIL.Image")
+    output = run("numba_flow.py", "--output", tmp_path / "flow.png", device=device)
+    example = runpy.run_path(ROOT / "examples/numba_flow.py")
+    solid = example["cylinder"](40, 120)
+    ux, uy = flow_in_numpy(solid, 100)
+    with images.open(tmp_path / "flow.png", formats=["PNG"]) as image:
+        saved = np.asarray(image, int)
+    launches, kernels = numbers(r"(\d+) launches -> (\d+) kernel", output)
+
+    assert numbers(r"fastest flow: (\S+)", output) == pytest.approx([np.hypot(ux, uy)[~solid].max()], rel=1e-4)
+    assert abs(saved - np.asarray(example["picture"](ux, uy, solid))).max() <= 1
+    redness = saved[..., 0] - saved[..., 2]
+    assert redness[:19].max() > 100 and redness[20:].min() < -100  # the wind turns clockwise over the top
+    assert launches == 401 and kernels <= 301
