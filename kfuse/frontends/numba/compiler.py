@@ -63,6 +63,7 @@ def _numba() -> SimpleNamespace:
         raise Untakeable(f"numba-cuda is not installed, and {advice}") from None
     if not version.startswith(f"{_SERIES}."):
         raise Untakeable(f"numba-cuda {version} is installed, and {advice}")
+    supply_row_stack()
     found = SimpleNamespace()
     for path, names in _PRIVATE.items():
         try:
@@ -75,7 +76,7 @@ def _numba() -> SimpleNamespace:
 
 
 def supply_row_stack() -> None:
-    """numba-cuda's first compilation asks for a name that NumPy 2.5 has dropped."""
+    """numba-cuda's compiler asks for a name that NumPy 2.5 has dropped."""
     if "row_stack" not in vars(np):
         vars(np)["row_stack"] = lambda arrays, **options: np.vstack(arrays, **options)
 
@@ -215,7 +216,6 @@ def _converted(dispatcher: Any, form: Form, declared: Any) -> Form:
 def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     numba, options, function = _numba(), dispatcher.targetoptions, dispatcher.py_func
     fastmath, configuration = options.get("fastmath", False), _Configuration()
-    supply_row_stack()
     try:
         with _apart_from_the_gpu(configuration):
             result = numba.compiler.compile_cuda(
