@@ -33,6 +33,13 @@ LONGEST_TEST = 120
 # In pytest's workers
 
 
+class Module(pytest.Module):
+    """pytest would import it as part of the package `cuda`, which is another."""
+
+    def _getobj(self):
+        return importlib.import_module(f"numba.cuda.tests.cudapy.{self.path.stem}")
+
+
 class Plugin:
     """Writes a line for a test before it starts, so that a crash is seen, and another when it has ended."""
 
@@ -51,8 +58,11 @@ class Plugin:
         """The wheel's tests ask for this, and its conftest.py is not shipped."""
         request.cls._dump_failed_filechecks = False
 
-    def pytest_collection_modifyitems(self, items):
-        items.sort(key=lambda item: item.nodeid)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path)
+
+    def pytest_pycollect_makemodule(self, module_path, parent):
+        return Module.from_parent(parent, path=module_path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):

@@ -88,8 +88,6 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
     # Numba either runs it after all, or raises the error that its users know.
     refusal = failure if isinstance(failure, Untakeable) else Untakeable.because(name_of(dispatcher), str(failure))
     run_through_numba(scheduler, configuration, str(refusal), args, tuple(plain), NO_EVENTS)
-    if host is not None and host.count:
-        scheduler.stream.synchronize()
 
 
 def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:

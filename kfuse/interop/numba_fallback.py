@@ -16,6 +16,7 @@ from kfuse.interop import numba_private as private
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.launcher import dimensions
+from kfuse.scheduler.loans import order
 from kfuse.scheduler.outside import Outsider, run_outside
 from kfuse.scheduler.param import Param
 from kfuse.scheduler.scheduler import Scheduler
@@ -40,7 +41,8 @@ def launch(
     grid, block = dimensions(grid, "grid"), dimensions(block, "block")
     if 0 in grid:
         return scheduler.submit(lambda _: [], (), after)
-    configuration = private.configuration(dispatcher, grid, block, 0, dimensions(shared_bytes, "shared_bytes", 1)[0])
+    shared_bytes = dimensions(shared_bytes, "shared_bytes", 1)[0]
+    configuration = private.configuration(dispatcher, grid, block, scheduler.stream.handle or 0, shared_bytes)
     return run_through_numba(scheduler, configuration, why, tuple(args), tuple(args), after)
 
 
@@ -74,7 +76,12 @@ def run_through_numba(
 
     def run(stream: int, taken: Sequence[Any]) -> None:
         with numba_streams.unwatched(), contextlib.nullcontext() if current_gpu() == ordinal else cuda.gpus[ordinal]:
-            private.launch_on(stream, configuration, for_numba(args, taken))
+            arguments, own = for_numba(args, taken), stream if is_recorded else configuration.stream_handle
+            order(scheduler, stream, own)  # Numba takes host arrays only on some streams, so it keeps the user's
+            try:
+                private.launch_on(own, configuration, arguments)
+            finally:
+                order(scheduler, own, stream)
 
     supply_row_stack()
     outsider = Outsider(name_of(configuration.dispatcher), configuration.griddim, configuration.blockdim, why, run)

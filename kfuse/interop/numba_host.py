@@ -20,7 +20,6 @@ class HostArrays:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._outputs: list[tuple[NDArray[Any], Array]] = []
-        self.count = 0
 
     def take(self, argument: Any) -> Any:
         """Return an argument without hints, and with a copy on the device in place of each host array or record."""
@@ -35,7 +34,6 @@ class HostArrays:
                 "a host array or record cannot be recorded in a graph, since Numba would copy it in and out at each "
                 "launch: pass queue.array(...) of it, and read that after the replay"
             )
-        self.count += 1
         host = np.asarray(value)  # a record from an array stays a view of it
         if isinstance(value, np.ma.MaskedArray) or not _is_plain(host.dtype):
             return value  # Numba has the last word on these

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
+from cuda.core import Stream
 from numba import cuda
 
 from kfuse.frontends.kernel import Dim3
@@ -64,7 +65,6 @@ DeviceArray = _find(f"{_ARRAYS}DeviceNDArrayBase")
 _DeviceNDArray, _DeviceRecord = _find(f"{_ARRAYS}DeviceNDArray"), _find(f"{_ARRAYS}DeviceRecord")
 _MemoryPointer, _AutoFreePointer = _find(f"{_DRIVER}MemoryPointer"), _find(f"{_DRIVER}AutoFreePointer")
 _Dispatcher, _Configuration = CALL[0], _find(".dispatcher:_LaunchConfiguration")
-_to_core_stream = _find(f"{_DRIVER}_to_core_stream")
 _call = getattr(*CALL)
 
 
@@ -109,19 +109,19 @@ def handle_of(stream: Any) -> int:
 # Launches
 
 
-def configuration(dispatcher: Any, grid: Dim3, block: Dim3, stream: Any, shared_bytes: int) -> Any:
+def configuration(dispatcher: Any, grid: Dim3, block: Dim3, stream: int, shared_bytes: int) -> Any:
     """Return `dispatcher[grid, block, stream, shared_bytes]`, without its warning about small grids."""
     made = object.__new__(_Configuration)
     made.dispatcher, made.griddim, made.blockdim = dispatcher, grid, block
-    made.stream, made.sharedmem = _to_core_stream(stream), shared_bytes
+    made.stream, made.sharedmem = Stream.from_handle(stream), shared_bytes
     made.pre_launch_callbacks, made._kernel_launch_config_sensitive = [], None
     return made
 
 
 def launch_on(stream: int, model: Any, args: tuple[Any, ...]) -> None:
-    """Have Numba launch what a configuration says, but on another stream."""
+    """Have Numba launch what a configuration says, on a given stream."""
     dispatcher = model.dispatcher
-    made = configuration(dispatcher, model.griddim, model.blockdim, cuda.external_stream(stream), model.sharedmem)
+    made = configuration(dispatcher, model.griddim, model.blockdim, stream, model.sharedmem)
     made.pre_launch_callbacks = model.pre_launch_callbacks
     _call(dispatcher, args, made)
 

@@ -191,6 +191,8 @@ def test_a_signature_converts_the_arguments(queue, eager_jit):
 
     for _ in range(2):
         assert list(run(queue, convert, 1, 1, 257, 0.1, (3,), np.zeros(3))) == [1, np.float32(0.1), 3]
+    if queue.device.startswith("cuda"):  # there the rest would go to Numba
+        return
     with pytest.raises(Untakeable, match="uint8 where the argument is float64"):
         run(queue, convert, 1, 1, 1.5, 0.1, (3,), np.zeros(3))
     with pytest.raises(Untakeable, match=r"array\(float64, 1d, A\) where the argument is array\(float32"):

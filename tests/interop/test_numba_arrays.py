@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 import harness
 import kfuse
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:Grid size", "ignore:Host array")]
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*Grid size", "ignore:.*Host array")]
 N = 1 << 16
 BLOCKS = N // 256
 SOURCE = """
@@ -132,6 +132,12 @@ def test_launches_on_a_stream_fuse_and_keep_its_order(queue, stream):
         assert len(region.report.kernels) == 1
 
 
+class Handle(int):
+    """`add_callback` in numba-cuda 0.30.4 asks a handle for this, which its own handles lack."""
+
+    value = property(int)
+
+
 def test_events_and_callbacks_come_after_pending_launches(queue, stream):
     x, called, (start, end) = ones(), [], (cuda.event(), cuda.event())
 
@@ -146,7 +152,7 @@ def test_events_and_callbacks_come_after_pending_launches(queue, stream):
             assert start.elapsed_time(end) > 10
             began = time.perf_counter()
             dawdle(queue)
-            stream.add_callback(lambda *_: called.append(time.perf_counter()))
+            type(stream)(Handle(stream.handle)).add_callback(lambda *_: called.append(time.perf_counter()))
             stream.synchronize()
             assert called.pop() - began > 0.01
 

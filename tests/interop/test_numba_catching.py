@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import kfuse
 from harness import floats
 
-pytestmark = pytest.mark.filterwarnings("ignore:Grid size", "ignore:Host array")
+pytestmark = pytest.mark.filterwarnings("ignore:.*Grid size", "ignore:.*Host array")
 PAIR = np.dtype([("count", np.int32), ("total", np.float64)], align=True)
 
 
