@@ -124,4 +124,4 @@ def test_numba_flow(device, tmp_path):
     assert abs(saved - np.asarray(example["picture"](ux, uy, solid))).max() <= 1
     redness = saved[..., 0] - saved[..., 2]
     assert redness[:19].max() > 100 and redness[20:].min() < -100  # the wind turns clockwise over the top
-    assert launches == 401 and kernels <= 301
+    assert launches == 401 and kernels <= 201
