@@ -98,8 +98,7 @@ class _Partitioner:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)
         if between := self.graph.node_between((old, new)):
-            blocker = between.positions[0]
-            detail = f"launch {blocker} ({self._launches[blocker].kernel.name}) must run between them"
+            detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
             return Refusal(*pair, Reason.CYCLE, detail)
 
         host, guest = sorted((old, new), key=lambda node: (not self._has_blocks(node), -len(node.positions)))
