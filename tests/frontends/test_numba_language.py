@@ -229,11 +229,12 @@ def test_maths(queue, dtype, tolerance):
         out[0, i], out[1, i], out[2, i], out[3, i] = math.exp(v), math.log(v), math.sin(v), math.atan2(v, x[0])
         out[4, i], out[5, i], out[6, i], out[7, i] = v**v, v**3, math.floor(v), round(v)
         out[8, i], out[9, i] = libdevice.cbrt(v), math.frexp(v)[0]
+        out[10, i] = libdevice.sincos(v)[1]
 
     x = np.linspace(0.25, 2.9, 16, dtype=dtype)
     expected = [np.exp(x), np.log(x), np.sin(x), np.arctan2(x, x[0]), x**x, x**3, np.floor(x), np.round(x)]
-    out = run(queue, evaluate, 1, 16, x, np.zeros((10, 16), dtype))
-    assert_allclose(out, [*expected, np.cbrt(x), np.frexp(x)[0]], rtol=tolerance)
+    out = run(queue, evaluate, 1, 16, x, np.zeros((11, 16), dtype))
+    assert_allclose(out, [*expected, np.cbrt(x), np.frexp(x)[0], np.cos(x)], rtol=tolerance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.complex64, 1e-5), (np.complex128, 1e-13)])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kfuse.ir import llvm
 from kfuse.ir.model import Function, Module, Variable
+from kfuse.ir.reader import read_printed
 from kfuse.ir.types import SHARED
 from kfuse.ir.values import Local, Value
 
@@ -18,7 +19,7 @@ def link(texts: Sequence[str], entry: str, name: str) -> tuple[Module, Function]
     """Return the function `entry`, now called `name` or nearly so, and a module of all that it reaches."""
     whole = Module()
     for number, text in enumerate(texts):
-        module = llvm.read(_without_metadata(text))
+        module = _read(text)
         items: list[Function | Variable] = [*module.functions.values(), *module.variables.values()]
         module.rename_symbols({each.name: f"{each.name}.{number}" for each in items if each.linkage in _LOCAL_LINKAGES})
         for item in items:
@@ -30,6 +31,13 @@ def link(texts: Sequence[str], entry: str, name: str) -> tuple[Module, Function]
     for each in whole.functions.values():
         _number_values(each)
     return whole, function
+
+
+def _read(text: str) -> Module:
+    """Most of Numba's IR moves values through the stack. LLVM removes that far sooner than Python could read it."""
+    with llvm.parsed(_without_metadata(text), machine := llvm.nvptx_machine()) as native:
+        llvm.apply_passes(native, machine, "sroa", "dead_code_elimination")
+        return read_printed(str(native))
 
 
 def _without_metadata(text: str) -> str:

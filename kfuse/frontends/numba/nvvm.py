@@ -6,8 +6,8 @@ from kfuse.frontends import semantics
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction, Module
 from kfuse.ir.rewriting import rewrite
-from kfuse.ir.types import F32, I8, I16, I32, I64
-from kfuse.ir.values import Integer, Literal, Value
+from kfuse.ir.types import F32, I8, I16, I32, I64, PTR, VOID, Type
+from kfuse.ir.values import Integer, Literal, Value, undefined
 
 _CONTRACT = "contract"
 
@@ -16,6 +16,8 @@ def follow_nvvm(module: Module, *, fastmath: bool) -> None:
     for function in module.functions.values():
         if function.blocks:
             rewrite(function, partial(_as_in_nvvm, fastmath))
+        elif _returns_nothing(function.name, function.return_type):
+            function.return_type = VOID
 
 
 def _as_in_nvvm(fastmath: bool, builder: Builder, instruction: Instruction) -> Value | None:
@@ -31,7 +33,15 @@ def _as_in_nvvm(fastmath: bool, builder: Builder, instruction: Instruction) -> V
             return builder.resize(builder.cast(instruction.opcode, operands[0], I16), I8)
         case "shl" | "lshr" | "ashr" if instruction.type == I64 and not isinstance(operands[1], Integer):
             operands[1] = builder.resize(builder.resize(operands[1], I32), I64)
+        case "call" if _returns_nothing(instruction.callee_name, instruction.type):
+            builder.call(VOID, instruction.callee_name, *operands)
+            return undefined(PTR)
     return None
+
+
+def _returns_nothing(function: str, declared: Type) -> bool:
+    """Numba declares libdevice's `void` functions, such as `sincos`, as returning its `None`."""
+    return function.startswith("__nv_") and declared == PTR
 
 
 def _remainder(builder: Builder, dividend: Value, divisor: Value) -> Value:
