@@ -13,6 +13,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,11 +27,11 @@ import kfuse
 
 KFUSE, COMPILING, NUMBA = "kfuse", "compiling", "numba"
 ABOUT_WARNINGS = re.compile(r"Warning not triggered|len\(w\)|len\(warn")
-UNIMPORTED = re.compile(r"ERROR collecting (\S+)")
-LONGEST_TEST = 120
+ENDED = ("passed", "failed", "skipped")
+LONGEST_TEST = 600
 
 
-# In pytest's workers
+# In pytest
 
 
 class Module(pytest.Module):
@@ -40,13 +41,41 @@ class Module(pytest.Module):
         return importlib.import_module(f"numba.cuda.tests.cudapy.{self.path.stem}")
 
 
-class Plugin:
-    """Writes a line for a test before it starts, so that a crash is seen, and another when it has ended."""
+class Log:
+    """A line for each test when it is found, and another when it has ended."""
 
-    def __init__(self, settings: dict) -> None:
-        self.mode, self.deadline = settings["mode"], settings["deadline"]
-        self.log = Path(settings["folder"], f"{self.mode}.jsonl")
-        self.done = set(results(self.log))
+    def __init__(self, folder: Path, mode: str) -> None:
+        self.path = folder / f"{mode}.jsonl"
+
+    def write(self, test: str, outcome: str, **details: object) -> None:
+        with self.path.open("a") as log:
+            log.write(json.dumps({"test": test, "outcome": outcome, "launches": 0, "fallbacks": {}} | details) + "\n")
+
+    def read(self, *outcomes: str) -> dict[str, dict]:
+        results = map(json.loads, self.path.read_text().splitlines() if self.path.exists() else [])
+        return {each["test"]: each for each in results if each["outcome"] in (outcomes or ENDED)}
+
+
+class Controller:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self.log.write(report.nodeid, "unimported", error=report.longreprtext[-3000:])
+
+    def pytest_xdist_node_collection_finished(self, ids):
+        for test in set(ids) - set(self.log.read("found")):
+            self.log.write(test, "found")
+
+    def pytest_handlecrashitem(self, crashitem):
+        if crashitem not in self.log.read("failed"):
+            self.log.write(crashitem, "failed", error="it crashed or hung")
+
+
+class Worker:
+    def __init__(self, log: Log, settings: dict) -> None:
+        self.log, self.mode, self.done = log, settings["mode"], set(log.read())
         self.queue, self.result = kfuse.Queue(settings["device"]), {}
         if not hasattr(np, "row_stack"):  # plain Numba needs it too
             np.row_stack = np.vstack
@@ -64,16 +93,14 @@ class Plugin:
     def pytest_pycollect_makemodule(self, module_path, parent):
         return Module.from_parent(parent, path=module_path)
 
+    def pytest_collection_modifyitems(self, items):
+        items.reverse()  # the slowest are late in the alphabet
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item):
         if item.nodeid in self.done:
             pytest.skip("it is in the log")
-        late = time.time() > self.deadline
-        self.result = {"test": item.nodeid, "outcome": "passed", "launches": 0, "fallbacks": {}, "seconds": 0}
-        self.write(self.result | {"outcome": "late" if late else "failed", "error": "it crashed or hung"})
-        if late:
-            self.result = {}
-            pytest.skip("time is up")
+        self.result = {"test": item.nodeid, "outcome": "passed", "seconds": 0}
         faulthandler.dump_traceback_later(LONGEST_TEST, exit=True, file=sys.__stderr__)
 
     @pytest.hookimpl(wrapper=True)
@@ -101,16 +128,12 @@ class Plugin:
             self.result["outcome"] = "skipped"
         if report.when == "teardown":
             faulthandler.cancel_dump_traceback_later()
-            self.write(self.result)
+            self.log.write(**self.result)
             self.result = {}
             try:
                 self.queue.wait()
             except kfuse.DeviceError:  # every later test would fail; xdist starts another worker
                 os._exit(1)
-
-    def write(self, result: dict) -> None:
-        with self.log.open("a") as log:
-            log.write(json.dumps(result) + "\n")
 
 
 def compile_with_numba_too() -> None:
@@ -133,24 +156,20 @@ def compile_with_numba_too() -> None:
 
 
 def pytest_configure(config):
-    if hasattr(config, "workerinput"):
-        config.pluginmanager.register(Plugin(json.loads(os.environ["NUMBA_SUITE"])))
+    settings = json.loads(os.environ["NUMBA_SUITE"])
+    log = Log(Path(settings["folder"]), settings["mode"])
+    config.pluginmanager.register(Worker(log, settings) if hasattr(config, "workerinput") else Controller(log))
 
 
 # In the script
 
 
-def results(log: Path) -> dict[str, dict]:
-    lines = log.read_text().splitlines() if log.exists() else []
-    return {result["test"]: result for result in map(json.loads, lines) if result["outcome"] != "late"}
-
-
-def start(mode: str, tests: list[str], jobs: int, seconds: float, arguments: argparse.Namespace) -> subprocess.Popen:
+def start(mode: str, tests: list[str], jobs: int, arguments: argparse.Namespace) -> subprocess.Popen:
     root = Path(importlib.util.find_spec("numba_cuda").origin).parent / "numba/cuda/tests/cudapy"
     settings = {"mode": mode, "device": arguments.device, "folder": str(arguments.log)}
     paths = [Path(__file__).resolve().parent, Path(kfuse.__file__).parents[1], os.environ.get("PYTHONPATH", "")]
     environment = os.environ | {
-        "NUMBA_SUITE": json.dumps(settings | {"deadline": time.time() + seconds}),
+        "NUMBA_SUITE": json.dumps(settings),
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "KFUSE_CACHE_DIR": tempfile.mkdtemp(),
@@ -160,18 +179,31 @@ def start(mode: str, tests: list[str], jobs: int, seconds: float, arguments: arg
     command += [f"--rootdir={root}", f"-n{jobs}", "--maxschedchunk=2", "--max-worker-restart=200"]
     with (arguments.log / f"{mode}.txt").open("w") as output:
         command += [str(root / test) for test in tests or [""]]
-        return subprocess.Popen(command, cwd=tempfile.mkdtemp(), env=environment, stdout=output, stderr=output)
+        options = {"stdout": output, "stderr": output, "start_new_session": True}
+        return subprocess.Popen(command, cwd=tempfile.mkdtemp(), env=environment, **options)
+
+
+def wait(runs: list[subprocess.Popen], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    try:
+        for run in runs:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                run.wait(deadline - time.monotonic())
+    finally:
+        for run in runs:
+            if run.poll() is None:
+                os.killpg(run.pid, signal.SIGKILL)
 
 
 def summarise(folder: Path) -> bool:
     """Return whether every test that passes under Numba gives the same answers through kfuse."""
-    first, compiling, plain = (results(folder / f"{mode}.jsonl") for mode in (KFUSE, COMPILING, NUMBA))
-    seen = {json.loads(line)["test"] for line in (folder / f"{KFUSE}.jsonl").read_text().splitlines()}
+    first, compiling, plain = (Log(folder, mode).read() for mode in (KFUSE, COMPILING, NUMBA))
+    seen = Log(folder, KFUSE).read("found")
     ran = {test: result for test, result in first.items() if result["outcome"] != "skipped"}
     print(f"{len(seen)} tests: {len(ran)} ran, {len(first) - len(ran)} skipped themselves,", end=" ")
-    print(f"{len(seen) - len(first)} did not start in time")
+    print(f"{len(seen) - len(first)} did not end in time")
 
-    for file in sorted(set(UNIMPORTED.findall((folder / f"{KFUSE}.txt").read_text()))):
+    for file in sorted(Log(folder, KFUSE).read("unimported")):
         print(f"  {file} cannot be imported")
 
     kinds = collections.Counter((bool(each["launches"]), bool(each["fallbacks"])) for each in ran.values())
@@ -210,21 +242,21 @@ def main() -> None:
     parser.add_argument("tests", nargs="*", metavar="TEST", help="such as test_atomics.py; by default all")
     parser.add_argument("--device", help="by default the GPU, or else the CPU")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes; by default one a core")
-    parser.add_argument("--seconds", type=float, default=1e6, help="start no new test after this long")
+    parser.add_argument(
+        "--seconds", type=float, default=1e6, help="the most that the first run may take, and the reruns"
+    )
     parser.add_argument("--log", type=Path, help="a folder for the results; the tests that it holds are not run again")
     arguments = parser.parse_args()
     arguments.log = (arguments.log or Path(tempfile.mkdtemp())).resolve()
     arguments.log.mkdir(parents=True, exist_ok=True)
-    start(KFUSE, arguments.tests, arguments.jobs, arguments.seconds, arguments).wait()
-    if not (first := results(arguments.log / f"{KFUSE}.jsonl")):
+    wait([start(KFUSE, arguments.tests, arguments.jobs, arguments)], arguments.seconds)
+    if not Log(arguments.log, KFUSE).read():
         sys.exit(f"no test ran:\n{(arguments.log / f'{KFUSE}.txt').read_text()[-3000:]}")
-    failed = {test for test, result in first.items() if result["outcome"] == "failed"}
-    reruns = []
+    failed, reruns = set(Log(arguments.log, KFUSE).read("failed")), []
     for mode in (COMPILING, NUMBA):
-        if tests := sorted(failed - set(results(arguments.log / f"{mode}.jsonl"))):
-            reruns.append(start(mode, tests, min(len(tests), arguments.jobs // 2) or 1, arguments.seconds, arguments))
-    for rerun in reruns:
-        rerun.wait()
+        if tests := sorted(failed - set(Log(arguments.log, mode).read())):
+            reruns.append(start(mode, tests, min(len(tests), arguments.jobs // 2) or 1, arguments))
+    wait(reruns, arguments.seconds)
     is_same = summarise(arguments.log)
     print(f"The failures are in {arguments.log}")
     sys.exit(not is_same)
