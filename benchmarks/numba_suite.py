@@ -176,7 +176,7 @@ def start(mode: str, tests: list[str], jobs: int, arguments: argparse.Namespace)
     }
     command = [sys.executable, "-m", "pytest", "-p", "xdist", "-p", Path(__file__).stem, "-p", "no:cacheprovider"]
     command += ["-q", "--tb=short", "--assert=plain", "--disable-warnings", "--continue-on-collection-errors"]
-    command += [f"--rootdir={root}", f"-n{jobs}", "--maxschedchunk=2", "--max-worker-restart=200"]
+    command += ["-c", os.devnull, f"--rootdir={root}", f"-n{jobs}", "--maxschedchunk=2", "--max-worker-restart=200"]
     with (arguments.log / f"{mode}.txt").open("w") as output:
         command += [str(root / test) for test in tests or [""]]
         options = {"stdout": output, "stderr": output, "start_new_session": True}
