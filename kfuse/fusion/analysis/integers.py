@@ -31,9 +31,8 @@ def is_null(value: Value) -> bool:
 
 
 class Integers:
-    def __init__(self, function: Function, flow: ControlFlow, granted: Collection[Instruction] = ()) -> None:
-        """`granted` are taken as knowable, to ask what would follow if they were."""
-        self._flow, self._granted = flow, granted
+    def __init__(self, function: Function, flow: ControlFlow) -> None:
+        self._flow = flow
         self.definitions = {each.name: each for each in flow.home if each.name is not None}
         self.inputs = {parameter.name: index for index, parameter in enumerate(function.parameters)}
         self._unknowable: set[str] = set()
@@ -56,6 +55,20 @@ class Integers:
                 seen.add(value)
                 pending += self.definitions[value.name].operands if value.name in self.definitions else []
         return frozenset(self.inputs[v.name] for v in seen if v.name in self.inputs and isinstance(v.type, of))
+
+    def behind_tables(self, value: Value, private: Collection[Instruction]) -> set[Value] | None:
+        """Return all that a value is computed from, if only look-ups in tuples or in `private` memory may hide it."""
+        pending, seen = [value], set()
+        while pending:
+            if isinstance(value := pending.pop(), Local) and value not in seen:
+                seen.add(value)
+                source = self.definitions.get(value.name)
+                if source is None or source in private or thread_id(source):
+                    continue
+                if operation(source) not in ARITHMETIC and source.opcode not in ("extractvalue", "insertvalue"):
+                    return None
+                pending += source.operands
+        return set(seen)
 
     def induction(self, phi: Instruction, loop: Loop) -> tuple[Value, Step] | None:
         """Return the start and the step of a header's phi, if each iteration adds the same amount to it."""
@@ -95,7 +108,7 @@ class Integers:
     def _follows(self, instruction: Instruction) -> bool:
         """Whether the result can be known, given what is knowable so far."""
         if not isinstance(instruction.type, Int) or operation(instruction) not in ARITHMETIC:
-            return thread_id(instruction) is not None or instruction in self._granted
+            return thread_id(instruction) is not None
         # One known operand can settle a condition, as in `i < n && x[i] > 0`.
         is_logic = instruction.type == I1 and instruction.opcode in ("and", "or", "select", "phi")
         return (any if is_logic else all)(map(self.is_knowable, instruction.operands))

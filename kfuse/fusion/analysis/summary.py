@@ -72,6 +72,8 @@ class Summary:
     """The integer inputs that a footprint depends on."""
     tested_pointers: frozenset[int] = frozenset()
     """The pointer inputs whose being null a footprint depends on."""
+    tabled: frozenset[Site] = frozenset()
+    """The sites whose offsets come from tables, and may become known when their loops are unrolled."""
 
     @property
     def prints(self) -> bool:
@@ -108,15 +110,13 @@ def summarize(module: Module) -> Summary:
     cooperation = [describe(instruction) for instruction, effect in effects.items() if effect is Effect.COOPERATE]
     if any(site.origin == SHARED_MEMORY for site in sites) or any(v.space == SHARED for v in module.variables.values()):
         cooperation.insert(0, "shared memory")
-    private = [site.instruction for site in sites if site.origin == PRIVATE]
+    private = {site.instruction for site in sites if site.origin == PRIVATE}
     sites = [site for site in sites if site.origin not in (PRIVATE, SHARED_MEMORY)]
     integers = Integers(function, flow)
     offsets = [site.offset for site in sites if site.offset is not None]
-    with_tables = (
-        Integers(function, flow, {each for each in private if isinstance(each.type, Int)}) if private else integers
-    )
-    tabled = any(with_tables.is_knowable(each) and not integers.is_knowable(each) for each in offsets)
-    entries = [each.operands[0] for each in private if tabled and each.opcode == "store"]
+    in_loops = (site for site in sites if flow.loop_of(flow.home[site.instruction]))
+    tabled = [site for site in in_loops if site.offset is not None and _is_tabled(site.offset, integers, private)]
+    hidden = _behind_tables(tabled, flow, integers, private)
     return Summary(
         Freedom.BLOCK if cooperation else Freedom.MAP,
         cooperation[0] if cooperation else "",
@@ -125,9 +125,23 @@ def summarize(module: Module) -> Summary:
         tuple(sites),
         outputs=tuple(each for each, effect in effects.items() if effect in (Effect.PRINT, Effect.ABORT)),
         fatal=frozenset(flow.home[each] for each, effect in effects.items() if effect is Effect.ABORT),
-        index_inputs=with_tables.inputs_behind(offsets + entries, Int),
+        index_inputs=integers.inputs_behind([*offsets, *hidden], Int),
         tested_pointers=integers.inputs_behind(offsets, Pointer),
+        tabled=frozenset(tabled),
     )
+
+
+def _is_tabled(offset: Value, integers: Integers, private: set[Instruction]) -> bool:
+    return not integers.is_knowable(offset) and integers.behind_tables(offset, private) is not None
+
+
+def _behind_tables(tabled: list[Site], flow: ControlFlow, integers: Integers, private: set[Instruction]) -> set[Value]:
+    """Return the values that offsets and guards may depend on once the tables are folded."""
+    roots = [site.offset for site in tabled if site.offset is not None]
+    if roots:
+        roots += [value for block in flow.blocks.values() for value in block.terminator.operands]
+        roots += [each.operands[0] for each in private if each.opcode == "store"]
+    return {value for root in roots for value in integers.behind_tables(root, private) or ()}
 
 
 def _obstacle(flow: ControlFlow, effects: dict[Instruction, Effect]) -> str:

@@ -129,7 +129,7 @@ class Body:
         for label, sides in _branch_sides(self._member).items():
             branch = self._blocks[label].terminator
             for other, points in zip(branch.labels[::-1], sides, strict=True):
-                if points is None or instance.threads(instance.turn.cells_of(points)).is_empty():
+                if points is None or not instance.runs_any(points):
                     branch.operands, branch.labels = [], [other]
                     break
 

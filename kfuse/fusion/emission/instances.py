@@ -30,6 +30,14 @@ class Instance:
     def threads(self, cells: isl.Set) -> isl.Set:
         return self.active if cells is self.turn.cells else self._threads(cells)
 
+    def runs_any(self, points: isl.Set) -> bool:
+        """Whether some thread runs one of these points. To say which threads do can cost isl minutes."""
+        return not self._points.is_disjoint(points)
+
+    @functools.cached_property
+    def _points(self) -> isl.Set:
+        return self.active.apply(self.cell.as_map()).apply(self.turn.graph)
+
     def function(self, of_cells: isl.PwAff, threads: isl.Set) -> isl.PwAff:
         return sets.simplify(of_cells.pullback_pw_multi_aff(self.cell), threads)
 
