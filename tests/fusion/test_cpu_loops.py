@@ -14,7 +14,9 @@ SOURCE = """
 KERNEL centre(const float* x, const float* mean, float* out, int cols, int n) {
     ID; if (i < n) out[i] = x[i] - mean[i / cols];
 }
-KERNEL gain(const float* x, const float* by, float* out, int cols, int n) { ID; if (i < n) out[i] = x[i] * by[i % cols]; }
+KERNEL gain(const float* x, const float* by, float* out, int cols, int n) {
+    ID; if (i < n) out[i] = x[i] * by[i % cols];
+}
 KERNEL frame(float* x, int cols, int n) { ID; if (i < n && (i % cols == 0 || i % cols == cols - 1)) x[i] = 5; }
 """
 

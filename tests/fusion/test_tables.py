@@ -83,7 +83,9 @@ def test_pulling_into_the_same_array_is_not_fused(queue):
 
 def test_a_table_of_data_stays_unknown(queue):
     program = cuda("""
-    KERNEL twice(const float* x, float* t, int n) { ID; if (i < n) for (int k = 0; k < 3; k++) t[k * n + i] = 2 * x[i]; }
+    KERNEL twice(const float* x, float* t, int n) {
+        ID; if (i < n) for (int k = 0; k < 3; k++) t[k * n + i] = 2 * x[i];
+    }
     KERNEL pick(const float* t, const int* where, float* out, int n) {
         ID; if (i >= n) return;
         int from[] = {i, i, i};

@@ -43,7 +43,9 @@ def _fold(module: Module) -> Module:
     definitions = module.entry.definitions()
     rewrite(
         module.entry,
-        lambda _, each: _part(each.operands[0], each.indices, each.type, definitions) if each.opcode == "extractvalue" else None,
+        lambda _, each: (
+            _part(each.operands[0], each.indices, each.type, definitions) if each.opcode == "extractvalue" else None
+        ),
     )
     return llvm.run_passes(module, "sccp", "lcssa")
 

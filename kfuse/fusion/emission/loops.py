@@ -73,8 +73,10 @@ def emit_as_loops(group: Group, dead: frozenset[MemberTouch], target: Target) ->
 
 def _row_length(uses: Sequence[Use], cells: int) -> int:
     """Return the least sizeable number by which an offset or a guard divides the cell, or 0."""
-    divisors = {each for use in uses if use.offset is not None for each in sets.divisors(use.offset)}
-    divisors |= {each for where in {id(use.may): use.may for use in uses}.values() for each in sets.divisors(where)}
+    offsets = [use.offset for use in uses if use.offset is not None]
+    guards = [*{id(use.may): use.may for use in uses}.values()]
+    guards += [where for offset in offsets for where, _ in offset.get_pieces()]
+    divisors = set[int]().union(*map(sets.divisors, offsets), *map(sets.divisors, guards))
     return min((each for each in divisors if _SHORTEST_ROW <= each <= cells // 2), default=0)
 
 
