@@ -1,6 +1,18 @@
 """Runs Numba kernels on host data."""
 
 import numpy as np
+import pytest
+from numba.cuda.cudadrv import nvvm
+
+from kfuse.frontends.numba.compiler import supply_row_stack
+
+
+def require_numbas_back_end():
+    supply_row_stack()
+    try:
+        nvvm.NVVM()
+    except Exception as error:
+        pytest.skip(f"needs libNVVM: {error}")
 
 
 def upload(queue, value):

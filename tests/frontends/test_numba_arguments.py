@@ -13,10 +13,10 @@ from numba.cuda import codegen, dispatcher
 from numpy.testing import assert_array_equal
 
 import kfuse
-from frontends.numba_support import run
+from frontends.numba_support import require_numbas_back_end, run
 from kfuse.frontends.numba import Untakeable
-from kfuse.frontends.numba.compiler import supply_row_stack
 from kfuse.interop.numba_arguments import form_of
+from kfuse.interop.numba_launches import specialization_for
 
 PARTICLE = np.dtype([("tag", np.int8), ("mass", np.float64), ("at", np.float32, 3)], align=True)
 Step = collections.namedtuple("Step", "source factor")
@@ -177,7 +177,7 @@ def test_params_stand_anywhere_among_the_arguments(queue):
 @pytest.fixture
 def eager_jit(monkeypatch):
     """Explicit signatures make Numba compile for a GPU and load the result at once. Neither is needed here."""
-    supply_row_stack()
+    require_numbas_back_end()
     monkeypatch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))
     monkeypatch.setattr(codegen.CUDACodeLibrary, "get_asm_str", lambda self: "")
     monkeypatch.setattr(dispatcher._Kernel, "bind", lambda self: None)
@@ -194,9 +194,9 @@ def test_a_signature_converts_the_arguments(queue, eager_jit):
     if queue.device.startswith("cuda"):  # there the rest would go to Numba
         return
     with pytest.raises(Untakeable, match="uint8 where the argument is float64"):
-        run(queue, convert, 1, 1, 1.5, 0.1, (3,), np.zeros(3))
+        specialization_for(convert, (1.5, 0.1, (3,), queue.zeros(3, np.float64)))
     with pytest.raises(Untakeable, match=r"array\(float64, 1d, A\) where the argument is array\(float32"):
-        run(queue, convert, 1, 1, 1, 0.1, (3,), np.zeros(3, np.float32))
+        specialization_for(convert, (1, 0.1, (3,), queue.zeros(3, np.float32)))
 
 
 def test_the_best_of_several_signatures_is_chosen(queue, eager_jit):

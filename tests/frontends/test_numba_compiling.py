@@ -15,7 +15,7 @@ from numba.cuda.extending import overload
 from numpy.testing import assert_array_equal
 
 import kfuse
-from frontends.numba_support import run
+from frontends.numba_support import require_numbas_back_end, run
 from kfuse.frontends.numba import Untakeable, compiler, source
 from kfuse.interop.numba_launches import specialization_for
 
@@ -52,6 +52,31 @@ def test_the_code_takes_only_what_it_uses_and_addresses_only_its_roots():
     assert [each.name for each in module.entry.parameters] == ["x", "x.strides.0", "out.size", "out"]
     assert [each.constant for each in module.variables.values()] == [True]
     assert not {"inttoptr", "ptrtoint", "alloca"} & {each.opcode for each in module.entry.instructions()}
+
+
+@cuda.jit
+def accumulate(x, total):
+    for i in range(cuda.grid(1), x.size, cuda.gridsize(1)):
+        cuda.atomic.add(total, i % 2, x[i])
+
+
+def test_a_strided_range_needs_no_stack():
+    x = kfuse.Queue("cpu").zeros(8, np.float32)
+    entry = specialization_for(accumulate, (x, x)).kernel.body.module.entry
+    assert "alloca" not in {each.opcode for each in entry.instructions()}
+
+
+def test_atomics_are_relaxed_and_fuse(queue):
+    x, total = queue.array(np.ones(600, np.float32)), queue.zeros(2, np.float32)
+    with queue.fusion() as region:
+        t = queue.empty_like(x)
+        queue.launch(weigh, 5, 128, x, t)
+        queue.launch(accumulate, 2, 64, t, total)
+        del t
+    assert list(total.numpy()) == [400, 400]
+    (kernel,) = region.report.kernels
+    assert region.report.eliminated_bytes == 2400
+    assert ".sys" not in (kernel.ptx or "")
 
 
 PRINT_IR = """
@@ -133,7 +158,7 @@ OPEN_CASES = [
 
 @pytest.mark.parametrize(("function", "values", "given", "wanted", "fastmath"), OPEN_CASES)
 def test_results_are_those_of_numbas_own_ptx(queue, function, values, given, wanted, fastmath):
-    compiler.supply_row_stack()
+    require_numbas_back_end()
     x, y = (queue.array(each.ravel().astype(given)) for each in np.meshgrid(values, values))
     ours, theirs = (queue.zeros(5 * x.size, wanted) for _ in range(2))
     signature = "void({0}[::1], {0}[::1], {1}[::1])".format(np.dtype(given), np.dtype(wanted))

@@ -1,6 +1,7 @@
 """What Numba kernels can say, against NumPy."""
 
 import cmath
+import ctypes
 import math
 
 import numpy as np
@@ -217,6 +218,7 @@ def test_printing(queue, capfd):
 
     run(queue, greet, 1, 1, np.array([1.5], np.float32))
     queue.wait()
+    ctypes.CDLL(None).fflush(None)  # a GPU prints through C's stdout
     assert capfd.readouterr().out == "100% !dbg !1 0 1.500000 True\n"
 
 

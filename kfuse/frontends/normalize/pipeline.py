@@ -37,7 +37,8 @@ def promote_locals(draft: Draft) -> None:
 def simplify(draft: Draft) -> None:
     tidy = ("instruction_combine", "simplify_cfg")
     loop_forms = ("lower_switch", "loop_simplify", "lcssa")
-    draft.module = llvm.run_passes(draft.module, "sroa", *tidy, "loop_rotate", *tidy, *loop_forms)
+    # The second SROA finds the locals whose addresses were kept in struct values, as Numba's loop counters are.
+    draft.module = llvm.run_passes(draft.module, "sroa", *tidy, "sroa", "loop_rotate", *tidy, *loop_forms)
 
 
 PIPELINE: tuple[Callable[[Draft], None], ...] = (

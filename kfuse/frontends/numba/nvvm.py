@@ -10,6 +10,7 @@ from kfuse.ir.types import F32, I8, I16, I32, I64, PTR, VOID, Type
 from kfuse.ir.values import Integer, Literal, Value, undefined
 
 _CONTRACT = "contract"
+_RELAXED = 'syncscope("device") monotonic'
 
 
 def follow_nvvm(module: Module, *, fastmath: bool) -> None:
@@ -33,6 +34,10 @@ def _as_in_nvvm(fastmath: bool, builder: Builder, instruction: Instruction) -> V
             return builder.resize(builder.cast(instruction.opcode, operands[0], I16), I8)
         case "shl" | "lshr" | "ashr" if instruction.type == I64 and not isinstance(operands[1], Integer):
             operands[1] = builder.resize(builder.resize(operands[1], I32), I64)
+        case "atomicrmw":  # LLVM would order them with the host's accesses, and some with all others
+            instruction.ordering = _RELAXED
+        case "cmpxchg":
+            instruction.ordering = f"{_RELAXED} monotonic"
         case "call" if _returns_nothing(instruction.callee_name, instruction.type):
             builder.call(VOID, instruction.callee_name, *operands)
             return undefined(PTR)
