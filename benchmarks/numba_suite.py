@@ -2,7 +2,7 @@
 
 A test that fails runs twice more: under plain Numba, and through kfuse with Numba compiling each kernel as well. If
 only the first run fails, its answers are right, and it looks at what Numba compiled. The exit status is 1 if any test
-gives a different answer. It needs pytest-xdist and filecheck, and is also the plugin that pytest loads.
+gives a different answer. It needs pytest-xdist, filecheck and cffi, and is also the plugin that pytest loads.
 """
 
 import argparse
@@ -26,7 +26,7 @@ import pytest
 import kfuse
 
 KFUSE, COMPILING, NUMBA = "kfuse", "compiling", "numba"
-ABOUT_WARNINGS = re.compile(r"Warning not triggered|len\(w\)|len\(warn")
+ABOUT_CALLS = re.compile(r"DID NOT WARN|Warning not triggered|to (be|have been) called|Calls not found")
 ENDED = ("passed", "failed", "skipped")
 LONGEST_TEST = 600
 
@@ -142,9 +142,11 @@ def compile_with_numba_too() -> None:
     with kfuse.Queue("cpu").fusion():  # so that kfuse's hooks lie beneath these
         call, for_all = dispatcher.CUDADispatcher.call, dispatcher.ForAll.__call__
 
+    keyword = dispatcher._LAUNCH_CONFIG_KW
+
     def compile_and_call(kernel, arguments, configuration):
         with contextlib.suppress(Exception):
-            kernel._compile_for_args(*arguments)
+            dispatcher._dispatcher.Dispatcher._cuda_call(kernel, *arguments, **{keyword: configuration})
         return call(kernel, arguments, configuration)
 
     def specialize_and_call(tasks, *arguments):
@@ -203,7 +205,7 @@ def summarise(folder: Path) -> bool:
     print(f"{len(seen)} tests: {len(ran)} ran, {len(first) - len(ran)} skipped themselves,", end=" ")
     print(f"{len(seen) - len(first)} did not end in time")
 
-    for file in sorted(Log(folder, KFUSE).read("unimported")):
+    for file in sorted(set(Log(folder, KFUSE).read("unimported")) - {test.partition("::")[0] for test in seen}):
         print(f"  {file} cannot be imported")
 
     kinds = collections.Counter((bool(each["launches"]), bool(each["fallbacks"])) for each in ran.values())
@@ -230,11 +232,11 @@ DIFFERENT = "give a different answer, or a different error"
 def verdict(compiling: dict | None, plain: dict | None) -> str:
     if plain is not None and plain["outcome"] != "passed":
         return ALSO_FAIL
+    if compiling is not None and compiling["outcome"] == "passed":
+        return "inspect what Numba compiled, and pass once it has"
     if plain is None or compiling is None:
         return UNJUDGED
-    if compiling["outcome"] == "passed":
-        return "inspect what Numba compiled, and pass once it has"
-    return "expect a warning of Numba's" if ABOUT_WARNINGS.search(compiling["error"]) else DIFFERENT
+    return "watch Numba's own calls or warnings" if ABOUT_CALLS.search(compiling["error"]) else DIFFERENT
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ class HostArrays:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._outputs: list[tuple[NDArray[Any], Array]] = []
+        self._has_inputs = False
 
     def take(self, argument: Any) -> Any:
         """Return an argument without hints, and with a copy on the device in place of each host array or record."""
@@ -38,6 +39,7 @@ class HostArrays:
         if isinstance(value, np.ma.MaskedArray) or not _is_plain(host.dtype):
             return value  # Numba has the last word on these
         array = self._copy_of(host, is_read=hint is not cuda.Out)
+        self._has_inputs |= hint is not cuda.Out and isinstance(value, np.ndarray)
         if hint is not cuda.In and host.flags.writeable:
             self._outputs.append((host, array))
         return array
@@ -47,6 +49,8 @@ class HostArrays:
             self._scheduler.flush("a host array")
         for host, array in self._outputs:
             host[...] = array.numpy()
+        if self._has_inputs and self._scheduler.device.ordinal is not None:
+            private.warn_of_host_array()
 
     def _copy_of(self, host: NDArray[Any], *, is_read: bool) -> Array:
         """The axes keep their order in memory, which decides the array's type."""

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import inspect
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,7 @@ DeviceArray = _find(f"{_ARRAYS}DeviceNDArrayBase")
 _DeviceNDArray, _DeviceRecord = _find(f"{_ARRAYS}DeviceNDArray"), _find(f"{_ARRAYS}DeviceRecord")
 _MemoryPointer, _AutoFreePointer = _find(f"{_DRIVER}MemoryPointer"), _find(f"{_DRIVER}AutoFreePointer")
 _Dispatcher, _Configuration = CALL[0], _find(".dispatcher:_LaunchConfiguration")
+_PerformanceWarning = _find(".core.errors:NumbaPerformanceWarning")
 _call = getattr(*CALL)
 
 
@@ -141,6 +143,12 @@ def for_any_types(dispatcher: Any) -> Any:
 def is_device_array(value: Any) -> bool:
     """A slice of a managed or a mapped array has that class, but has lost its device memory."""
     return isinstance(value, DeviceArray) and "gpu_data" in vars(value)
+
+
+def warn_of_host_array() -> None:
+    if cuda.config.CUDA_WARN_ON_IMPLICIT_COPY and not cuda.config.DISABLE_PERFORMANCE_WARNINGS:
+        message = "Host array used in CUDA kernel will incur copy overhead to/from device."  # users' filters know it
+        warnings.warn(_PerformanceWarning(message), stacklevel=1)
 
 
 def memory_of(array: Any) -> Any:

@@ -1,6 +1,7 @@
 """Numba's device arrays and streams, and the kernels that run through Numba."""
 
 import gc
+import runpy
 import threading
 import time
 import weakref
@@ -309,6 +310,16 @@ def test_numbas_errors_come_through(queue):
             complain[1, 1](x)
         with pytest.raises(Exception, match="CUDA_ERROR_INVALID_VALUE"):
             scale[1, 2048](x, np.float32(2), x)
+
+
+def test_a_cached_kernel_keeps_the_globals_that_numba_saved(queue, tmp_path):
+    path, out = tmp_path / "saved.py", np.zeros(1)
+    path.write_text("from numba import cuda\n@cuda.jit(cache=True)\ndef put(out):\n    out[0] = VALUE\n")
+    for value in (1, 2):
+        kernel = runpy.run_path(str(path), {"VALUE": value}, "__main__")["put"]
+        with queue.fusion() as region, pytest.warns(match="Host array used"):
+            kernel[1, 1](out)
+        assert (out[0], region.report.refusals) == (1, [])
 
 
 def test_a_queue_on_the_cpu_refuses_device_arrays():

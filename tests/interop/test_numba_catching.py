@@ -235,3 +235,11 @@ for _ in range(2):
 """)
     assert done.stdout == "True\nTrue\n"
     assert done.stderr.count("numba-cuda 0.99.0 is installed") == 1
+
+
+def test_a_kernel_with_a_disk_cache_runs_anywhere(queue, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda.config, "CACHE_DIR", str(tmp_path))
+    cached, y = cuda.jit(cache=True)(scale.py_func), np.zeros(4)
+    with queue.fusion():
+        cached[1, 4](np.ones(4), 3.0, y)
+    assert_array_equal(y, 3)

@@ -121,6 +121,7 @@ def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
         library = getattr(dispatcher.overloads.get(declared), "_codelibrary", None) or _compile(dispatcher, declared)
         if cause := _obstacle_in_library(library):
             raise Untakeable.because(name, cause)
+        library = _through_disk_cache(dispatcher, declared) or library
         modules = tuple(map(numba.nvvm.llvm_replace, dict.fromkeys(library.llvm_strs)))
     bounds = options.get("launch_bounds") or ()
     bounds = (bounds,) if isinstance(bounds, int) else tuple(bounds)
@@ -128,6 +129,16 @@ def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
     return Code(
         modules, _shims(library), library._entry_name, names, forms, fastmath, bounds, options.get("max_registers")
     )
+
+
+def _through_disk_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+    """With `cache=True`, Numba's code may hold the values that global variables had in an earlier process."""
+    if dispatcher.stats.cache_path is None or not importlib.import_module("numba.cuda").is_available():
+        return None
+    try:
+        return dispatcher.compile(arguments)._codelibrary
+    except Exception:  # some kernels cannot be saved, so there is no earlier code
+        return None
 
 
 def _obstacle_in_options(dispatcher: Any) -> str | None:
