@@ -86,8 +86,9 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
     if scheduler.device.ordinal is None:
         raise _as_in_numba(scheduler, dispatcher, len(args), failure)
     # Numba either runs it after all, or raises the error that its users know.
-    refusal = failure if isinstance(failure, Untakeable) else Untakeable.because(name_of(dispatcher), str(failure))
-    run_through_numba(scheduler, configuration, str(refusal), args, tuple(plain), NO_EVENTS)
+    if not isinstance(failure, Untakeable):
+        failure = Untakeable.because(name_of(dispatcher), str(failure).partition("\n")[0].removesuffix(":"))
+    run_through_numba(scheduler, configuration, str(failure), args, tuple(plain), NO_EVENTS)
 
 
 def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
