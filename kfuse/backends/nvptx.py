@@ -5,10 +5,11 @@ import re
 
 from cuda.bindings import nvjitlink
 
+from kfuse.backends import assembler
 from kfuse.backends.atomic_scopes import keep_system_scope
 from kfuse.backends.cache import Source
 from kfuse.backends.device import Resources
-from kfuse.errors import CompileError, DeviceError
+from kfuse.errors import DeviceError
 from kfuse.ir import llvm
 from kfuse.ir.model import Module
 
@@ -25,10 +26,8 @@ def assembler_version() -> tuple[int, int]:
 
 def emit_ptx(module: Module, architecture: str) -> str:
     capability = int(re.sub(r"\D", "", architecture))
-    machine = llvm.nvptx_machine(architecture, 90 if capability == 110 else 88)
-    with llvm.parsed(keep_system_scope(module, capability), machine) as native:
-        llvm.optimize(native, machine)
-        return _with_newest_version(machine.emit_assembly(native))
+    version = 90 if capability == 110 else 88
+    return _with_newest_version(llvm.emit_ptx(keep_system_scope(module, capability), architecture, version))
 
 
 def _with_newest_version(ptx: str) -> str:
@@ -51,26 +50,8 @@ def _build(source: Source, architecture: str) -> tuple[bytes, Resources]:
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:
     """Return the cubin of `ptx`, and the resources of its kernel `name`."""
-    options = [f"-arch={architecture}", "-verbose", "-no-cache"]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        data = ptx.encode() + b"\0"
-        try:
-            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), name)
-            nvjitlink.complete(linker)
-        except nvjitlink.nvJitLinkError as error:
-            log = _fetch(linker, "error_log").decode(errors="replace").rstrip("\0") or str(error)
-            raise CompileError(f"{name} cannot be assembled for {architecture}:\n{log}", log=log) from None
-        log = _fetch(linker, "info_log").decode(errors="replace")
-        return _fetch(linker, "linked_cubin"), _resources(ptx, name, log)
-    finally:
-        nvjitlink.destroy(linker)
-
-
-def _fetch(linker: int, what: str) -> bytes:
-    buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
-    getattr(nvjitlink, f"get_{what}")(linker, buffer)
-    return bytes(buffer)
+    cubin, log = assembler.assemble(ptx, name, architecture)
+    return cubin, _resources(ptx, name, log)
 
 
 def _resources(ptx: str, name: str, log: str) -> Resources:

@@ -107,3 +107,11 @@ def _pass_builder(machine: Machine, level: int, vectorize: bool = False) -> Any:
     options = binding.create_pipeline_tuning_options(speed_level=level)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = vectorize
     return closing(binding.create_pass_builder(machine, options))
+
+
+def emit_ptx(source: Module | str, architecture: str, ptx_version: int) -> str:
+    """Return the PTX of a module, after LLVM's standard pipeline."""
+    machine = nvptx_machine(architecture, ptx_version)
+    with parsed(source, machine) as native:
+        optimize(native, machine)
+        return str(machine.emit_assembly(native))

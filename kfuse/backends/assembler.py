@@ -1,0 +1,28 @@
+"""PTX to a cubin, with nvJitLink. It needs no driver."""
+
+from cuda.bindings import nvjitlink
+
+from kfuse.errors import CompileError
+
+
+def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
+    """Return the cubin of `ptx`, and the assembler's account of it. `name` is for messages."""
+    options = [f"-arch={architecture}", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        data = ptx.encode() + b"\0"
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), name)
+            nvjitlink.complete(linker)
+        except nvjitlink.nvJitLinkError as error:
+            log = _fetch(linker, "error_log").decode(errors="replace").rstrip("\0") or str(error)
+            raise CompileError(f"{name} cannot be assembled for {architecture}:\n{log}", log=log) from None
+        return _fetch(linker, "linked_cubin"), _fetch(linker, "info_log").decode(errors="replace")
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _fetch(linker: int, what: str) -> bytes:
+    buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+    getattr(nvjitlink, f"get_{what}")(linker, buffer)
+    return bytes(buffer)
