@@ -215,3 +215,24 @@ def test_other_sizes_share_the_code(queue, k):
     before = kfuse.stats().compiles
     step(7003)
     assert kfuse.stats().compiles == before
+
+
+def test_a_loop_that_the_compiler_copied_into_both_arms_of_a_branch_covers_its_temporary():
+    program = cuda("""
+    KERNEL choose(const float* x, float limit, float* t, int n) {
+        ID;
+        if (i >= n) return;
+        if (limit < 0) do t[i] = limit; while ((i += blockDim.x * gridDim.x) < n);
+        else do t[i] = fminf(x[i], limit); while ((i += blockDim.x * gridDim.x) < n);
+    }
+    KERNEL square(const float* t, float* out, int n) { ID; if (i < n) out[i] = t[i] * t[i]; }""")
+    queue, host = kfuse.Queue("sim"), floats(3000)
+    x, t, out = queue.array(host), queue.empty_like(host), queue.empty_like(host)
+    with queue.record() as graph:
+        each(queue, program["choose"], x.size, x, kfuse.Param("limit", 0.5), t)
+        each(queue, program["square"], x.size, t, out)
+    del t
+    for limit, want in ((0.5, np.minimum(host, 0.5) ** 2), (-3, 9)):
+        graph.replay(limit=limit)
+        np.testing.assert_array_equal(out.numpy(), want)
+    assert graph.report.eliminated_bytes == host.nbytes

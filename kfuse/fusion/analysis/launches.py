@@ -8,6 +8,7 @@ from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.rerolling import reroll
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.analysis.tables import resolve_tables
+from kfuse.fusion.analysis.unrolling import dissolve_alternative_loops
 from kfuse.fusion.launch import Address, Launch
 from kfuse.ir.types import Pointer
 
@@ -26,4 +27,4 @@ def footprint_of(launch: Launch) -> Footprint | None:
 @functools.lru_cache(maxsize=4096)
 def _footprint(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
     footprint = analyze(summary_of(kernel), grid, inputs)
-    return footprint and resolve_tables(reroll(footprint))
+    return footprint and dissolve_alternative_loops(resolve_tables(reroll(footprint)))

@@ -20,6 +20,16 @@ def unroll_short_loops(footprint: Footprint, keep: Collection[Loop] = ()) -> Foo
     return (module and footprint.of_variant(module)) or footprint
 
 
+def dissolve_alternative_loops(footprint: Footprint) -> Footprint:
+    """Compilers give each arm of a branch a copy of the loop around it. Without the loops, the arms' stores can be seen
+    to be alternatives, and so certain."""
+    stores = (each for each in footprint.accesses if each.site.writes and each.offset is not None)
+    loops = dict.fromkeys(each.loops[0] for each in stores if len(each.loops) == 1 and each.must.is_empty())
+    once = [loop for loop in loops if footprint.evaluation.most_trips(loop) == 1]
+    module = unrolled_module(footprint, once) if len(once) > 1 else None
+    return (module and footprint.of_variant(module)) or footprint
+
+
 def unrolled_module(footprint: Footprint, loops: Collection[Loop]) -> Module | None:
     """Return the code with those of `loops` unrolled that are short in this launch, if any is."""
     copies = dict.fromkeys(footprint.code.flow.blocks, 1)
