@@ -11,7 +11,7 @@ from kfuse.errors import CompileError, UnknownKernelError
 from kfuse.frontends import sources
 from kfuse.frontends.cuda_source import CudaSource
 from kfuse.frontends.identities import Identities
-from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.kernel import Kernel, Variable
 from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
 from kfuse.frontends.names import canonical, demangle, signature_of
 from kfuse.frontends.nvrtc import Unit
@@ -29,6 +29,8 @@ class Source(Protocol):
     def symbols(self) -> Iterable[str]: ...
 
     def kernel(self, symbol: str, name: str) -> Kernel: ...
+
+    def variable(self, name: str) -> Variable: ...
 
 
 class Program:
@@ -107,6 +109,9 @@ class Program:
     def __getitem__(self, name: str) -> Kernel:
         """Return a kernel by its name in the source, such as `ns::scale<float>`, or by its mangled name."""
         return self._kernels[name]
+
+    def _variable(self, name: str) -> Variable:
+        return self._source.variable(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._kernels

@@ -7,10 +7,13 @@ from dataclasses import replace
 from kfuse.errors import CompileError
 from kfuse.frontends.cuda_source import Declaration
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
+from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
 from kfuse.frontends.parameters import declared_pointers, with_declared_types, with_names
 from kfuse.frontends.ptx import PtxFunction, lift_kernel, parse_ptx
+from kfuse.frontends.ptx.variables import lift_variables
+from kfuse.ir.model import Module
 from kfuse.ir.types import BF16, Float
 from kfuse.ir.values import Value
 
@@ -43,6 +46,13 @@ class PtxSource:
         if types is None and any(map(_is_bare_bits, parameters)):
             parameters = _with_floats(parameters, body)
         return Kernel(name, symbol, parameters, body, function.max_threads, function.required_block, self._text)
+
+    def variable(self, name: str) -> Variable:
+        return find_variable(self._all_variables, self._variables, name)
+
+    @functools.cached_property
+    def _all_variables(self) -> Module:
+        return Module(variables=lift_variables(self._module))
 
 
 def _as_in_ptx(function: PtxFunction) -> tuple[Parameter, ...]:

@@ -12,7 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.kernel import Kernel
-from kfuse.scheduler import hooks, transfers
+from kfuse.frontends.program import Program
+from kfuse.scheduler import hooks, transfers, variables
 from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, element_type, view_of
 from kfuse.scheduler.commands import Command
@@ -91,6 +92,14 @@ class Queue:
     def zeros_like(self, model: Any) -> Array:
         """Return `zeros` with another array's shape and dtype."""
         return self.zeros(*_shape_and_dtype(model))
+
+    def variable(self, program: Program, name: str, dtype: DTypeLike, shape: Extents | None = None) -> Array:
+        """Return a program's `__device__` or `__constant__` variable. Without a shape it is one row of elements."""
+        if not isinstance(program, Program):
+            raise LaunchError(f"variable takes a Program, not a {type(program).__name__}")
+        layout = element_type(dtype), None if shape is None else _shape(shape)
+        with self._scheduler.lock:
+            return Array(*variables.view_of(program._variable(name), self._scheduler, *layout), is_dense=True)
 
     def launch(
         self,

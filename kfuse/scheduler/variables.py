@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kfuse.backends.device import Device
+from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Variable
-from kfuse.scheduler.memory import Allocation, Claim, Pointer
+from kfuse.scheduler.memory import Allocation, Claim, Pointer, View, row_major_strides
 
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
@@ -32,3 +34,15 @@ def locate(variable: Variable, scheduler: Scheduler) -> Allocation:
                 initial[position : position + 8] = Pointer(target, distance).encode()
             scheduler.stream.upload(allocation.address(), np.frombuffer(initial, np.uint8))
         return copies[scheduler.device]
+
+
+def view_of(
+    variable: Variable, scheduler: Scheduler, dtype: np.dtype[Any], shape: tuple[int, ...] | None
+) -> tuple[View, Claim]:
+    nbytes = len(variable.initial)
+    extents = (nbytes // dtype.itemsize,) if shape is None else shape
+    if math.prod(extents) * dtype.itemsize > nbytes or (shape is None and nbytes % dtype.itemsize):
+        wanted = f"whole elements of {dtype}" if shape is None else f"{dtype} of shape {shape}"
+        raise LaunchError(f"the variable {variable.name} has {nbytes} bytes, which do not hold {wanted}")
+    start = Pointer(locate(variable, scheduler), 0)
+    return View(start, extents, row_major_strides(extents, dtype.itemsize), dtype), _FOREVER

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Body, Dim3, Kernel, Kind, Parameter, Variable
 from kfuse.frontends.llvm_ir.lowering import lower_kernel
+from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
 from kfuse.frontends.normalize.structs import alignment_of
@@ -52,6 +53,9 @@ class LlvmSource:
 
         most = _dimensions(function, "nvvm.maxntid")
         return Kernel(name, symbol, parameters, body, most and math.prod(most), _dimensions(function, "nvvm.reqntid"))
+
+    def variable(self, name: str) -> Variable:
+        return find_variable(self._module, self._variables, name)
 
 
 def _printed(source: str | bytes, file: str | None) -> str:

@@ -36,14 +36,20 @@ def merge_dynamic_shared(draft: Draft) -> None:
         module.variables[arrays[0].name].align = align
 
 
+def is_open_to_the_host(variable: model.Variable) -> bool:
+    is_fixed = (variable.constant and not variable.externally_initialized) or variable.name.startswith(
+        _COMPILER_PREFIXES
+    )
+    return variable.space != SHARED and variable.initializer is not None and not is_fixed
+
+
 def classify_variables(draft: Draft) -> None:
     """Mark what nobody can write as a private constant, and everything else in global memory as open to the host."""
     module = draft.module
     for variable in module.variables.values():
         variable.linkage = "internal"
         if variable.space != SHARED and variable.initializer is not None:
-            is_fixed = variable.constant and not variable.externally_initialized
-            variable.constant = is_fixed or variable.name.startswith(_COMPILER_PREFIXES)
+            variable.constant = not is_open_to_the_host(variable)
             variable.externally_initialized = not variable.constant
     for variable in [variable for variable in module.variables.values() if _needs_linking(variable, module)]:
         variable.constant, variable.externally_initialized = False, True
@@ -103,7 +109,9 @@ def _bind(draft: Draft, variable: model.Variable, callees: list[Function]) -> No
     # Functions that were not inlined cannot see the kernel's parameters, so the address is left in shared memory.
     mailbox = model.Variable(f"{variable.name}.address", PTR, undefined(PTR), SHARED, linkage="internal", align=8)
     with prologue(draft.entry) as builder:
-        address = draft.add_input(PTR, builder.fresh(variable.name), _shared_variable(draft, variable.name))
+        address = draft.add_input(
+            PTR, builder.fresh(variable.name), shared_variable(draft.module, draft.variables, variable.name)
+        )
         in_its_space = builder.cast("addrspacecast", address, variable.symbol.type)
         if callees:
             draft.module.add(mailbox)
@@ -115,19 +123,19 @@ def _bind(draft: Draft, variable: model.Variable, callees: list[Function]) -> No
         substitute(function, {variable.symbol: in_its_space})
 
 
-def _shared_variable(draft: Draft, name: str) -> Variable:
+def shared_variable(module: Module, table: dict[str, Variable], name: str) -> Variable:
     """Return the program's one `Variable` of this name. None is entered unless all that it points to can be."""
     new: dict[str, Variable] = {}
 
     def find(name: str, holder: str) -> Variable:
-        if known := draft.variables.get(name) or new.get(name):
+        if known := table.get(name) or new.get(name):
             return known
-        if name not in draft.module.variables:
+        if name not in module.variables:
             raise CompileError(
                 f"the variable {holder} holds the address of the function {name}, which kfuse cannot share between "
                 "kernels; choose the function inside the kernel"
             )
-        if (initializer := draft.module.variables[name].initializer) is None:
+        if (initializer := module.variables[name].initializer) is None:
             raise CompileError(f"the variable {name} is declared but not defined; define it in the same program")
         image = image_of(initializer)
         new[name] = Variable(name, bytes(image.data))
@@ -135,5 +143,5 @@ def _shared_variable(draft: Draft, name: str) -> Variable:
         return new[name]
 
     found = find(name, name)
-    draft.variables.update(new)
+    table.update(new)
     return found

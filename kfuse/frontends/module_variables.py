@@ -1,0 +1,27 @@
+"""Finds a program's `__device__` and `__constant__` variables by name."""
+
+import re
+
+from kfuse.errors import LaunchError
+from kfuse.frontends.kernel import Variable
+from kfuse.frontends.names import canonical, demangle
+from kfuse.frontends.normalize.variables import is_open_to_the_host, shared_variable
+from kfuse.ir.model import Module
+
+_UNNAMED_SCOPES = re.compile(r"(_INTERNAL_\w+|\(anonymous namespace\)|_GLOBAL__N_\w+)::")
+
+
+def find_variable(module: Module, table: dict[str, Variable], name: object) -> Variable:
+    """`module` holds all of a program's variables, and `table` those that its kernels share so far."""
+    names = {
+        symbol: _UNNAMED_SCOPES.sub("", demangle(symbol))
+        for symbol, variable in module.variables.items()
+        if is_open_to_the_host(variable) and not symbol.startswith("llvm.")
+    }
+    wanted = canonical(name) if isinstance(name, str) else None
+    matches = [symbol for symbol in names if symbol == name] or [k for k in names if canonical(names[k]) == wanted]
+    if len(matches) > 1:
+        raise LaunchError(f"several variables are called {name!r}; ask for one of {', '.join(matches)}")
+    if not matches:
+        raise LaunchError(f"there is no variable {name!r}; the program has {', '.join(names.values()) or 'none'}")
+    return shared_variable(module, table, matches[0])
