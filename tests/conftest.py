@@ -1,7 +1,12 @@
 import ctypes
 import functools
+import os
 
 import pytest
+
+# No test sees another's work or the user's cache, nor do the processes that it starts. tests/cache turns it on again.
+os.environ["KFUSE_CACHE_MB"] = "0"
+os.environ["KFUSE_CACHE_DIR"] = os.devnull
 
 
 @functools.cache

@@ -6,10 +6,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from kfuse.cli import demo, info, inspect
+from kfuse.cli import cache, demo, info, inspect
 from kfuse.errors import Error
 
-_COMMANDS = {"demo": demo, "info": info, "inspect": inspect}
+_COMMANDS = {"cache": cache, "demo": demo, "info": info, "inspect": inspect}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
