@@ -175,4 +175,5 @@ def _toolkit_includes() -> tuple[str, ...]:
     folders = [find_nvidia_header_directory("cudart"), find_nvidia_header_directory("cccl")]
     if folders[0] is None or not Path(folders[0], "crt").is_dir():
         folders.append(find_nvidia_header_directory("nvcc"))  # slow, and seldom a folder of its own
+    folders.append(str(Path(__file__).with_name("include")))  # stand-ins for the C library's headers
     return tuple(dict.fromkeys(folder for folder in folders if folder))

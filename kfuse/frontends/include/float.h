@@ -1,0 +1,2 @@
+// NVRTC has no C library.
+#include <cuda/std/cfloat>
