@@ -23,6 +23,10 @@ class DeviceError(Error):
     """A device is missing, or failed."""
 
 
+class LocalMemoryError(DeviceError):
+    """The local memory of a kernel does not fit on the device. Other launches still run."""
+
+
 class UnknownKernelError(LaunchError, KeyError):
     """A program has no kernel of this name."""
 

@@ -10,15 +10,18 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends import early_start, nvptx
+from kfuse.backends import cooperative, early_start, nvptx
 from kfuse.backends.cuda_capture import CapturedWork
-from kfuse.backends.cuda_chains import CudaChain, Function, Subgraph
+from kfuse.backends.cuda_chains import CudaChain, Function, Subgraph, is_plain
 from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
 from kfuse.backends.driver import Context, checked, memory_at
+from kfuse.backends.local_memory import LocalMemory
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.module_variables import variables_reached
+from kfuse.frontends.ptx import parse_ptx
 from kfuse.fusion.emission.writer import NAME_PREFIX
 from kfuse.fusion.target import GPU
 from kfuse.ir.model import Module
@@ -37,6 +40,11 @@ class CudaDevice(Device):
         shared_bytes = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
         self.target = replace(GPU, shared_bytes=shared_bytes)
         self.pool = self._create_pool()
+        self._multiprocessors = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+        self.resident_threads = self._multiprocessors * self._attribute(
+            _Attribute.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR
+        )
+        self._local_memory = LocalMemory(self.context, self.resident_threads, self.pool)
         self._unused_modules: list[Any] = []
 
     def stream(self, handle: int | None = None) -> Stream:
@@ -57,12 +65,15 @@ class CudaDevice(Device):
         return not address or (memory.ordinal == self.ordinal if is_on_a_gpu else bool(memory.kind))
 
     def chain(self, calls: Sequence[Call]) -> Chain:
-        """Captured work is only ever part of a graph."""
-        return (
-            Chain(calls)
-            if any(isinstance(call.executable, Subgraph) for call in calls)
-            else CudaChain(calls, self.context)
-        )
+        self.reserve(calls)
+        return CudaChain(calls, self.context) if all(map(is_plain, calls)) else Chain(calls)
+
+    def reserve(self, calls: Sequence[Call]) -> None:
+        self._local_memory.reserve(calls)
+
+    def check(self, call: Call) -> None:
+        if isinstance(call.executable, Function) and call.executable.is_cooperative:
+            cooperative.check_fit(self.context, call.executable, call, self._multiprocessors)
 
     def assess(self, module: Module) -> Resources:
         return nvptx.build(module, self.architecture)[1]
@@ -72,6 +83,11 @@ class CudaDevice(Device):
             return Subgraph(kernel.name, None, kernel.graph)
         if kernel.original_ptx is None:
             raise reason
+        if variables := variables_reached(parse_ptx(kernel.original_ptx), kernel.symbol):
+            problem = f"it would have a copy of {variables[0]} of its own: pass the variable as an argument"
+            raise CompileError(
+                f"{reason}\nIf {kernel.name} ran as it is, {problem}", file=reason.file, line=reason.line
+            )
         return self._load_ptx(kernel.symbol, kernel.original_ptx)
 
     def _load_ptx(self, name: str, ptx: str) -> Function:
@@ -82,6 +98,7 @@ class CudaDevice(Device):
         call, action = self.context.call, f"load {name}"
         module = call(action, cu.cuModuleLoadData, cubin)
         function = Function(name, resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
+        function.is_cooperative = cooperative.is_cooperative(resources.ptx)
         weakref.finalize(function, self._unload, module).atexit = False
         # Blocks get more than 48 KiB of shared memory only on request.
         attributes = cu.CUfunction_attribute
@@ -163,7 +180,9 @@ class _CudaStream(Stream):
     def run(self, chain: Chain, arguments: bytes) -> None:
         if isinstance(chain, CudaChain):
             chain.launch(self.handle, arguments)
-        else:
+        elif len(chain.calls) == 1 and isinstance(function := chain.calls[0].executable, Function):
+            cooperative.launch(self._context, function, chain.calls[0], self._stream, arguments)
+        else:  # a plan with captured work or cooperative kernels
             self.replayer(chain, itertools.pairwise(range(len(chain.calls)))).run(arguments)
 
     def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -27,11 +28,16 @@ class Function(Executable):
     handle: Any
     early_form: "Callable[[], Function] | None" = None
     """Returns the kernel in a form that may be started before the one in front of it has ended."""
+    is_cooperative: bool = False
 
 
 @dataclass(eq=False)
 class Subgraph(Executable):
     graph: Graph
+
+
+def is_plain(call: Call) -> bool:
+    return isinstance(call.executable, Function) and not call.executable.is_cooperative
 
 
 class CudaChain(Chain):
@@ -52,6 +58,14 @@ class CudaChain(Chain):
             COUNTERS.device_launches += launched
             checked((cu.CUresult(error),), f"launch {self.calls[launched].executable.name}")
         COUNTERS.device_launches += len(self.calls)
+
+
+@contextmanager
+def packed(arguments: bytes) -> Iterator[int]:
+    """Yield the driver's `extra` for packed arguments. It points at memory that lives as long as this context."""
+    buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
+    extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
+    yield ctypes.addressof(extra) if arguments else 0
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """A chain of kernels as one CUDA graph, whose arguments can change between runs."""
 
 import collections
-import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda_chains import Function, Subgraph
+from kfuse.backends.cuda_chains import Function, Subgraph, is_plain, packed
 from kfuse.backends.device import Chain, Replayer, Stream
 from kfuse.backends.driver import Context
 from kfuse.backends.early_start import is_short
@@ -28,7 +27,7 @@ class CudaGraph(Replayer):
         }
         self._early: set[int] = set()
         for index, function in self._functions.items():
-            follows_one_kernel = [each in self._functions for each in self._predecessors[index]] == [True]
+            follows_one_kernel = [is_plain(chain.calls[each]) for each in self._predecessors[index]] == [True]
             if function.early_form and follows_one_kernel and is_short(chain.calls[index]):
                 self._functions[index] = function.early_form()
                 self._early.add(index)
@@ -57,6 +56,13 @@ class CudaGraph(Replayer):
             else:
                 with self._parameters(index, own) as parameters:
                     node = call(action, cu.cuGraphAddKernelNode, graph, [], 0, parameters)
+                if self._functions[index].is_cooperative:
+                    cooperative, value = (
+                        cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                        cu.CUkernelNodeAttrValue(),
+                    )
+                    value.cooperative = 1
+                    call(action, cu.cuGraphKernelNodeSetAttribute, node, cooperative, value)
             self._nodes.append(node)
             for each in self._predecessors[index]:
                 call(action, cu.cuGraphAddDependencies, graph, [self._nodes[each]], [node], [self._edge_into(index)], 1)
@@ -88,7 +94,5 @@ class CudaGraph(Replayer):
         parameters.func, parameters.sharedMemBytes = self._functions[index].handle, call.shared_bytes
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.block
-        buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
-        extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
-        parameters.extra = ctypes.addressof(extra) if arguments else 0
-        yield parameters
+        with packed(arguments) as parameters.extra:
+            yield parameters

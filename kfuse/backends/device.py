@@ -142,6 +142,8 @@ class Device(ABC):
     target: Target
     ordinal: int | None = None
     """The GPU's number, or None if the device's memory is the host's."""
+    resident_threads: int = 0
+    """How many threads a GPU holds at once. The driver reserves local memory for all of them."""
 
     @abstractmethod
     def stream(self, handle: int | None = None) -> Stream:
@@ -157,6 +159,12 @@ class Device(ABC):
 
     def chain(self, calls: Sequence[Call]) -> Chain:
         return Chain(calls)
+
+    def reserve(self, calls: Sequence[Call]) -> None:  # noqa: B027
+        """Set aside now what these calls would make the driver stop for."""
+
+    def check(self, call: Call) -> None:  # noqa: B027
+        """Refuse a launch that only its machine code shows to be impossible."""
 
     def assess(self, module: Module) -> Resources | None:
         """Return what a kernel would need, without loading it."""

@@ -148,6 +148,7 @@ class SimStream(HostStream):
 
 class SimDevice(Device):
     target = GPU
+    resident_threads = 132 * 2048  # an H100's
 
     def __init__(self, architecture: str = "sm_90") -> None:
         if architecture not in ARCHITECTURES:

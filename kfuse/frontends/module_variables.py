@@ -1,11 +1,14 @@
 """Finds a program's `__device__` and `__constant__` variables by name."""
 
+import dataclasses
 import re
 
 from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Variable
 from kfuse.frontends.names import canonical, demangle
 from kfuse.frontends.normalize.variables import is_open_to_the_host, shared_variable
+from kfuse.frontends.ptx.syntax import Name, PtxModule
+from kfuse.frontends.ptx.variables import lift_variables
 from kfuse.ir.model import Module
 
 _UNNAMED_SCOPES = re.compile(r"(_INTERNAL_\w+|\(anonymous namespace\)|_GLOBAL__N_\w+)::")
@@ -25,3 +28,18 @@ def find_variable(module: Module, table: dict[str, Variable], name: object) -> V
     if not matches:
         raise LaunchError(f"there is no variable {name!r}; the program has {', '.join(names.values()) or 'none'}")
     return shared_variable(module, table, matches[0])
+
+
+def variables_reached(ptx: PtxModule, kernel: str) -> list[str]:
+    """Return the variables that a kernel's code names, without lifting it."""
+    names, pending = {kernel}, list[object]([ptx.find(kernel)])
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Name) and item.text not in names:
+            names.add(item.text)
+            pending.append(ptx.find(item.text))
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif dataclasses.is_dataclass(item):
+            pending += [getattr(item, field.name) for field in dataclasses.fields(item)]
+    return [demangle(name) for name, each in lift_variables(ptx).items() if name in names and is_open_to_the_host(each)]

@@ -102,7 +102,7 @@ class Graph:
         with self._scheduler.lock:
             for submission in self._finished().submissions():
                 history.add(submission)
-        return Report(history)
+        return Report(history, self._scheduler.device.resident_threads)
 
     def _finished(self) -> Replays:
         if self._replays is None:

@@ -198,7 +198,10 @@ class Launcher:
             self._check(*key)
             if len(self.shapes) >= _MOST_SHAPES:
                 self.shapes.clear()
-            shape = self.shapes[key] = Shape(self, *key, decline if 0 in key[0] or self._roams else self._bind)
+            shape = Shape(self, *key, decline if 0 in key[0] or self._roams else self._bind)
+            if self._summary.freedom is Freedom.OPAQUE:
+                self.device.check(shape.call)
+            self.shapes[key] = shape
         with suppress(TypeError):  # a list is checked each time
             if not isinstance(grid, Iterator) and not isinstance(block, Iterator):
                 self.shapes[grid, block, shared_bytes, type(grid), type(block)] = shape

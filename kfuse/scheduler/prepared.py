@@ -133,6 +133,7 @@ def _compile(step: Step, batch: Batch, shapes: Sequence[Shape], device: Device) 
 
 def _segments(kernels: list[_Kernel], batch: Batch, device: Device) -> Iterable[Segment]:
     """Cut where memory can be given back, so that the temporaries of a long batch are not all there at once."""
+    device.reserve([kernel.call for kernel in kernels])
     last_uses = {buffer: index for index, kernel in enumerate(kernels) for buffer in kernel.buffers}
     needed = {value.buffer for launch in batch.following for value in launch.inputs if isinstance(value, Address)}
     releases: dict[int, list[Buffer]] = {len(kernels) - 1: []}

@@ -37,7 +37,7 @@ class Region:
     @property
     def report(self) -> Report:
         """What has become of the launches so far."""
-        return Report(self._history)
+        return Report(self._history, self.queue._scheduler.device.resident_threads)
 
     def cancel(self) -> None:
         """Run what is pending, unfused."""

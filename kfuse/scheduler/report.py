@@ -63,8 +63,8 @@ class Submission:
 class Report:
     """Covers what a region has submitted so far, or one replay of a graph. It prints as a short table."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, resident_threads: int = 0) -> None:
+        self._history, self._resident_threads = history, resident_threads
 
     @property
     def launches(self) -> int:
@@ -96,6 +96,12 @@ class Report:
         return sum(submission.eliminated_bytes * tally.times for submission, tally in self._history.tallies().items())
 
     @property
+    def reserved_bytes(self) -> int:
+        """The local memory that the driver keeps for these kernels: the largest frame, for all threads that fit."""
+        frames = (kernel.local_bytes or 0 for submission in self._history.tallies() for kernel in submission.kernels)
+        return max(frames, default=0) * self._resident_threads
+
+    @property
     def early_submissions(self) -> dict[str, int]:
         """What forced launches to be submitted before the region ended, and how often."""
         return dict(self._history.early_submissions)
@@ -107,6 +113,7 @@ class Report:
             "kernels": [_plain(kernel) for kernel in self.kernels],
             "edges": [list(edge) for edge in self.edges],
             "eliminated_bytes": self.eliminated_bytes,
+            "reserved_bytes": self.reserved_bytes,
             "refusals": [_plain(refusal) | {"reason": refusal.reason.name} for refusal in self.refusals],
             "early_submissions": self.early_submissions,
         }
@@ -137,6 +144,8 @@ class Report:
         if history.why_unfused:
             lines[0] += f" ({history.why_unfused})"
         lines += _table([("launches", "kernels", "grid", "block", "registers", "local"), *_kernel_rows(tallies)])
+        if self.reserved_bytes:
+            lines.append(f"  the driver reserves {_size(self.reserved_bytes)} of local memory")
         lines += _shortened([f"  not fused: {refusal}" for refusal in _distinct_refusals(tallies)])
         lines += [f"  submitted early by {cause}: {_count(n, 'time')}" for cause, n in self.early_submissions.items()]
         return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
-from kfuse.errors import CompileError, InternalErrorWarning, LaunchError
+from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.scheduler.commands import Command, Pending
 from kfuse.scheduler.event import Event, sort_events
@@ -253,16 +253,16 @@ class Scheduler:
             self.report(as_written(command[0]))
 
     def _run_one_by_one(self, failure: Exception | None = None) -> None:
-        """Run all that can run. A kernel that cannot be compiled is the user's error; any other failure is ours."""
+        """Run all that can run. A kernel that cannot be loaded is the user's error; any other failure is ours."""
         pending, self._pending = self._pending, Pending()
         self._submitted += (count := len(pending.commands))
         if failure is not None and count > 1:
             self.report(Submission(0, refusals=(Refusal(0, count - 1, Reason.INTERNAL_ERROR, repr(failure)),)))
-        errors = []
+        errors: list[Exception] = []
         for command in pending.commands:
             try:
                 self._run_as_written(command)
-            except CompileError as error:
+            except (CompileError, LocalMemoryError) as error:
                 errors.append(error)
         if errors:
             raise errors[0]

@@ -4,6 +4,8 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from harness import PRELUDE, each
+from kfuse.frontends.module_variables import variables_reached
+from kfuse.frontends.ptx import parse_ptx
 
 SOURCE = """
 __constant__ float table[4] = {1, 2, 3, 4};
@@ -108,3 +110,8 @@ def test_a_variable_of_llvm_ir(queue):
 def test_mistakes_are_named(program, arguments, message):
     with pytest.raises(kfuse.LaunchError, match=message):
         kfuse.Queue("cpu").variable(program, *arguments)
+
+
+def test_the_variables_of_a_kernel_are_found_without_lifting_it(program):
+    ptx = parse_ptx(program["apply"].original_ptx)
+    assert [variables_reached(ptx, name) for name in ("apply", "count_through")] == [["table"], ["alias"]]

@@ -125,6 +125,8 @@ def _lower_external_call(code: Code, call: Instruction) -> Value | None:
     elif name == CHECK or _GENERIC_INTRINSIC.match(name):
         call.callee = Symbol(PTR, name.replace("llvm.fmuladd.", "llvm.fma."))
         code.emit(call)
+    elif name.startswith("llvm.nvvm.read.ptx.sreg.envreg"):
+        raise CompileError("it waits for its whole grid, and the host runs blocks one after another")
     elif not name.startswith(_HINTS):
         raise CompileError(f"the host cannot emulate a call to {name}")
     return None
