@@ -1,12 +1,26 @@
-"""PTX to a cubin, with nvJitLink. It needs no driver."""
+"""PTX to a cubin, with nvJitLink. It needs no driver, and runs in a worker."""
 
 from cuda.bindings import nvjitlink
 
+from kfuse import workers
 from kfuse.errors import CompileError
+
+
+def warm_up() -> None:
+    """Have a worker load nvJitLink in the background."""
+    workers.warm_up(_load)
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
     """Return the cubin of `ptx`, and the assembler's account of it. `name` is for messages."""
+    return workers.call(_assemble, ptx, name, architecture)
+
+
+def _load() -> None:
+    nvjitlink.version()
+
+
+def _assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
     options = [f"-arch={architecture}", "-verbose", "-no-cache"]
     linker = nvjitlink.create(len(options), options)
     try:

@@ -5,12 +5,13 @@ import os
 import re
 import threading
 
-from kfuse.backends import driver
+from kfuse.backends import assembler, driver
 from kfuse.backends.cpu import CpuDevice
 from kfuse.backends.cuda import CudaDevice
 from kfuse.backends.device import Device
 from kfuse.backends.sim import SimDevice
 from kfuse.errors import DeviceError
+from kfuse.ir import llvm
 
 _NAME = re.compile(r"cpu|cuda(:[0-9]+)?|sim(:\w+)?")
 _LOCK = threading.Lock()
@@ -29,6 +30,7 @@ def find_device(name: str | None = None) -> Device:
 
 
 def _default() -> Device:
+    llvm.warm_up()  # before the driver starts, which is slow
     try:
         return _named("cuda" if driver.gpu_count() else "cpu")
     except DeviceError as error:
@@ -39,10 +41,18 @@ def _named(name: str) -> Device:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise DeviceError(f"there is no device {name!r}: use 'cuda', 'cuda:1', 'cpu', 'sim' or 'sim:sm_80'")
     kind, _, variant = name.partition(":")
+    _warm_up(kind)
     if kind == "cuda":
         variant = str(_checked_ordinal(variant))
     with _LOCK:
         return _open(kind, variant or "sm_90")
+
+
+def _warm_up(kind: str) -> None:
+    """A worker gets ready while the device opens."""
+    llvm.warm_up()
+    if kind != "cpu":
+        assembler.warm_up()
 
 
 def _checked_ordinal(given: str) -> int:

@@ -1,4 +1,7 @@
-"""CUDA C++ to PTX, in memory. NVRTC is loaded on first use."""
+"""CUDA C++ to PTX, in memory. NVRTC is loaded on first use.
+
+A lone program is compiled in this process, which is quicker than waiting for a worker. Several are compiled in workers.
+"""
 
 import ctypes
 import functools
@@ -10,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kfuse import workers
 from kfuse.errors import CompileError
 
 _DEFAULT_CAPABILITY = 90
@@ -66,6 +70,19 @@ _rolled_loops = _RolledLoops()
 def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: bool = False) -> Output:
     """Compile a unit. With `check_only`, stop after the C++ front end, which is enough to get the symbols."""
     options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in _toolkit_includes())]
+    if workers.in_batch():  # NVRTC's own cache would have each worker start the driver
+        return workers.call(_compile_with, unit, [*options, "--no-cache"], tuple(expressions), check_only)
+    workers.warm_up(_load_llvm)
+    return _compile_with(unit, options, expressions, check_only)
+
+
+def _load_llvm() -> None:
+    from kfuse.ir import native  # here, since a worker that only runs NVRTC has no use for it
+
+    native.initialize()
+
+
+def _compile_with(unit: Unit, options: Sequence[str], expressions: Sequence[str], check_only: bool) -> Output:
     if check_only:
         return _compile(unit, [*options, "--fdevice-syntax-only"], expressions)
     if any(map(_MAY_LOOP.search, (unit.source, *unit.headers.values()))):

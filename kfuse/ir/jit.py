@@ -1,4 +1,4 @@
-"""Compiles a module for the host and loads it into this process."""
+"""Compiles a module for the host, in a worker, and links it into this process."""
 
 import functools
 import itertools
@@ -9,8 +9,11 @@ from typing import Any
 
 from llvmlite import binding
 
-from kfuse.ir import llvm
+from kfuse import workers
+from kfuse.ir import native
 from kfuse.ir.model import Module
+from kfuse.ir.native import Machine, Pipeline
+from kfuse.ir.printer import print_module
 
 _FLUSHING_FEATURES = ("avx512bf16", "avxneconvert")  # their conversion to bfloat flushes subnormal numbers
 _library_numbers = itertools.count()
@@ -44,19 +47,13 @@ class Library:
 
 def compile_optimized(module: Module, *, vectorize: bool = False) -> bytes:
     """Return an object file that runs as fast as LLVM can make it."""
-    machine = _machine(3)
-    with llvm.parsed(module, machine) as native:
-        llvm.optimize(native, machine, 3 if vectorize else 2, vectorize=vectorize)
-        return bytes(machine.emit_object(native))
+    pipeline = Pipeline(level=3 if vectorize else 2, vectorize=vectorize)
+    return workers.call(native.emit_object, print_module(module), host_machine(), pipeline)
 
 
 def compile_quickly(module: Module) -> bytes:
     """Return an object file in the least time: variables go to registers, coroutines are lowered, and that is all."""
-    machine = _machine(0)
-    with llvm.parsed(module, machine) as native:
-        llvm.apply_passes(native, machine, "sroa")
-        llvm.optimize(native, machine, 0)
-        return bytes(machine.emit_object(native))
+    return workers.call(native.emit_object, print_module(module), host_machine(0), Pipeline(("sroa",), level=0))
 
 
 def processor_name() -> str:
@@ -64,13 +61,10 @@ def processor_name() -> str:
 
 
 @functools.cache
-def _machine(level: int) -> llvm.Machine:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
+def host_machine(level: int = 3) -> Machine:
     features = binding.get_host_cpu_features()
     features.update({name: False for name in _FLUSHING_FEATURES if name in features})
-    target = binding.Target.from_default_triple()
-    return target.create_target_machine(processor_name(), features.flatten(), level, reloc="pic", codemodel="small")
+    return Machine(binding.get_default_triple(), processor_name(), features.flatten(), level, "pic", "small")
 
 
 @functools.cache
@@ -78,4 +72,6 @@ def _linker() -> Any:
     with suppress(RuntimeError):  # for 128-bit division and the like; without it, only such kernels fail to link
         binding.load_library_permanently("libgcc_s.so.1")
     # The default linker, RuntimeDyld, cannot reach the process's symbols from the small code model.
-    return binding.create_lljit_compiler(_machine(0), use_jit_link=True, suppress_errors=True)
+    return binding.create_lljit_compiler(
+        native.target_machine(host_machine(0)), use_jit_link=True, suppress_errors=True
+    )

@@ -14,7 +14,7 @@ from kfuse.backends.host.lowering import lower
 from kfuse.backends.host.memory import Pool
 from kfuse.counters import stats
 from kfuse.errors import CompileError, DeviceError
-from kfuse.ir import jit, llvm
+from kfuse.ir import jit, native
 from kfuse.ir.printer import print_module
 
 ADD_INDEX = "%p = getelementptr i32, ptr %x, i32 %i\n %old = load i32, ptr %p\n %new = add i32 %old, %i\n"
@@ -145,10 +145,8 @@ def test_a_map_with_a_32_bit_index_is_vectorised(instruction):
       %out = call float asm "{instruction} $0, $1;", "=f,f"(float %in)
       store float %out, ptr %p
     """
-    machine = llvm.host_machine()
-    with llvm.parsed(lower(module_of("ptr %x", body), checked=False).module, machine) as native:
-        llvm.optimize(native, machine, vectorize=True)
-        assert " x float>" in str(native)
+    text = print_module(lower(module_of("ptr %x", body), checked=False).module)
+    assert " x float>" in native.transform(text, jit.host_machine(), native.Pipeline(level=3, vectorize=True))
 
 
 def test_memory_is_aligned_and_running_out_is_an_error(host):

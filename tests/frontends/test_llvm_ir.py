@@ -5,7 +5,7 @@ from frontends.bodies import assembled, inputs_of, llvm_kernel, opcodes_of, run,
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Kind
 from kfuse.frontends.program import Program
-from kfuse.ir import llvm
+from kfuse.ir import native
 
 OLD_DIALECT = """
 target triple = "nvptx64-nvidia-cuda"
@@ -62,8 +62,8 @@ def apply(queue, kernel, a, b, dtype=None):
 
 
 def as_bitcode(text):
-    with llvm.parsed(text) as native:
-        return native.as_bitcode()
+    with native.parsed(text) as module:
+        return module.as_bitcode()
 
 
 @pytest.mark.parametrize("encode", [str, str.encode, as_bitcode])

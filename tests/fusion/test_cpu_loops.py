@@ -8,7 +8,8 @@ import pytest
 import kfuse
 from harness import cuda, each, floats, fused, groups
 from kfuse.backends.host.lowering import lower
-from kfuse.ir import llvm
+from kfuse.ir import jit, llvm, native
+from kfuse.ir.printer import print_module
 
 SOURCE = """
 KERNEL centre(const float* x, const float* mean, float* out, int cols, int n) {
@@ -44,7 +45,6 @@ def test_every_cell_runs_and_no_other(n, cols):
 
 def test_the_interior_is_vectorised_without_masks():
     (kernel,) = run(200_000, 1000).report.kernels
-    machine = llvm.host_machine()
-    with llvm.parsed(lower(llvm.read(kernel.llvm_ir), checked=False).module, machine) as native:
-        llvm.optimize(native, machine, vectorize=True)
-        assert re.search(r"\bstore <\d+ x float>", str(native))
+    text = print_module(lower(llvm.read(kernel.llvm_ir), checked=False).module)
+    optimized = native.transform(text, jit.host_machine(), native.Pipeline(level=3, vectorize=True))
+    assert re.search(r"\bstore <\d+ x float>", optimized)

@@ -77,8 +77,8 @@ done:
 
 
 def as_llvm_prints(source):
-    with llvm.parsed(source) as native:
-        return sorted(str(native).splitlines())  # the order of definitions means nothing
+    text = source if isinstance(source, str) else print_module(source)
+    return sorted(llvm.reprint(text).splitlines())  # the order of definitions means nothing
 
 
 def test_every_instruction_form_survives_reading_and_printing():

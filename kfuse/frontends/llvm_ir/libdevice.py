@@ -103,8 +103,7 @@ def _library() -> tuple[dict[str, str], str]:
         bitcode = Path(find_bitcode_lib("device")).read_bytes()
     except (RuntimeError, OSError) as error:
         raise CompileError(f"this kernel needs libdevice: pip install 'cuda-toolkit[nvvm]' ({error})") from None
-    with llvm.parsed(bitcode) as native:
-        text = str(native).replace("@.str", "@__nv.str")  # clang gives a program's own strings the same names
+    text = llvm.reprint(bitcode).replace("@.str", "@__nv.str")  # clang gives a program's own strings the same names
     text = text.replace("@llvm.tanh.f32", "@__nv_tanhf")  # what LLVM's upgrade makes of __nv_fast_tanhf
     pieces = re.finditer(r"^@([\w.]+) = .*$|^define [^@]*@([\w.]+)\(.*\n(?:.+\n|\n)*?\}$", text, re.MULTILINE)
     context = re.findall(r"^(?:%\S+ = type|attributes) .*$", text, re.MULTILINE)

@@ -9,13 +9,14 @@ import re
 
 from kfuse.errors import CompileError
 from kfuse.frontends.llvm_ir.arithmetic import can_flush, intrinsic_family
-from kfuse.ir import isolated, llvm
+from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module
 from kfuse.ir.printer import print_module
 from kfuse.ir.rewriting import DELETE
 from kfuse.ir.types import I16, I32, I64, PTR, VOID, Int, Pointer, Struct, Type
 from kfuse.ir.values import Assembly, Local, Symbol, Value, undefined
+from kfuse.workers import WorkerDiedError, WorkerKilledError
 
 _ARCHITECTURE, _PTX_VERSION = "sm_90", 88
 _CONSTRAINTS: dict[Type, str] = {I16: "h", I32: "r", I64: "l"}
@@ -32,12 +33,11 @@ _PORTABLE = re.compile(
     r"|vote\.(all|any|uni|ballot)\.sync$"
     r"|match\.(any\.sync\.i(32|64)|all\.sync\.i(32|64)p)$|redux\.sync\.(u?min|u?max|add|and|or|xor)$)"
 )
-# What selection is known to succeed on, so that it needs no process of its own. libdevice calls nothing else.
-_SELECTABLE = re.compile(
+# What depends on its operands alone. libdevice calls nothing else that takes any.
+_PURE = re.compile(
     r"llvm\.nvvm\.((add|mul|div|fma|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|fmin|fmax|fabs|floor|ceil|round|trunc|saturate)"
     r"(\.(r[nzmp]|approx|full|ftz))*\.(f|d|f32|f64)"
-    r"|(f|d|u?i|u?ll)2(f|d|h|u?i|u?ll)(\.(r[nzmp]|ftz|hi|lo))+|lohi\.i2d|prmt|(mulhi|mul24|sad)\.u?(i|ll)"
-    r"|membar\.(cta|gl|sys)|read\.ptx\.sreg\.(clock|clock64|globaltimer|smid|nsmid|warpid|nwarpid))"
+    r"|(f|d|u?i|u?ll)2(f|d|h|u?i|u?ll)(\.(r[nzmp]|ftz|hi|lo))+|lohi\.i2d|prmt|(mulhi|mul24|sad)\.u?(i|ll))"
     r"|llvm\.convert\.(from|to)\.fp16\.f32"
 )
 
@@ -51,12 +51,16 @@ def select_instruction(flushes: bool, builder: Builder, instruction: Instruction
     if any(of.size > 8 for of in (*results, *(operand.type for operand in operands))):
         raise _unsupported(name)
     try:
-        template = _template(_alone(instruction, flushes), must_flush or _SELECTABLE.fullmatch(name) is not None)
+        template = _template(_alone(instruction, flushes))
     except llvm.InvalidIRError:
         raise _unsupported(name) from None
+    except WorkerKilledError:
+        raise
+    except WorkerDiedError as error:  # which is how LLVM says that it has no instruction
+        raise _unsupported(name, error.log) from None
     outputs = tuple(map(_register, results))
     constraints = [f"={_CONSTRAINTS[of]}" for of in outputs] + [_CONSTRAINTS[_register(each.type)] for each in operands]
-    is_pure = must_flush or (_SELECTABLE.fullmatch(name) is not None and bool(operands))
+    is_pure = must_flush or (_PURE.fullmatch(name) is not None and bool(operands))
     code = Assembly(PTR, template, ",".join(constraints + ["~{memory}"] * (not is_pure)), side_effects=not is_pure)
     of = Struct(outputs) if len(outputs) > 1 else outputs[0] if outputs else VOID
     value = builder.call(of, code, *(_to_register(builder, operand) for operand in operands))
@@ -92,13 +96,8 @@ def _alone(instruction: Instruction, flushes: bool) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _template(module: str, is_selectable: bool) -> str:
-    if is_selectable:
-        machine = llvm.nvptx_machine(_ARCHITECTURE, _PTX_VERSION)
-        with llvm.parsed(module, machine) as native:
-            ptx = str(machine.emit_assembly(native))
-    else:
-        ptx = isolated.emit_ptx(module, _ARCHITECTURE, _PTX_VERSION)
+def _template(module: str) -> str:
+    ptx = llvm.emit_ptx(module, _ARCHITECTURE, _PTX_VERSION, optimize=False)
     code = re.sub(r"//.*", "", ptx)
     if ".extern" in code:  # LLVM took an unknown intrinsic for a function
         raise llvm.InvalidIRError(code)
@@ -128,7 +127,6 @@ def _from_register(builder: Builder, value: Value, to: Type) -> Value:
     return builder.cast("inttoptr" if isinstance(to, Pointer) else "bitcast", builder.resize(value, _bits(to)), to)
 
 
-def _unsupported(name: str) -> CompileError:
-    return CompileError(
-        f"LLVM {llvm.version()} cannot compile {name} for a GPU; write it as inline PTX, or give kfuse the kernel's PTX"
-    )
+def _unsupported(name: str, log: str = "") -> CompileError:
+    advice = "write it as inline PTX, or give kfuse the kernel's PTX"
+    return CompileError(f"LLVM {llvm.version()} cannot compile {name} for a GPU; {advice}", log=log)

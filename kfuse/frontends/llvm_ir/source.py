@@ -12,12 +12,14 @@ from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
 from kfuse.frontends.normalize.structs import alignment_of
 from kfuse.frontends.parameters import declared_pointers, with_declared_types
-from kfuse.ir import isolated, llvm, model
+from kfuse.ir import llvm, model
 from kfuse.ir.model import NVPTX_TRIPLE, Function, Module
 from kfuse.ir.reader import read_printed
 from kfuse.ir.types import BF16, I1, I64, Float, Int, Pointer
+from kfuse.workers import WorkerDiedError, WorkerKilledError
 
 _BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_TRIPLE = re.compile(r'^target triple = "(.+)"', re.MULTILINE)
 _FLUSH_FLAG = re.compile(r'^!\d+ = !\{i32 \d+, !"nvvm-reflect-ftz", i32 1\}', re.MULTILINE)
 
 
@@ -62,21 +64,20 @@ def _printed(source: str | bytes, file: str | None) -> str:
     """Return the module in the dialect of this LLVM."""
     what = file or "the LLVM IR"
     try:
-        if isinstance(source, str) and "Debug Info Version" in source:
-            isolated.verify(source)  # LLVM's parser aborts on an invalid module that has debug information
-        with llvm.parsed(source) as native:
-            if native.triple and not native.triple.startswith("nvptx64"):
-                raise CompileError(
-                    f"{what} is for {native.triple}, not {NVPTX_TRIPLE}; with clang, pass --cuda-device-only", file=file
-                )
-            return str(native)
-    except llvm.InvalidIRError as error:
+        printed = llvm.reprint(source)
+    except WorkerKilledError:
+        raise
+    except (llvm.InvalidIRError, WorkerDiedError) as error:  # the parser aborts on some invalid modules
         log = str(error).removeprefix("LLVM IR parsing error\n").replace("<string>", file or "<source>").strip()
         found = re.search(r"<string>:(\d+):", str(error))
         line = int(found[1]) if found else None
         raise CompileError(
             f"{what} is not valid for LLVM {llvm.version()}:\n{log}", log=log, file=file, line=line
         ) from None
+    if (triple := _TRIPLE.search(printed)) and not triple[1].startswith("nvptx64"):
+        message = f"{what} is for {triple[1]}, not {NVPTX_TRIPLE}; with clang, pass --cuda-device-only"
+        raise CompileError(message, file=file)
+    return printed
 
 
 def _makes_pointers(module: Module) -> bool:

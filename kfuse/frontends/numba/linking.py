@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from kfuse.ir import llvm
 from kfuse.ir.model import Function, Module, Variable
-from kfuse.ir.reader import read_printed
 from kfuse.ir.types import SHARED
 from kfuse.ir.values import Local, Value
 
@@ -35,9 +34,7 @@ def link(texts: Sequence[str], entry: str, name: str) -> tuple[Module, Function]
 
 def _read(text: str) -> Module:
     """Most of Numba's IR moves values through the stack. LLVM removes that far sooner than Python could read it."""
-    with llvm.parsed(_without_metadata(text), machine := llvm.nvptx_machine()) as native:
-        llvm.apply_passes(native, machine, "sroa", "dead_code_elimination")
-        return read_printed(str(native))
+    return llvm.run_passes(_without_metadata(text), "sroa", "dead_code_elimination")
 
 
 def _without_metadata(text: str) -> str:

@@ -1,0 +1,162 @@
+"""The workers of this process: starting them, lending them out and ending them."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from kfuse.workers.process import Worker, WorkerDiedError
+
+MOST_IDLE = 4
+
+_Chore = tuple[Any, ...]
+"""A function and its arguments, which a worker runs before it is lent out."""
+
+
+class NoWorkerError(Exception):
+    """This process cannot start a worker."""
+
+
+class Pool:
+    """A caller who finds no idle worker starts one, but takes whichever is free first, since most calls are short."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._all: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._coming: list[list[_Chore]] = []
+        """What is left to do for each worker that is getting ready."""
+        self._waiting = self._reserved = 0
+        self._warmed: set[Callable[[], object]] = set()
+        self._failure: Exception | None = None
+        """Why a worker could not get ready, if the next would fare no better."""
+        self._deaths: list[Exception] = []
+        """Of workers that were killed, or crashed, while they got ready."""
+
+    def take(self, function: Callable[..., Any]) -> Worker:
+        """Return a worker, and if there is a choice one that has loaded what `function` needs."""
+        with self._changed:
+            self._waiting += 1
+            earlier_deaths = len(self._deaths)
+            try:
+                while not self._idle:
+                    if len(self._deaths) > earlier_deaths + self._waiting:  # each caller gets a second try
+                        raise self._deaths[-1]
+                    if len(self._coming) < self._waiting:
+                        self._prepare(self._start(), (callable, function))  # unpickling it imports its module
+                    else:
+                        self._changed.wait()
+            finally:
+                self._waiting -= 1
+            worker = max(reversed(self._idle), key=lambda each: function.__module__ in each.modules)
+            self._idle.remove(worker)
+            return worker
+
+    def give_back(self, worker: Worker) -> None:
+        with self._changed:
+            self._idle.append(worker)
+            self._trim()
+            self._changed.notify_all()
+
+    def discard(self, worker: Worker) -> None:
+        with self._changed:
+            self._all.discard(worker)
+        worker.close()
+
+    @contextmanager
+    def reserving(self, count: int) -> Iterator[None]:
+        """Keep this many more workers, even if they are idle for a moment."""
+        with self._changed:
+            self._reserved += count
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._reserved -= count
+                self._trim()
+
+    def warm_up(self, function: Callable[[], object]) -> None:
+        with self._changed:
+            if function in self._warmed:
+                return
+            self._warmed.add(function)
+            if self._coming:
+                self._coming[0].append((function,))
+            else:
+                self._prepare(self._idle.pop() if self._idle else self._start(), (function,))
+
+    def close(self) -> None:
+        """End the idle workers. A busy one ends by itself when this process does."""
+        with self._changed:
+            while self._idle:
+                self.discard(self._idle.pop())
+
+    def disown(self) -> None:
+        for worker in self._all:
+            worker.disown()
+
+    def _start(self) -> Worker:
+        if self._failure:
+            raise NoWorkerError(self._failure)
+        try:
+            worker = Worker()
+        except OSError as error:
+            raise NoWorkerError(error) from None
+        self._all.add(worker)
+        return worker
+
+    def _prepare(self, worker: Worker, chore: _Chore) -> None:
+        self._coming.append(chores := [chore])
+        try:
+            threading.Thread(target=self._do, args=(worker, chores), name="kfuse-start", daemon=True).start()
+        except RuntimeError:  # no thread can start, as at exit
+            self._do(worker, chores)
+
+    def _do(self, worker: Worker, chores: list[_Chore]) -> None:
+        """A chore's own error is dropped: the first real call meets it again."""
+        try:
+            while True:
+                worker.run(*chores.pop(0))
+                with self._changed:
+                    if not chores:
+                        self._coming = [each for each in self._coming if each is not chores]
+                        return self.give_back(worker)
+        except Exception as error:
+            with self._changed:
+                self._coming = [each for each in self._coming if each is not chores]
+                if isinstance(error, WorkerDiedError) and error.status >= 0 and not error.had_begun:
+                    self._failure = error
+                else:
+                    self._deaths.append(error)
+                self.discard(worker)
+                self._changed.notify_all()
+
+    def _trim(self) -> None:
+        while len(self._idle) > max(MOST_IDLE, self._reserved):
+            self.discard(self._idle.pop(0))
+
+
+_pool = Pool()
+
+
+def current() -> Pool:
+    return _pool
+
+
+def warm_up(function: Callable[[], object]) -> None:
+    """Have a worker run `function`, once and without waiting for it, so that it is ready when it is needed."""
+    with suppress(NoWorkerError):
+        _pool.warm_up(function)
+
+
+def _start_afresh() -> None:
+    """A forked child must neither talk to its parent's workers nor keep them alive."""
+    global _pool
+    _pool.disown()
+    _pool = Pool()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+atexit.register(lambda: _pool.close())
