@@ -11,7 +11,6 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.analysis.effects import Effect, describe, effect_of
 from kfuse.fusion.analysis.integers import Integers
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
-from kfuse.ir import llvm
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
 from kfuse.ir.types import SHARED, Int, Pointer
@@ -86,17 +85,11 @@ _SUMMARIES: weakref.WeakKeyDictionary[Kernel, Summary] = weakref.WeakKeyDictiona
 def summary_of(kernel: Kernel) -> Summary:
     if kernel not in _SUMMARIES:
         try:
-            _SUMMARIES[kernel] = summarize(_with_counters_in_registers(kernel.body.module))
+            _SUMMARIES[kernel] = summarize(kernel.body.module)
         except CompileError as error:
             everything = frozenset(range(len(kernel.parameters)))
             _SUMMARIES[kernel] = Summary(Freedom.OPAQUE, f"code that cannot be lifted ({error})", everything)
     return _SUMMARIES[kernel]
-
-
-def _with_counters_in_registers(module: Module) -> Module:
-    """Numba's loops count on the stack, in variables that come free only once the code has been simplified."""
-    variables = (each.element for each in module.entry.instructions() if each.opcode == "alloca")
-    return llvm.run_passes(module, "sroa", "lcssa") if any(isinstance(each, Int) for each in variables) else module
 
 
 def summarize(module: Module) -> Summary:
