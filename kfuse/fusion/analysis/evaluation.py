@@ -4,7 +4,6 @@ The space is the thread's coordinates, then one iteration counter for each depth
 block is not in are free.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +21,8 @@ from kfuse.ir.types import I1, Int, Pointer
 from kfuse.ir.values import Integer, Local, Value
 
 _MOST_NESTED_GUESSES = 2
+_BITWISE_TESTS = {("eq", "or"): "and", ("slt", "and"): "and", ("slt", "or"): "or", ("slt", "xor"): "xor"}
+"""How a comparison of an operation's result with zero follows from the same comparison of its operands."""
 
 
 class Reach(NamedTuple):
@@ -43,7 +44,7 @@ class Evaluation:
         """The loops whose number of iterations is known exactly whenever they are entered."""
         self._edges: dict[tuple[str, str], Reach] = {}
         self._values: dict[Instruction, isl.PwAff] = {}
-        self._truths: dict[Instruction, Truth] = {}
+        self._truths: dict[Instruction | tuple[str, Instruction, str], Truth] = {}
         self._guesses = 0
         self._nothing = sets.empty(self.rank)
         self._unknown = Arithmetic(1, self._nothing).unknown
@@ -194,12 +195,12 @@ class Evaluation:
                     return undecided
                 constant = operands[1].value if isinstance(operands[1], Integer) else None
                 if instruction.predicate in ("eq", "ne") and constant == 0:
-                    is_zero = self._is_zero(operands[0], label)
+                    is_zero = self._against_zero("eq", operands[0], label)
                     return is_zero if instruction.predicate == "eq" else is_zero.negated()
                 if instruction.predicate == "slt" and constant == 0:
-                    return self._is_negative(operands[0], label)
+                    return self._against_zero("slt", operands[0], label)
                 if instruction.predicate == "sgt" and constant == -1:
-                    return self._is_negative(operands[0], label).negated()
+                    return self._against_zero("slt", operands[0], label).negated()
                 left, right = (self.value(operand, label) for operand in operands)
                 return self._arithmetic(operands[0], label).compare(instruction.predicate, left, right)
             case "trunc" | "freeze":
@@ -210,17 +211,19 @@ class Evaluation:
                 return _logic(instruction.opcode, *(self.truth(operand, label) for operand in operands))
         return undecided
 
-    def _is_zero(self, value: Value, user: str) -> Truth:
-        """Compilers spell `a == 0 && b == 0` as `(a | b) == 0`."""
-        if (source := self._source(value, user)) is not None and source.opcode == "or":
-            return functools.reduce(Truth.both, (self._is_zero(operand, user) for operand in source.operands))
-        return self._arithmetic(value, user).compare("eq", self.value(value, user), sets.constant(self.rank, 0))
+    def _against_zero(self, predicate: str, value: Value, user: str) -> Truth:
+        """Compare through bitwise operations, each of them once however often it is used.
 
-    def _is_negative(self, value: Value, user: str) -> Truth:
-        """Python's remainder asks whether two signs differ as `(a ^ b) < 0`, and compilers join tests of signs."""
-        if (source := self._source(value, user)) is not None and source.opcode in ("and", "or", "xor"):
-            return _logic(source.opcode, *(self._is_negative(operand, user) for operand in source.operands))
-        return self._arithmetic(value, user).compare("slt", self.value(value, user), sets.constant(self.rank, 0))
+        Compilers spell `a == 0 && b == 0` as `(a | b) == 0`, and Python asks if two signs differ as `(a ^ b) < 0`.
+        """
+        source = self._source(value, user)
+        if source is None or (predicate, source.opcode) not in _BITWISE_TESTS:
+            zero = sets.constant(self.rank, 0)
+            return self._arithmetic(value, user).compare(predicate, self.value(value, user), zero)
+        if (key := (predicate, source, user)) not in self._truths:
+            parts = (self._against_zero(predicate, operand, user) for operand in source.operands)
+            self._truths[key] = _logic(_BITWISE_TESTS[predicate, source.opcode], *parts)
+        return self._truths[key]
 
     def _induction(self, phi: Instruction, header: str) -> isl.PwAff:
         loop = self._flow.loops[header]
