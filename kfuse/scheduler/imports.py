@@ -90,4 +90,7 @@ def wrap(
         return Array(*allocate(scheduler, shape, dtype))
     strides = strides or row_major_strides(shape, dtype.itemsize)
     allocation = allocation_for(scheduler, *span_of(address, shape, strides, dtype.itemsize), keeper)
-    return Array(View(allocation.at(address), shape, strides, dtype), allocation.claim())
+    claim = Claim() if allocation.exposed else allocation.claim()
+    if allocation.exposed:  # it keeps only the first array that came in, which may not own its memory
+        claim.keeper = keeper
+    return Array(View(allocation.at(address), shape, strides, dtype), claim)

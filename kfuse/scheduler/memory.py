@@ -28,7 +28,8 @@ _EPOCHS = itertools.count(1)
 class Claim:
     """Held by whatever may still read an allocation: its arrays and exports. Pending commands hold none."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "keeper")
+    keeper: object
 
 
 class Allocation:

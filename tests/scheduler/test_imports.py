@@ -138,3 +138,12 @@ def test_memory_that_the_device_cannot_reach_is_refused(host):
 def test_a_masked_array_is_refused(queue, host):
     with pytest.raises(kfuse.LaunchError, match="mask"):
         queue.array(SimpleNamespace(__cuda_array_interface__=host.__array_interface__ | {"mask": host}))
+
+
+def test_an_array_keeps_its_owner_alive_even_if_a_bare_address_came_first(queue, host):
+    owner = Foreign(host.copy())
+    bare = queue.array(SimpleNamespace(__cuda_array_interface__=owner.__cuda_array_interface__))
+    wrapped, alive = queue.array(owner), weakref.ref(owner)
+    del owner, bare
+    assert alive() is not None
+    assert_array_equal(wrapped.numpy(), host)
