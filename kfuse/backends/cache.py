@@ -1,32 +1,28 @@
-"""The compile cache: the same IR is turned into machine code once for each device."""
+"""The compile cache: the same IR is turned into machine code once, and loaded once on each device."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 from kfuse.backends.device import Device, Executable
+from kfuse.cache import Shelf
+from kfuse.frontends.listing import Listing
+from kfuse.ir import jit, processor
 from kfuse.ir.model import Module
-from kfuse.ir.printer import print_module
 
-
-@dataclass(frozen=True)
-class Source:
-    """A module that is equal to any other with its text."""
-
-    text: str
-    module: Module = field(compare=False)
-
-    @staticmethod
-    @functools.lru_cache(maxsize=64)
-    def of(module: Module) -> "Source":
-        return Source(print_module(module), module)
-
-
-def compile_cached(device: Device, module: Module) -> tuple[Executable, str]:
-    """Return a module's executable and its text."""
-    source = Source.of(module)
-    return _compile(device, source), source.text
+_RUNTIME: Shelf[tuple[bytes, Sequence[str]]] = Shelf("runtime")
 
 
 @functools.lru_cache(maxsize=1024)
-def _compile(device: Device, source: Source) -> Executable:
-    return device.compile(source.module)
+def compile_cached(device: Device, listing: Listing) -> Executable:
+    return device.compile(listing)
+
+
+def load_own_code(name: str, build: Callable[[], Module]) -> tuple[jit.Library, Sequence[str]]:
+    """Return a piece of kfuse's own native code, and the functions that it defines."""
+
+    def compile_it() -> tuple[bytes, Sequence[str]]:
+        module = build()
+        return jit.compile_optimized(module), [each.name for each in module.functions.values() if each.blocks]
+
+    machine_code, functions = _RUNTIME.fetch((name, processor.identity()), compile_it)
+    return jit.Library(machine_code, functions, {}), functions

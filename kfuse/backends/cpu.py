@@ -13,9 +13,9 @@ from kfuse.backends.host.memory import HostStream, Pool
 from kfuse.backends.host.records import Launch
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
+from kfuse.frontends.listing import Listing
 from kfuse.fusion.target import CPU
 from kfuse.ir import jit
-from kfuse.ir.model import Module
 
 _SECONDS_PER_CORE = 100e-6
 """The least work that is worth waking another thread for."""
@@ -95,5 +95,5 @@ class CpuDevice(Device):
             raise DeviceError("the cpu device cannot use a CUDA stream")
         return self._stream
 
-    def compile(self, module: Module) -> Executable:
-        return _CpuExecutable(module)
+    def compile(self, listing: Listing) -> Executable:
+        return _CpuExecutable(listing.name, listing.digest, lambda: listing.module)

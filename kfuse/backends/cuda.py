@@ -20,6 +20,7 @@ from kfuse.backends.local_memory import LocalMemory
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.listing import Listing
 from kfuse.frontends.module_variables import variables_reached
 from kfuse.frontends.ptx import parse_ptx
 from kfuse.fusion.emission.writer import NAME_PREFIX
@@ -50,9 +51,9 @@ class CudaDevice(Device):
     def stream(self, handle: int | None = None) -> Stream:
         return _CudaStream(self, handle or 0)
 
-    def compile(self, module: Module) -> Executable:
-        name, (cubin, resources) = module.entry.name, nvptx.build(module, self.architecture)
-        function = self._load(name, cubin, resources)
+    def compile(self, listing: Listing) -> Executable:
+        name, cubin = listing.name, nvptx.build(listing, self.architecture)
+        function, resources = self._load(name, cubin), cubin.resources
         if name.startswith(NAME_PREFIX) and int(self.architecture[3:]) >= early_start.OLDEST_CAPABILITY:
             function.early_form = functools.cache(
                 lambda: self._load_ptx(name, early_start.waiting_by_itself(resources.ptx))
@@ -76,7 +77,10 @@ class CudaDevice(Device):
             cooperative.check_fit(self.context, call.executable, call, self._multiprocessors)
 
     def assess(self, module: Module) -> Resources:
-        return nvptx.build(module, self.architecture)[1]
+        return nvptx.build(Listing.of(module), self.architecture).resources
+
+    def assessor(self) -> object:
+        return nvptx.toolchain(self.architecture)
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         if isinstance(kernel, CapturedWork) and kernel.graph is not None:
@@ -91,14 +95,14 @@ class CudaDevice(Device):
         return self._load_ptx(kernel.symbol, kernel.original_ptx)
 
     def _load_ptx(self, name: str, ptx: str) -> Function:
-        return self._load(name, *nvptx.assemble(ptx, name, self.architecture))
+        return self._load(name, nvptx.build_ptx(ptx, name, self.architecture))
 
-    def _load(self, name: str, cubin: bytes, resources: Resources) -> Function:
-        COUNTERS.compiles += 1
+    def _load(self, name: str, cubin: nvptx.Cubin) -> Function:
+        COUNTERS.compiles += not cubin.is_stored
         call, action = self.context.call, f"load {name}"
-        module = call(action, cu.cuModuleLoadData, cubin)
-        function = Function(name, resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
-        function.is_cooperative = cooperative.is_cooperative(resources.ptx)
+        module = call(action, cu.cuModuleLoadData, cubin.data)
+        function = Function(name, cubin.resources, call(action, cu.cuModuleGetFunction, module, name.encode()))
+        function.is_cooperative = cooperative.is_cooperative(cubin.resources.ptx)
         weakref.finalize(function, self._unload, module).atexit = False
         # Blocks get more than 48 KiB of shared memory only on request.
         attributes = cu.CUfunction_attribute

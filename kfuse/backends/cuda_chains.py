@@ -11,6 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from kfuse.backends.cache import load_own_code
 from kfuse.backends.cuda_capture import Graph
 from kfuse.backends.device import Call, Chain, Executable
 from kfuse.backends.driver import Context, checked
@@ -80,7 +81,8 @@ def driver_functions() -> tuple[int, ...]:
 @functools.cache
 def native_loop() -> tuple[Loop, jit.Library]:
     """Return the loop, and the library that keeps it loaded."""
-    module = llvm.read(resources.files(__package__).joinpath("cuda_chains.ll").read_text())
-    library = jit.Library(jit.compile_quickly(module), ["launch_chain"], {})
+    library, _ = load_own_code(
+        "launch loop", lambda: llvm.read(resources.files(__package__).joinpath("cuda_chains.ll").read_text())
+    )
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p)
     return signature(library["launch_chain"]), library

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Dim3, Kernel
+from kfuse.frontends.listing import Listing
 from kfuse.fusion.target import Target
 from kfuse.ir.model import Module
 
@@ -150,8 +151,8 @@ class Device(ABC):
         """Return the default stream, or wrap a CUDA stream."""
 
     @abstractmethod
-    def compile(self, module: Module) -> Executable:
-        """Compile and load a module with one kernel, whose parameters are scalars or `byval`. It is not changed."""
+    def compile(self, listing: Listing) -> Executable:
+        """Load a kernel whose parameters are scalars or `byval`, compiling it unless the disk cache has it."""
 
     def can_reach(self, address: int) -> bool:
         """Whether kernels can use another library's GPU memory at this address."""
@@ -168,6 +169,10 @@ class Device(ABC):
 
     def assess(self, module: Module) -> Resources | None:
         """Return what a kernel would need, without loading it."""
+        return None
+
+    def assessor(self) -> object:
+        """Return what the answers of `assess` depend on, for the keys of the disk cache."""
         return None
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:

@@ -2,16 +2,34 @@
 
 import functools
 import re
+from collections.abc import Callable
+from typing import NamedTuple
 
 from cuda.bindings import nvjitlink
 
 from kfuse.backends import assembler
 from kfuse.backends.atomic_scopes import keep_system_scope
-from kfuse.backends.cache import Source
 from kfuse.backends.device import Resources
+from kfuse.cache import Shelf, toolkit
 from kfuse.errors import DeviceError
+from kfuse.frontends.listing import Listing
 from kfuse.ir import llvm
 from kfuse.ir.model import Module
+
+
+class Cubin(NamedTuple):
+    data: bytes
+    resources: Resources
+    is_stored: bool = False
+    """Whether it came from the disk cache."""
+
+
+_CUBINS: Shelf[Cubin] = Shelf("cubin", Cubin, Resources)
+
+
+def toolchain(architecture: str) -> object:
+    """Return what a cubin depends on beside its source and kfuse itself."""
+    return architecture, toolkit.library("nvJitLink")
 
 
 @functools.cache
@@ -38,14 +56,22 @@ def _with_newest_version(ptx: str) -> str:
     return re.sub(r"^\.version .*", f".version 9.{minor}", ptx, count=1, flags=re.MULTILINE)
 
 
-def build(module: Module, architecture: str) -> tuple[bytes, Resources]:
-    """Return a kernel's cubin and resources. The planner asks before the device does, and it is compiled once."""
-    return _build(Source.of(module), architecture)
-
-
 @functools.lru_cache(maxsize=256)
-def _build(source: Source, architecture: str) -> tuple[bytes, Resources]:
-    return assemble(emit_ptx(source.module, architecture), source.module.entry.name, architecture)
+def build(listing: Listing, architecture: str) -> Cubin:
+    """The planner asks before the device does, and it is compiled once."""
+    return _cubin(listing.digest, lambda: emit_ptx(listing.module, architecture), listing.name, architecture)
+
+
+def build_ptx(ptx: str, name: str, architecture: str) -> Cubin:
+    return _cubin(ptx, lambda: ptx, name, architecture)
+
+
+def _cubin(source: str, ptx: Callable[[], str], name: str, architecture: str) -> Cubin:
+    key = source, name, toolchain(architecture)
+    if (cubin := _CUBINS.get(key)) is None:
+        cubin = Cubin(*assemble(ptx(), name, architecture))
+        _CUBINS.put(key, cubin._replace(is_stored=True))
+    return cubin
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:

@@ -18,6 +18,7 @@ from kfuse.backends.host.memory import HostStream, Pool, bytes_at
 from kfuse.backends.host.records import POISON, Extent, Launch
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
+from kfuse.frontends.listing import Listing
 from kfuse.frontends.ptx import lift_kernel, parse_ptx
 from kfuse.fusion.target import GPU
 from kfuse.ir.model import Module
@@ -61,9 +62,10 @@ class _Allocations:
 
 
 class _SimExecutable(HostExecutable):
-    def __init__(self, lifted: Module, resources: Resources) -> None:
-        super().__init__(lifted, resources, checked=True)
-        self._most, self._required = (_shape(lifted.entry.attribute(f"nvvm.{key}")) for key in ("maxntid", "reqntid"))
+    def __init__(self, name: str, resources: Resources) -> None:
+        ptx = resources.ptx
+        super().__init__(name, ptx, lambda: lift_kernel(parse_ptx(ptx), name), resources, checked=True)
+        self._most, self._required = map(_shape, self.bounds)
 
     def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
         """A GPU refuses a launch that breaks the kernel's bounds."""
@@ -163,9 +165,11 @@ class SimDevice(Device):
             raise DeviceError("the sim device cannot use a CUDA stream")
         return self._stream
 
-    def compile(self, module: Module) -> Executable:
-        resources = self.assess(module)
-        return _SimExecutable(lift_kernel(parse_ptx(resources.ptx), module.entry.name), resources)
+    def compile(self, listing: Listing) -> Executable:
+        return _SimExecutable(listing.name, nvptx.build(listing, self.architecture).resources)
 
     def assess(self, module: Module) -> Resources:
-        return nvptx.build(module, self.architecture)[1]
+        return nvptx.build(Listing.of(module), self.architecture).resources
+
+    def assessor(self) -> object:
+        return nvptx.toolchain(self.architecture)

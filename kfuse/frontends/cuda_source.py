@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kfuse.errors import CompileError
+from kfuse.frontends.cached_nvrtc import output_of
 from kfuse.frontends.names import demangle, signature_of, split_call
 from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 
@@ -30,7 +31,7 @@ class Declaration(NamedTuple):
 class CudaSource:
     def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
         self._unit, self._code = unit, _COMMENT.sub("", unit.source)
-        self._output = self._compile(instantiate)
+        self._output = output_of(unit, instantiate, lambda: self._compile(instantiate))
         self.ptx, self.log = self._output.ptx, self._output.log
         self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
         """The symbol of each instantiation, as the user spelled it."""
@@ -66,10 +67,14 @@ class CudaSource:
     @functools.cached_property
     def _late_probes(self) -> dict[str, str]:
         symbols = re.findall(r"\.entry\s+(?!_Z)(\w+)", self.ptx)
-        try:
-            return self._probe(symbols, (), check_only=True).symbols
-        except CompileError:  # a kernel in a namespace has no global name
-            return {}
+
+        def probe() -> Output:
+            try:
+                return self._probe(symbols, (), check_only=True)
+            except CompileError:  # a kernel in a namespace has no global name
+                return Output("", "", {})
+
+        return output_of(self._unit, {"probes": symbols}, probe).symbols
 
     def _probe(self, symbols: Iterable[str], instantiate: Sequence[str], *, check_only: bool = False) -> Output:
         unit = replace(self._unit, source=self._unit.source + _PROBE_SOURCE)

@@ -4,10 +4,11 @@ import enum
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from kfuse.errors import UnsupportedError
+from kfuse.frontends.listing import Listing
 from kfuse.ir.model import Module
 
 Dim3 = tuple[int, int, int]
@@ -70,8 +71,12 @@ class Body:
     - There is no `switch`, and loops are in LLVM's simplified and loop-closed forms.
     """
 
-    module: Module
+    listing: Listing
     inputs: tuple[Field | Variable, ...]
+
+    @property
+    def module(self) -> Module:
+        return self.listing.module
 
 
 @dataclass(eq=False)
@@ -95,6 +100,11 @@ class Kernel:
     def body(self) -> Body:
         """The normalised code, made on first use. Raises `CompileError` if the kernel cannot be lifted."""
         return self._normalize()
+
+    @property
+    def signature(self) -> dict[str, Any]:
+        """The fields that are plain data, which are those that `repr` shows."""
+        return {each.name: getattr(self, each.name) for each in fields(Kernel) if each.repr}
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._program is None:

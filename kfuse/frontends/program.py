@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from kfuse.errors import CompileError, UnknownKernelError
 from kfuse.frontends import sources
+from kfuse.frontends.cached_source import CachedSource, Source
 from kfuse.frontends.cuda_source import CudaSource
 from kfuse.frontends.identities import Identities
 from kfuse.frontends.kernel import Kernel, Variable
@@ -22,22 +23,11 @@ _EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")
 _PROGRAMS: Identities[Program] = Identities(most_kept=32)  # a worker drops its programs after each task
 
 
-class Source(Protocol):
-    """What a front end makes of a file."""
-
-    @property
-    def symbols(self) -> Iterable[str]: ...
-
-    def kernel(self, symbol: str, name: str) -> Kernel: ...
-
-    def variable(self, name: str) -> Variable: ...
-
-
 class Program:
     """Kernels compiled from CUDA C++, LLVM IR or PTX. `program["name"]` gives one, ready for `Queue.launch`."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._source = recipe, _source_of(recipe)
+        self._recipe, self._source = recipe, CachedSource(recipe, _source_of)
         self._kernels = _Kernels(self, self._source, recipe.instances)
         self.log = recipe.log
         """The compiler's warnings."""

@@ -1,6 +1,7 @@
 """The kernels of a PTX module."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from kfuse.ir.values import Value
 
 _FLOATS = {"f16": Kind.FLOAT, "f32": Kind.FLOAT, "f64": Kind.FLOAT, "bf16": Kind.BFLOAT}
 _MOVES = ("bitcast", "store", "select", "phi", "insertelement")
+_ENTRY = re.compile(r"^(?:\.visible |\.weak )?\.entry\s+([\w$%]+)", re.MULTILINE)
 
 
 class PtxSource:
@@ -53,6 +55,11 @@ class PtxSource:
     @functools.cached_property
     def _all_variables(self) -> Module:
         return Module(variables=lift_variables(self._module))
+
+
+def kernels_in_compiled(ptx: str) -> tuple[str, ...]:
+    """Return the kernels' symbols without parsing, which the regular layout of NVRTC's output allows."""
+    return tuple(dict.fromkeys(_ENTRY.findall(ptx)))
 
 
 def _as_in_ptx(function: PtxFunction) -> tuple[Parameter, ...]:

@@ -50,7 +50,7 @@ def decline(shape: Shape, owner: object, arguments: Sequence[Any]) -> None:
 
 def binder_for(kernel: Kernel, pointers: Collection[int], indices: Collection[int]) -> Binder:
     """`pointers` and `indices` are the inputs that the code uses as such."""
-    positions, inputs = range(len(kernel.parameters)), kernel.body.module.entry.parameters
+    positions, fields = range(len(kernel.parameters)), kernel.body.listing.fields
     if kernel.body.inputs != tuple(map(Field, positions)):
         return decline
     names: dict[str, Any] = dict(_NAMES)
@@ -58,7 +58,7 @@ def binder_for(kernel: Kernel, pointers: Collection[int], indices: Collection[in
     for k, parameter in enumerate(kernel.parameters):
         code = _FORMATS.get(parameter.kind, {}).get(parameter.size)
         is_right = parameter.kind in (Kind.POINTER, Kind.WORD) if k in pointers else code is not None
-        if not is_right or inputs[k].type.size != parameter.size:
+        if not is_right or fields[k][1] != parameter.size:
             return decline
         names[f"pack{k}"] = code and struct.Struct(code).pack
         checks += [f"type(a{k}) in REAL"] * (parameter.kind is Kind.FLOAT)

@@ -14,16 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kfuse.backends.cache import compile_cached
 from kfuse.backends.device import Call, Chain, Device, Executable, Stream
+from kfuse.cache import digest
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
-from kfuse.fusion import sets
-from kfuse.fusion.analysis.origins import ANYWHERE
-from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.frontends.listing import Listing
 from kfuse.ir import types
-from kfuse.ir.model import Module
 from kfuse.scheduler.binding import Binder, BinderMaker, binder_for, decline
 from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
+from kfuse.scheduler.traits import traits_of
 from kfuse.scheduler.variables import locate
 
 if TYPE_CHECKING:
@@ -54,15 +53,8 @@ class Compiled(NamedTuple):
         return f"{layout}{self.argument_bytes - end}x"
 
 
-def compile_module(device: Device, module: Module) -> Compiled:
-    return Compiled(*compile_cached(device, module), *_fields_of(module))
-
-
-@functools.lru_cache(maxsize=256)
-def _fields_of(module: Module) -> tuple[tuple[tuple[int, int], ...], int]:
-    parameters = [each.byval or each.type for each in module.entry.parameters]
-    scalars = types.scalars_in(types.Struct(tuple(parameters)))
-    return tuple((offset, of.size) for offset, of in scalars), types.lay_out(parameters)[1]
+def compile_listing(device: Device, listing: Listing) -> Compiled:
+    return Compiled(compile_cached(device, listing), listing.text, listing.fields, listing.argument_bytes)
 
 
 def _fields_as_declared(kernel: Kernel) -> tuple[tuple[tuple[int, int], ...], int]:
@@ -110,51 +102,57 @@ class Launcher:
         self.shapes: dict[tuple[Any, ...], Shape] = {}
         """By their dimensions, and by each way in which those were spelled."""
         self._bind: Binder = decline
-        with sets.LOCK:
-            self._summary = summary_of(kernel)
-        self._module: Module | None = None
+        self._traits = traits_of(kernel)
+        self._listing: Listing | None = None
         self._sources: list[Pointer | tuple[int, slice]] = [(k, slice(None)) for k in range(len(kernel.parameters))]
         self._pointers: frozenset[int] = frozenset()
         """The inputs that are addresses, whatever is passed for them."""
-        self._escaping = self._summary.escaping
+        self._escaping = self._traits.escaping
         """The inputs whose array may be reached, from now on, in ways that kfuse cannot see."""
-        self._roams = self._summary.code is None or any(site.origin == ANYWHERE for site in self._summary.sites)
+        self._roams = self._traits.roams
         try:
             body = kernel.body
         except CompileError as reason:
             self._compiled = Compiled(self.device.load_original(kernel, reason), None, *_fields_as_declared(kernel))
             return
-        self._module, parameters = body.module, body.module.entry.parameters
+        self._listing = listing = body.listing
         self._sources = [
-            _source(origin, parameter.type.size, scheduler)
-            for origin, parameter in zip(body.inputs, parameters, strict=True)
+            _source(origin, size, scheduler) for origin, (_, size) in zip(body.inputs, listing.fields, strict=True)
         ]
-        self._pointers = frozenset(k for k, each in enumerate(parameters) if isinstance(each.type, types.Pointer))
+        self._pointers = listing.pointers
         self._escaping |= {  # an address that the code takes for a number
             k
             for k, origin in enumerate(body.inputs)
             if isinstance(origin, Field) and kernel.parameters[origin.argument].kind is Kind.WORD
         } - self._pointers
         if self._escaping.isdisjoint(self._pointers):  # the quick way takes only numbers for the other inputs
-            self._bind = make_binder(kernel, self._pointers, self._summary.index_inputs)
-        if self._summary.freedom is Freedom.OPAQUE:  # it will run as written, and an error belongs to this call
-            self._compiled = compile_module(self.device, body.module)
+            self._bind = make_binder(kernel, self._pointers, self._traits.index_inputs)
+        if self._traits.is_opaque:  # it will run as written, and an error belongs to this call
+            self._compiled = compile_listing(self.device, listing)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Stands for all that a plan may learn of the kernel."""
+        if self._listing is None:
+            return digest(self.kernel.signature, self._traits.constraint)
+        inputs = [each.name if isinstance(each, Variable) else each for each in self.kernel.body.inputs]
+        return digest(self.kernel.signature, self._listing.digest, inputs)
 
     @functools.cached_property
     def _compiled(self) -> Compiled:
-        assert self._module is not None
-        return compile_module(self.device, self._module)
+        assert self._listing is not None
+        return compile_listing(self.device, self._listing)
 
     def compiled_for(self, threads: int) -> Compiled:
         """Return the kernel as written, with few enough registers for a block of this size."""
         resources = self._compiled.executable.resources
         needed = types.round_up(resources.registers, 8) * types.round_up(threads, 128) if resources else 0
-        if needed <= _REGISTERS_PER_BLOCK or self._module is None or self.kernel.required_block:
+        if needed <= _REGISTERS_PER_BLOCK or self._listing is None or self.kernel.required_block:
             return self._compiled
-        bounded = self._module.copy()
+        bounded = self._listing.module.copy()
         others = (each for each in bounded.entry.attributes if not each.startswith('"nvvm.max'))
         bounded.entry.attributes = (*others, f'"nvvm.maxntid"="{threads}"')
-        return compile_module(self.device, bounded)
+        return compile_listing(self.device, Listing.of(bounded))
 
     @functools.cached_property
     def pack(self) -> Callable[..., bytes]:
@@ -171,15 +169,15 @@ class Launcher:
                 if index in self._escaping:
                     value.allocation.expose()
             else:
-                is_known = index in self._summary.index_inputs or (index in self._pointers and value == _NULL)
+                is_known = index in self._traits.index_inputs or (index in self._pointers and value == _NULL)
                 facts.append(value if is_known else None)
             values.append(value)
         return tuple(facts), tuple(value for value in values if isinstance(value, Pointer)), tuple(values)
 
     def written(self, pointers: Sequence[Pointer]) -> Iterable[Pointer]:
         """Guess which of a command's addresses are written through."""
-        origins = {site.origin for site in self._summary.sites if site.writes}
-        if self._summary.code is None or len(pointers) != len(self._pointers) or not origins <= self._pointers:
+        origins = self._traits.written
+        if self._traits.is_opaque or len(pointers) != len(self._pointers) or not origins <= self._pointers:
             return pointers
         return (pointer for index, pointer in zip(sorted(self._pointers), pointers, strict=True) if index in origins)
 
@@ -189,7 +187,7 @@ class Launcher:
 
     def is_steered_by(self, argument: int) -> bool:
         """Whether one of the author's arguments may decide which bytes of the other arrays are touched."""
-        sources = (self._sources[k] for k in self._summary.index_inputs | self._summary.tested_pointers)
+        sources = (self._sources[k] for k in self._traits.index_inputs | self._traits.tested_pointers)
         return any(not isinstance(source, Pointer) and source[0] == argument for source in sources)
 
     def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
@@ -209,8 +207,7 @@ class Launcher:
 
     def _check(self, grid: Dim3, block: Dim3, shared_bytes: int) -> None:
         kernel, target, threads = self.kernel, self.device.target, math.prod(block)
-        variables = self._module.variables.values() if self._module else ()
-        static = sum(each.type.size for each in variables if each.space == types.SHARED and each.initializer)
+        static = self._listing.static_shared if self._listing else 0
         if not 0 < threads <= target.max_threads or any(map(operator.gt, block, target.max_block)):
             problem = f"a block has 1 to {target.max_threads} threads, and at most {target.max_block} on its axes"
         elif any(map(operator.gt, grid, target.max_grid)):

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from kfuse.backends.device import Device
 from kfuse.counters import COUNTERS
-from kfuse.fusion import sets
-from kfuse.fusion.plan import plan_as_written, plan_fusion
-from kfuse.scheduler.dependencies import build_command_graph
+from kfuse.scheduler.blueprints import blueprint_for, name_by_content
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.policy import EAGER_VARIANTS, Policy
 from kfuse.scheduler.prepared import ReadyPlan, prepare
@@ -86,10 +84,5 @@ class Planner:
 
 
 def make_plan(snapshot: Snapshot, device: Device) -> ReadyPlan:
-    batch = snapshot.to_batch()
-    with sets.LOCK:
-        commands = build_command_graph(batch)
-        plan = (
-            plan_fusion(batch, commands, device.target, device.assess) if snapshot.fuses else plan_as_written(commands)
-        )
-    return prepare(plan, batch, snapshot.shapes, device)
+    name, batch = name_by_content(snapshot, device), snapshot.to_batch()
+    return prepare(name, blueprint_for(name, batch, device, fuses=snapshot.fuses), batch, snapshot.shapes, device)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from kfuse.backends.device import Call, Device, Stream
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer
-from kfuse.fusion.plan import Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.scheduler.blueprints import Blueprint, FusedCall
 from kfuse.scheduler.commands import Command
-from kfuse.scheduler.launcher import Compiled, Shape, compile_module
+from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.report import KernelReport, Submission
 
@@ -67,6 +67,8 @@ class ReadyPlan:
     segments: tuple[Segment, ...]
     submission: Submission
     batch: Batch
+    name: str = ""
+    """What the disk cache knows it by, if it was planned."""
 
     def run(
         self,
@@ -82,21 +84,24 @@ class ReadyPlan:
                 allocations[buffer].release()
 
 
-def prepare(plan: Plan, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
-    kernels = [_compile(step, batch, shapes, device) for step in plan.steps]
+def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
+    compiled = [compile_listing(device, listing) for listing in plan.listings]
+    kernels = [
+        _fused(fused, compiled[fused.listing]) if fused else _as_written(positions[0], batch, shapes)
+        for positions, fused in plan.steps
+    ]
     names = tuple(launch.kernel.name for launch in batch.launches)
     reports = (
-        KernelReport.of(kernel.compiled, kernel.call, step.positions, names)
-        for step, kernel in zip(plan.steps, kernels, strict=True)
+        KernelReport.of(kernel.compiled, kernel.call, positions, names)
+        for (positions, _), kernel in zip(plan.steps, kernels, strict=True)
     )
-    eliminated = sum(step.fused.eliminated_bytes for step in plan.steps if step.fused)
-    submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, eliminated)
-    return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch)
+    submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, plan.eliminated_bytes)
+    return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch, name)
 
 
 def prepare_unplanned(batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
     """Return launches as written and in order, without looking into them."""
-    kernels = [_compile(Step((position,)), batch, shapes, device) for position in range(len(batch.launches))]
+    kernels = [_as_written(position, batch, shapes) for position in range(len(batch.launches))]
     return ReadyPlan((Segment(kernels, (), device),), unplanned(tuple(shapes[: len(kernels)])), batch)
 
 
@@ -120,12 +125,12 @@ def unplanned(shapes: tuple[Shape, ...]) -> Submission:
     return Submission(len(shapes), kernels, tuple(itertools.pairwise(range(len(shapes)))), refusals)
 
 
-def _compile(step: Step, batch: Batch, shapes: Sequence[Shape], device: Device) -> _Kernel:
-    if (fused := step.fused) is not None:
-        compiled = compile_module(device, fused.module)
-        call = compiled.call((fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes)
-        return _Kernel(compiled, call, fused.arguments)
-    (position,) = step.positions
+def _fused(fused: FusedCall, compiled: Compiled) -> _Kernel:
+    call = compiled.call((fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes)
+    return _Kernel(compiled, call, fused.arguments)
+
+
+def _as_written(position: int, batch: Batch, shapes: Sequence[Shape]) -> _Kernel:
     inputs = enumerate(batch.launches[position].inputs)
     arguments = tuple(value if isinstance(value, Address) else Scalar(position, index) for index, value in inputs)
     return _Kernel(shapes[position].compiled, shapes[position].call, arguments)

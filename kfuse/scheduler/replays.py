@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kfuse.backends.device import Replayer
+from kfuse.cache import Shelf
 from kfuse.errors import CompileError, DeviceError, LaunchError
 from kfuse.fusion import sets
+from kfuse.fusion.launch import Batch, Buffer
 from kfuse.fusion.liveness import reads_from_before
-from kfuse.fusion.touches import Touch, touches_of
+from kfuse.fusion.touches import touches_of
 from kfuse.scheduler.commands import Pending
 from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.event import Event
@@ -26,6 +29,9 @@ from kfuse.scheduler.snapshots import Part, take_snapshots
 
 _RECORDED_VARIANTS = 128  # what was recorded is meant to run often, so more of it is worth a plan
 _MOST_REPLAYERS = 8
+
+_Spans = list[tuple[Buffer | None, tuple[int, int]]]
+_TRAFFIC: Shelf[tuple[_Spans, _Spans]] = Shelf("traffic", Buffer)
 
 
 @dataclass(eq=False)
@@ -99,8 +105,7 @@ class Replays:
         """Whether a replay may read what the one before it wrote."""
         schedule = self._bind(values).schedule
         if schedule.feeds_itself is None:
-            with sets.LOCK:
-                schedule.feeds_itself = not schedule.is_planned or _feeds_itself(schedule)
+            schedule.feeds_itself = not schedule.is_planned or _feeds_itself(schedule)
         return schedule.feeds_itself
 
     def _ready(self, values: Mapping[str, Any]) -> _Binding:
@@ -176,19 +181,21 @@ def _edges(submissions: Sequence[Submission]) -> Iterator[tuple[int, int]]:
         ends = kernels.difference(before for before, _ in own)
 
 
+def _traffic(batch: Batch) -> tuple[_Spans, _Spans]:
+    """Return the bytes that a batch may read from before it, and those that it may write."""
+    with sets.LOCK:
+        writes = (touch for launch in batch.launches for touch in touches_of(launch) if touch.writes)
+        return [(each.buffer, each.span) for each in reads_from_before(batch)], [(x.buffer, x.span) for x in writes]
+
+
 def _feeds_itself(schedule: _Schedule) -> bool:
     reads: dict[Allocation | None, set[tuple[int, int]]] = {}
     writes: dict[Allocation | None, set[tuple[int, int]]] = {}
-
-    def note(spans: dict[Allocation | None, set[tuple[int, int]]], touch: Touch, part: Part) -> None:
-        allocation, base = (part[2][touch.buffer.number], part[3][touch.buffer.number]) if touch.buffer else (None, 0)
-        spans.setdefault(allocation, set()).add((base + touch.span[0], base + touch.span[1]))
-
-    inputs = {plan: reads_from_before(plan.batch) for plan in set(schedule.plans)}
-    for part, plan in zip(schedule.parts, schedule.plans, strict=True):
-        for touch in inputs[plan]:
-            note(reads, touch, part)
-        for touch in (touch for launch in plan.batch.launches for touch in touches_of(launch) if touch.writes):
-            note(writes, touch, part)
+    traffic = {plan: _TRAFFIC.fetch(plan.name, functools.partial(_traffic, plan.batch)) for plan in set(schedule.plans)}
+    for (_, _, allocations, bases), plan in zip(schedule.parts, schedule.plans, strict=True):
+        for found, spans in zip((reads, writes), traffic[plan], strict=True):
+            for buffer, (first, last) in spans:
+                allocation, base = (allocations[buffer.number], bases[buffer.number]) if buffer else (None, 0)
+                found.setdefault(allocation, set()).add((base + first, base + last))
     pairs = (pair for each in reads for pair in itertools.product(reads[each], writes.get(each, ())))
     return None in reads or None in writes or any(max(a[0], b[0]) <= min(a[1], b[1]) for a, b in pairs)

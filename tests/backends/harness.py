@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from kfuse.frontends.listing import Listing
 from kfuse.frontends.program import Program
 from kfuse.ir import llvm
 from kfuse.ir.types import lay_out
@@ -28,7 +29,7 @@ class Probe:
 
     def __init__(self, device, parameters, body, outside=""):
         module = module_of(parameters, body, outside)
-        self.stream, self.executable = device.stream(), device.compile(module)
+        self.stream, self.executable = device.stream(), device.compile(Listing.of(module))
         self.offsets, self.size = lay_out(parameter.type for parameter in module.entry.parameters)
 
     def __call__(self, grid, block, *arguments, shared_bytes=0):

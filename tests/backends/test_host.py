@@ -14,6 +14,7 @@ from kfuse.backends.host.lowering import lower
 from kfuse.backends.host.memory import Pool
 from kfuse.counters import stats
 from kfuse.errors import CompileError, DeviceError
+from kfuse.frontends.listing import Listing
 from kfuse.ir import jit, native
 from kfuse.ir.printer import print_module
 
@@ -25,7 +26,7 @@ BARRIER = "call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)\n"
 def test_compiling_and_launching_are_counted_and_leave_the_module_alone(host):
     module, before = module_of("", BARRIER), stats()
     text = print_module(module)
-    host.stream().launch(host.compile(module), (2, 1, 1), (2, 1, 1), 0, b"")
+    host.stream().launch(host.compile(Listing.of(module)), (2, 1, 1), (2, 1, 1), 0, b"")
     assert print_module(module) == text
     assert (stats().compiles - before.compiles, stats().device_launches - before.device_launches) == (1, 1)
 
@@ -130,7 +131,7 @@ def test_too_much_shared_memory_is_an_error(host):
 
 
 def test_a_dropped_executable_frees_its_code(cpu):
-    executable = cpu.compile(module_of("", ""))
+    executable = cpu.compile(Listing.of(module_of("", "")))
     library = weakref.ref(next(part for part in vars(executable).values() if isinstance(part, jit.Library)))
     del executable
     gc.collect()

@@ -6,6 +6,7 @@ import pytest
 from backends.harness import Probe, module_of, read
 from kfuse.backends.sim import ARCHITECTURES, SimDevice
 from kfuse.errors import DeviceError
+from kfuse.frontends.listing import Listing
 
 STORE_INDEX = "%p = getelementptr i32, ptr %x, i32 %i\n store i32 %i, ptr %p"
 TAKE_TICKET = """
@@ -170,7 +171,7 @@ def test_a_read_only_load_of_what_other_launches_wrote_is_fine(sim):
 def test_launch_bounds_are_enforced(sim, bound, bad):
     module = module_of("", "")
     module.entry.attributes += (f'"nvvm.{bound}"="64"',)
-    executable = sim.compile(module)
+    executable = sim.compile(Listing.of(module))
     sim.stream().launch(executable, (1, 1, 1), (64, 1, 1), 0, b"")
     with pytest.raises(DeviceError, match="64"):
         sim.stream().launch(executable, (1, 1, 1), bad, 0, b"")

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import kfuse
 from kfuse import Reason
 from kfuse.fusion import plan
-from kfuse.scheduler import planning, scheduler
+from kfuse.scheduler import blueprints, planning, scheduler
 from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 from kfuse.scheduler.policy import EAGER_VARIANTS
@@ -26,7 +26,7 @@ def planned(monkeypatch):
         sizes.append(len(batch.launches))
         return plan.plan_fusion(batch, *rest)
 
-    monkeypatch.setattr(planning, "plan_fusion", counting)
+    monkeypatch.setattr(blueprints, "plan_fusion", counting)
     return sizes
 
 

@@ -3,6 +3,8 @@
 import ctypes
 import math
 import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 from kfuse.backends.device import Executable, Resources
 from kfuse.backends.host import runtime
@@ -11,11 +13,12 @@ from kfuse.backends.host.faults import describe_fault
 from kfuse.backends.host.lowering import ENTRY, Form, lower
 from kfuse.backends.host.memory import aligned_bytes
 from kfuse.backends.host.records import MAX_THREADS, Launch, Worker
+from kfuse.cache import Shelf
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.target import CPU
-from kfuse.ir import jit
+from kfuse.ir import jit, processor
 from kfuse.ir.model import Module
 
 _PAGE = 4096
@@ -44,34 +47,62 @@ class _PerThread(threading.local):
 _PER_THREAD = _PerThread()
 
 
+class _MachineCode(NamedTuple):
+    object_file: bytes
+    form: Form
+    static_shared: int
+    variable_count: int
+    bounds: tuple[str | None, ...]
+
+
+_MACHINE_CODE: Shelf[_MachineCode] = Shelf("host", _MachineCode, Form)
+
+
+def _compile(module: Module, *, checked: bool) -> _MachineCode:
+    lowered = lower(module, checked=checked)
+    if checked:
+        object_file = jit.compile_quickly(lowered.module)
+    else:
+        object_file = jit.compile_optimized(lowered.module, vectorize=lowered.form is Form.LOOPS)
+    COUNTERS.compiles += 1
+    bounds = tuple(module.entry.attribute(f"nvvm.{key}") for key in ("maxntid", "reqntid"))
+    return _MachineCode(object_file, lowered.form, lowered.static_shared, lowered.variable_count, bounds)
+
+
 class HostExecutable(Executable):
     """If `checked`, the code is sim's: quick to compile, and it checks every access."""
 
-    def __init__(self, module: Module, resources: Resources | None = None, *, checked: bool = False) -> None:
-        super().__init__(module.entry.name, resources)
+    def __init__(
+        self,
+        name: str,
+        key: str,
+        module: Callable[[], Module],
+        resources: Resources | None = None,
+        *,
+        checked: bool = False,
+    ) -> None:
+        """`key` stands for the module, which is asked for only if the disk cache does not have its machine code."""
+        super().__init__(name, resources)
         try:
-            lowered = lower(module, checked=checked)
-            if checked:
-                machine_code = jit.compile_quickly(lowered.module)
-            else:
-                machine_code = jit.compile_optimized(lowered.module, vectorize=lowered.form is Form.LOOPS)
+            code = _MACHINE_CODE.fetch(
+                (name, key, checked, processor.identity()), lambda: _compile(module(), checked=checked)
+            )
             exports = (ENTRY, VARIABLES) if checked else (ENTRY,)
-            self._library = jit.Library(machine_code, exports, runtime.symbols(checked=checked))
+            self._library = jit.Library(code.object_file, exports, runtime.symbols(checked=checked))
         except (CompileError, jit.LinkError) as error:
             raise CompileError(f"{self.name} cannot run without a GPU: {error}") from None
-        self._static_shared = lowered.static_shared
+        self._static_shared, self.bounds = code.static_shared, code.bounds
         self._work = runtime.work_function()
-        self._template = template = Launch(variable_count=lowered.variable_count)
+        self._template = template = Launch(variable_count=code.variable_count)
         template.variables = self._library[VARIABLES] if checked else None
-        if lowered.form is Form.LOOPS:
+        if code.form is Form.LOOPS:
             template.run_block = self._library[ENTRY]
         else:
             template.run_block, template.start_thread = runtime.scheduler(hostile=checked), self._library[ENTRY]
-        if lowered.form is Form.COROUTINE:
+        if code.form is Form.COROUTINE:
             start = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_void_p)(template.start_thread)
             worker = Worker(launch=ctypes.addressof(template))
             template.frame_bytes = start(ctypes.addressof(worker), None)
-        COUNTERS.compiles += 1
 
     def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
         """Return a launch that is ready for `work`, and count it."""

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable
 
+from kfuse.backends.cache import load_own_code
 from kfuse.backends.host.checks import build_check
 from kfuse.backends.host.code import Cell, Code, Term
 from kfuse.backends.host.intrinsics import CHECK, NOW, PRINT, stack_pointer
@@ -21,26 +22,27 @@ _WORK = "kfuse.work"
 _LIBRARIES: list[jit.Library] = []
 
 
-def _load(module: Module) -> dict[str, int]:
-    library = jit.Library(jit.compile_optimized(module), module.functions, {})
+def _load(name: str, *builders: Callable[[Module], object]) -> dict[str, int]:
+    def build() -> Module:
+        module = Module()
+        for builder in builders:
+            builder(module)
+        return module
+
+    library, functions = load_own_code(name, build)
     _LIBRARIES.append(library)
-    return {name: library[name] for name in module.functions}
+    return {function: library[function] for function in functions}
 
 
 @functools.cache
 def _core() -> dict[str, int]:
-    module = Module()
-    _build_work(module)
-    _build_now(module)
-    build_conversions(module)
-    return _load(module) | {PRINT: ctypes.cast(VPRINTF, ctypes.c_void_p).value or 0}
+    core = _load("core", _build_work, _build_now, build_conversions)
+    return core | {PRINT: ctypes.cast(VPRINTF, ctypes.c_void_p).value or 0}
 
 
 @functools.cache
 def _checker() -> dict[str, int]:
-    module = Module()
-    build_check(module)
-    return _load(module)
+    return _load("checker", build_check)
 
 
 def symbols(*, checked: bool) -> dict[str, int]:
@@ -50,9 +52,8 @@ def symbols(*, checked: bool) -> dict[str, int]:
 
 @functools.cache
 def scheduler(*, hostile: bool) -> int:
-    module = Module()
-    build_scheduler(module, hostile=hostile)
-    return _load(module)[SCHEDULE]
+    name = "hostile scheduler" if hostile else "scheduler"
+    return _load(name, functools.partial(build_scheduler, hostile=hostile))[SCHEDULE]
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Body, Field, Variable
+from kfuse.frontends.listing import Listing
 from kfuse.frontends.normalize.attributes import mark_for_inlining, strip_assumptions
 from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
 from kfuse.frontends.normalize.constants import expand_constant_expressions
@@ -77,7 +78,7 @@ def normalize(module: Module, variables: dict[str, Variable], declared_pointers:
                 f"{message}, which is a bug in kfuse:\n{error}", log=print_module(draft.module)
             ) from None
         _dump(draft.module, name, f"{position:02}-{step.__name__}")
-    return Body(draft.module, tuple(draft.inputs))
+    return Body(Listing.of(draft.module), tuple(draft.inputs))
 
 
 def _dump(module: Module, kernel: str, step: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kfuse.errors import CompileError
+from kfuse.frontends.cached_nvrtc import output_of
 from kfuse.frontends.nvrtc import Unit, compile_unit
 from kfuse.frontends.ptx import lift_kernel, parse_ptx
 from kfuse.frontends.semantics import reinterpret
@@ -34,7 +35,8 @@ def lift_shims(sources: Sequence[str], caller: Module) -> Module:
 
 @functools.lru_cache(maxsize=8)
 def _ptx_of(source: str) -> str:
-    return compile_unit(Unit(source, "numba.cu", {}, ("--relocatable-device-code=true",))).ptx
+    unit = Unit(source, "numba.cu", {}, ("--relocatable-device-code=true",))
+    return output_of(unit, "shims", lambda: compile_unit(unit)).ptx
 
 
 def add_shims(module: Module, shims: Module) -> None:

@@ -1,0 +1,31 @@
+"""Keeps NVRTC's output on disk, so that a later process need not even load NVRTC."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kfuse.cache import Shelf, store, toolkit
+from kfuse.frontends import includes, nvrtc
+from kfuse.frontends.nvrtc import Output, Unit
+
+
+class _Compilation(NamedTuple):
+    output: Output
+    files: dict[str, includes.State]
+
+
+_COMPILATIONS: Shelf[_Compilation] = Shelf("ptx", _Compilation, Output)
+
+
+def output_of(unit: Unit, purpose: object, compile_it: Callable[[], Output]) -> Output:
+    """`purpose` stands for whatever `compile_it` depends on beside the unit."""
+    if not store.is_on():
+        return compile_it()
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NVRTC_"))
+    key = unit, purpose, settings, toolkit.library("nvrtc"), toolkit.search_conditions(), nvrtc._first_gpu_capability()
+    if found := _COMPILATIONS.get(key, lambda found: includes.are_unchanged(found.files)):
+        return found.output
+    files, output = includes.dependencies(unit, nvrtc._toolkit_includes()), compile_it()
+    if files is not None and includes.are_unchanged(files):  # or else one was edited while NVRTC ran
+        _COMPILATIONS.put(key, _Compilation(output, files))
+    return output

@@ -1,0 +1,113 @@
+"""Finds the files that compiling a unit may read, and the places where a new file would be read instead.
+
+NVRTC does not say what it includes, so the text is searched. Conditions are ignored and every folder is tried, which
+finds too much and never too little.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kfuse.cache import installation
+from kfuse.frontends.nvrtc import Unit
+
+State = str | installation.Stamp | None
+"""A digest of the user's own file, the stamp of an installed one, or None where there is no file."""
+
+_GAP = r"(?:[ \t]|/\*(?:[^*]|\*(?!/))*\*/)*"
+_NAME = rf"""{_GAP}(?:"(?P<quoted>[^"\n]*)"|<(?P<angled>[^>\n]*)>)?"""
+_DIRECTIVE = re.compile(rf"(?:#|%:){_GAP}(?:include(?:_next)?|import|embed)\b{_NAME}")
+_QUESTION = re.compile(rf"(?:__has_include(?:_next)?|_HAS_INCLUDE){_GAP}\({_NAME}")
+_CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
+_FOLDER_OPTION = re.compile(r"(?:-I|--?include-path)=?\s*(.*)", re.DOTALL)
+_HEADER_OPTION = re.compile(r"(?:--?pre-include|-include(?!-path))=?\s*(.*)", re.DOTALL)
+_USES_OTHER_FILES = re.compile(r"@|-(?![DUI])[\w-]*(?:pch|optf|options-file|time-trace|profile|isystem)")
+
+
+class _UnknowableError(Exception):
+    """Only the preprocessor could tell what is read."""
+
+
+def dependencies(unit: Unit, toolkit: Sequence[str]) -> dict[str, State] | None:
+    """Return the state of each path that matters, or None if the outcome may depend on more."""
+    if any(_USES_OTHER_FILES.match(option) or _CLOCK.search(option) for option in unit.options):
+        return None
+    search = _Search([*_values(_FOLDER_OPTION, unit.options)], toolkit)
+    try:
+        for file, text in ((unit.file, unit.source), *unit.headers.items()):
+            search.pending += [(str(Path(file).parent), name) for name in _included_by(text, is_installed=False)]
+        search.pending += [("", name) for name in _values(_HEADER_OPTION, unit.options)]
+        search.run()
+    except _UnknowableError:
+        return None
+    return search.states
+
+
+def are_unchanged(states: dict[str, State]) -> bool:
+    for path, state in states.items():
+        if state != (installation.stamp(path) if isinstance(state, tuple) else _digest(_read(path))):
+            return False
+    return True
+
+
+class _Search:
+    def __init__(self, folders: Sequence[str], toolkit: Sequence[str]) -> None:
+        self._folders = list(dict.fromkeys(["", *folders, *toolkit]))
+        self._installed = tuple(f"{folder}/" for folder in (*toolkit, *installation.package_folders()))
+        self._visited: set[tuple[str, str]] = set()
+        self.states: dict[str, State] = {}
+        self.pending: list[tuple[str, str]] = []
+        """Each name, after the folder of the file that includes it."""
+
+    def run(self) -> None:
+        while self.pending:
+            beside, name = self.pending.pop()
+            for folder in (beside, *self._folders):
+                if (path := os.path.join(folder, name)) not in self.states:  # noqa: PTH118 (thousands of them)
+                    self._visit(path)
+
+    def _visit(self, path: str) -> None:
+        data, is_installed = _read(path), path.startswith(self._installed)
+        if data is None:
+            if not is_installed:  # installed folders gain files only along with a package
+                self.states[path] = None
+            return
+        self.states[path] = installation.stamp(path) if is_installed else _digest(data)
+        file = Path(path)
+        if (place := (os.path.realpath(file.parent), file.name)) not in self._visited:  # `..` can spell it endlessly
+            self._visited.add(place)
+            names = _included_by(data.decode(errors="surrogateescape"), is_installed=is_installed)
+            self.pending += [(str(file.parent), name) for name in names]
+
+
+def _included_by(text: str, *, is_installed: bool) -> Iterator[str]:
+    """Where a library computes a header's name, that is taken to be one of its own."""
+    text = re.sub(r"\\[ \t]*\r?\n", "", text)
+    if not is_installed and ("\0" in text or _CLOCK.search(text)):
+        raise _UnknowableError
+    for found in (*_DIRECTIVE.finditer(text), *_QUESTION.finditer(text)):
+        if name := found["quoted"] or found["angled"]:
+            yield name
+        elif not is_installed and not text[text.rfind("\n", 0, found.start()) + 1 :].lstrip().startswith("//"):
+            raise _UnknowableError
+
+
+def _values(option: re.Pattern[str], options: Sequence[str]) -> Iterator[str]:
+    """An option's value may be the next option, and may be in quotes."""
+    for given, following in zip(options, [*options[1:], ""], strict=False):
+        if found := option.fullmatch(given.strip()):
+            value = found[1] or following
+            yield from dict.fromkeys([value, value.strip('" '), *value.split(",")])
+
+
+def _read(path: str) -> bytes | None:
+    try:
+        return Path(path).read_bytes() if os.path.isfile(path) else None  # noqa: PTH113 (a Path costs more)
+    except OSError:
+        return None
+
+
+def _digest(data: bytes | None) -> str | None:
+    return None if data is None else hashlib.sha256(data).hexdigest()

@@ -1,0 +1,50 @@
+"""The little that launching needs of a kernel's analysis. With this on disk, a known kernel is not analysed again."""
+
+from typing import NamedTuple
+
+from kfuse.cache import Shelf
+from kfuse.errors import CompileError
+from kfuse.frontends.kernel import Kernel
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.origins import ANYWHERE
+from kfuse.fusion.analysis.summary import Freedom, summary_of
+
+
+class Traits(NamedTuple):
+    """Most are as in `Summary`."""
+
+    is_opaque: bool
+    constraint: str
+    roams: bool
+    """Whether it may reach memory through pointers of unknown origin."""
+    escaping: frozenset[int]
+    index_inputs: frozenset[int]
+    tested_pointers: frozenset[int]
+    written: frozenset[int]
+    """The origins of its stores."""
+
+
+_TRAITS: Shelf[Traits] = Shelf("analysis", Traits)
+
+
+def traits_of(kernel: Kernel) -> Traits:
+    try:
+        key = kernel.body.listing.digest
+    except CompileError:
+        return _analyze(kernel)
+    return _TRAITS.fetch(key, lambda: _analyze(kernel))
+
+
+def _analyze(kernel: Kernel) -> Traits:
+    with sets.LOCK:
+        summary = summary_of(kernel)
+    is_opaque = summary.freedom is Freedom.OPAQUE
+    return Traits(
+        is_opaque,
+        summary.constraint,
+        is_opaque or any(site.origin == ANYWHERE for site in summary.sites),
+        summary.escaping,
+        summary.index_inputs,
+        summary.tested_pointers,
+        frozenset(site.origin for site in summary.sites if site.writes),
+    )
