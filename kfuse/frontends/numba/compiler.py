@@ -91,7 +91,6 @@ def name_of(dispatcher: Any) -> str:
 
 def on_recompiling(dispatcher: Any, forget: Callable[[], None]) -> None:
     """Have `dispatcher.recompile()` call `forget`."""
-    _numba()
 
     def reset() -> None:
         forget()

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kfuse.cache import Shelf, store
 from kfuse.errors import CompileError
-from kfuse.frontends.kernel import Body, Kernel, Kind, Parameter
+from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
+from kfuse.frontends.listing import Listing
 from kfuse.frontends.llvm_ir.lowering import lower_kernel
 from kfuse.frontends.normalize import normalize
 from kfuse.frontends.numba.compiler import Code, compile_for, name_of
 from kfuse.frontends.numba.forms import Form, Untakeable, fields_of
+from kfuse.frontends.numba.keys import Key
 from kfuse.frontends.numba.linking import link
 from kfuse.frontends.numba.nvvm import follow_nvvm
 from kfuse.frontends.numba.shims import add_shims, lift_shims
@@ -31,7 +34,37 @@ class Specialization(NamedTuple):
     """How each of the user's arguments becomes some of the kernel's. Its last is the launch's `shared_bytes`."""
 
 
+class _Stored(NamedTuple):
+    signature: dict[str, Any]
+    listing: Listing
+    inputs: tuple[Field | Variable, ...]
+
+
+_ALWAYS_COMPILE = "always compile"
+_KERNELS: Shelf[_Stored | str] = Shelf("numba", _Stored, Parameter, Kind, Listing, Field)
+
+
 def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
+    if not store.is_on():
+        return _compile(dispatcher, forms)
+    key = Key(dispatcher, forms)
+    for forerunner in key.forerunners:  # or else the next run would skip it, and give this kernel other values
+        _KERNELS.put(forerunner, _ALWAYS_COMPILE)
+    if key.text is None:
+        return _compile(dispatcher, forms)
+    if isinstance(stored := _KERNELS.get(key.text), _Stored):
+        body = Body(stored.listing, stored.inputs)
+        made = Specialization(Kernel(**stored.signature, _normalize=lambda: body), tuple(forms))
+    else:
+        made = _compile(dispatcher, forms)
+        body = made.kernel.body
+        if stored is None and all(isinstance(each, Field) for each in body.inputs):
+            _KERNELS.put(key.text, _Stored(made.kernel.signature, body.listing, body.inputs))
+    key.note_use()
+    return made
+
+
+def _compile(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
     name, code = name_of(dispatcher), compile_for(dispatcher, forms)
     fields = [field for pair in zip(code.forms, code.names, strict=True) for field in fields_of(*pair)]
     parameters = (*(field for field in fields if isinstance(field, Parameter)), _SHARED_BYTES)
