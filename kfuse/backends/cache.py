@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from kfuse.backends.device import Device, Executable
 from kfuse.cache import Shelf
 from kfuse.frontends.listing import Listing
-from kfuse.ir import jit, processor
+from kfuse.ir import jit
 from kfuse.ir.model import Module
 
 _RUNTIME: Shelf[tuple[bytes, Sequence[str]]] = Shelf("runtime")
@@ -24,5 +24,5 @@ def load_own_code(name: str, build: Callable[[], Module]) -> tuple[jit.Library, 
         module = build()
         return jit.compile_optimized(module), [each.name for each in module.functions.values() if each.blocks]
 
-    machine_code, functions = _RUNTIME.fetch((name, processor.identity()), compile_it)
+    machine_code, functions = _RUNTIME.fetch((name, jit.host_machine()), compile_it)
     return jit.Library(machine_code, functions, {}), functions

@@ -10,7 +10,6 @@ from pathlib import Path
 Stamp = tuple[int, int]
 
 _PACKAGES = ("llvmlite", "islpy", "networkx", "numpy")
-_SOURCES = (".py", ".ll", ".cu")
 
 
 def stamp(path: "str | os.PathLike[str]") -> Stamp | None:
@@ -34,9 +33,9 @@ def packages() -> list[tuple[str, Stamp | None]]:
 def _sources(folder: "str | os.PathLike[str]") -> Iterator[str]:
     with os.scandir(folder) as found:
         for each in found:
-            if each.name.endswith(_SOURCES):
+            if not each.is_dir():
                 yield each.path
-            elif each.is_dir() and each.name != "__pycache__":
+            elif each.name != "__pycache__":
                 yield from _sources(each)
 
 

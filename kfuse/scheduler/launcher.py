@@ -197,7 +197,7 @@ class Launcher:
             if len(self.shapes) >= _MOST_SHAPES:
                 self.shapes.clear()
             shape = Shape(self, *key, decline if 0 in key[0] or self._roams else self._bind)
-            if self._summary.freedom is Freedom.OPAQUE:
+            if self._traits.is_opaque:
                 self.device.check(shape.call)
             self.shapes[key] = shape
         with suppress(TypeError):  # a list is checked each time

@@ -18,7 +18,7 @@ from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.target import CPU
-from kfuse.ir import jit, processor
+from kfuse.ir import jit
 from kfuse.ir.model import Module
 
 _PAGE = 4096
@@ -85,7 +85,7 @@ class HostExecutable(Executable):
         super().__init__(name, resources)
         try:
             code = _MACHINE_CODE.fetch(
-                (name, key, checked, processor.identity()), lambda: _compile(module(), checked=checked)
+                (name, key, checked, jit.host_machine()), lambda: _compile(module(), checked=checked)
             )
             exports = (ENTRY, VARIABLES) if checked else (ENTRY,)
             self._library = jit.Library(code.object_file, exports, runtime.symbols(checked=checked))
