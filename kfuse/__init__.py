@@ -4,6 +4,7 @@ from kfuse import interop as _interop  # noqa: F401 (it plugs into the scheduler
 from kfuse.counters import stats
 from kfuse.errors import CompileError, DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.many import compile_all
 from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
 from kfuse.fusion.refusal import Reason
 from kfuse.scheduler.array import Array
@@ -26,6 +27,7 @@ __all__ = [
     "Queue",
     "Reason",
     "Report",
+    "compile_all",
     "fuse",
     "stats",
 ]

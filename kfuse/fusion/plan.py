@@ -2,17 +2,20 @@
 
 1. `partition` groups launches whose points can each run once.
 2. `pull_producers` merges stencils with what they read.
-3. Each group is drafted and assembled. One that spills is cut in two, and each half planned anew.
+3. Each group is drafted, and all are assembled in parallel. One that spills is cut in two, and each half planned anew.
 4. `merge_independent` runs kernels that do not depend on each other side by side.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import networkx as nx
 
+from kfuse import workers
 from kfuse.fusion import horizontal, sets
 from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone
 from kfuse.fusion.emission.writer import FusedKernel
@@ -25,6 +28,7 @@ from kfuse.fusion.stencils import pull_producers
 from kfuse.fusion.target import Target
 
 _OVERALL_BUDGET = 20  # it must outlast a run of the assembler
+_TOO_HARD_TO_WRITE = Objection(Reason.BUDGET, "writing the fused kernel took too many steps")
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +82,11 @@ def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Ass
     return Plan(tuple(steps), tuple(edges), tuple(each for pair, each in standing.items() if len(pair) == 2))
 
 
+class _Candidates(NamedTuple):
+    first: FusedKernel | None
+    drafts: Iterator[Draft]
+
+
 class _Planner:
     def __init__(self, batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> None:
         self._launches, self._commands, self._target, self._assemble = batch.launches, commands, target, assemble
@@ -92,8 +101,11 @@ class _Planner:
         if self._target.is_gpu:
             refusals[:0] = pull_producers(graph, self._launches, self._liveness, self._target)
         self.refusals += refusals
-        for node in graph.in_order():
-            fitted = self._fit(node)
+        candidates = {node: self._candidates(node) for node in graph.in_order()}
+        if self._target.is_gpu:
+            self._assemble_ahead(each.first for each in candidates.values() if each and each.first)
+        for node, drafts in candidates.items():
+            fitted = self._fit(node, drafts)
             if isinstance(fitted, Draft):
                 self._drafts[step := Step(node.positions, fitted.emit())] = fitted
                 yield step
@@ -114,15 +126,32 @@ class _Planner:
                 positions = tuple(sorted(position for draft in chosen for position in draft.positions))
                 graph.contract({drafts[draft] for draft in chosen}, Step(positions, kernel))
 
-    def _fit(self, node: Node) -> Draft | Objection:
+    def _candidates(self, node: Node) -> _Candidates | None:
+        """Write a node's most ambitious kernel, which is nearly always the one. Return None if isl gives up."""
         try:
             if node.group is not None:
                 drafts = draft_group(node.positions, node.group, self._liveness, self._target)
             else:
                 drafts = (each for each in self._alone(node.positions[0]) if gains_alone(each.group))
-            fitted = fit(drafts, self._assemble, lambda: self._own_spills(node.positions))
+            if (first := next(drafts, None)) is None:
+                return _Candidates(None, drafts)
+            return _Candidates(first.emit(), itertools.chain([first], drafts))
         except sets.OverBudgetError:
-            return Objection(Reason.BUDGET, "writing the fused kernel took too many steps")
+            return None
+
+    def _assemble_ahead(self, kernels: Iterable[FusedKernel]) -> None:
+        """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
+        distinct = {kernel.module.entry.name: kernel.module for kernel in kernels}
+        if len(distinct) > 1:
+            workers.run_each(self._assemble, list(distinct.values()))
+
+    def _fit(self, node: Node, candidates: _Candidates | None) -> Draft | Objection:
+        if candidates is None:
+            return _TOO_HARD_TO_WRITE
+        try:
+            fitted = fit(candidates.drafts, self._assemble, lambda: self._own_spills(node.positions))
+        except sets.OverBudgetError:
+            return _TOO_HARD_TO_WRITE
         if isinstance(fitted, Draft):
             return fitted
         return Objection(Reason.SPILLS, f"as one kernel, {len(node.positions)} launches would spill {fitted} bytes")
