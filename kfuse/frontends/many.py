@@ -1,6 +1,6 @@
 """Compiles many programs at once."""
 
-import operator
+import numbers
 import os
 import re
 from collections.abc import Iterable
@@ -47,9 +47,9 @@ def compile_all(items: Iterable[Item], *, jobs: int | None = None) -> list[Progr
 
 
 def _checked_jobs(jobs: object) -> int:
-    if isinstance(jobs, bool) or not hasattr(jobs, "__index__") or operator.index(jobs) < 1:
+    if isinstance(jobs, bool) or not isinstance(jobs, numbers.Integral) or jobs < 1:
         raise CompileError(f"jobs must be a positive integer, or None for one on each core, and not {jobs!r}")
-    return operator.index(jobs)
+    return int(jobs)
 
 
 def _is_path(item: object) -> bool:
