@@ -1,6 +1,7 @@
 """Calls into workers, one at a time or from several threads at once."""
 
 import functools
+import itertools
 import os
 import threading
 import warnings
@@ -50,6 +51,7 @@ class _PerThread(threading.local):
 
 
 _PER_THREAD = _PerThread()
+_fallbacks = itertools.count()
 
 
 def call(function: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
@@ -109,7 +111,7 @@ def _attempt(function: Callable[[T], R], item: T) -> R | Exception:
         return error
 
 
-@functools.cache
 def _warn_once(reason: str) -> None:
-    message = f"kfuse cannot start a worker, so it compiles in this process, which invalid code could end: {reason}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    if next(_fallbacks) == 0:
+        message = f"kfuse cannot start a worker, so it compiles in this process, which invalid code could end: {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -20,6 +20,8 @@ from typing import Any
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # if memory runs out, Linux is to end this process and not the user's
+        Path("/proc/self/oom_score_adj").write_text("1000")
     _thread.start_new_thread(_end_with_parent, ())
     _import_as_parent_does(sys.argv[1:])
     with os.fdopen(0, "rb") as requests, os.fdopen(os.dup(0), "wb") as replies:
