@@ -1,11 +1,11 @@
 """Workers keep the compilers' crashes from the user's process, and never outlive it."""
 
 import os
-import time
 import signal
 import subprocess
 import sys
 import textwrap
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -167,6 +167,18 @@ def test_a_fused_kernel_whose_compiler_dies_runs_unfused(queue, monkeypatch):
     assert [refusal.reason for refusal in result.report.refusals] == [Reason.INTERNAL_ERROR]
 
 
+def test_a_graph_whose_compiler_dies_replays_unfused(queue, monkeypatch):
+    kernel = Program.from_cuda(PRELUDE + "KERNEL fated(float* x, int n) { ID; if (i < n) x[i] += 4; }")["fated"]
+    dying_over(monkeypatch, "@fused_fated", os.abort)
+    x = queue.zeros(500, "float32")
+    with pytest.warns(InternalErrorWarning, match="signal 6"):
+        with queue.record() as graph:
+            each(queue, kernel, 500, x)
+            each(queue, kernel, 500, x)
+        graph.replay()
+    assert set(x.numpy()) == {8}
+
+
 def test_a_killed_worker_is_not_held_against_the_kernel(queue, monkeypatch):
     kernel = Program.from_cuda(PRELUDE + "KERNEL unlucky(float* x, int n) { ID; if (i < n) x[i] += 5; }")["unlucky"]
 
@@ -272,7 +284,12 @@ def test_few_workers_stay_idle(tmp_path):
 
 @pytest.mark.parametrize(
     "obstacle",
-    ["sys.executable = ''", "sys.executable = '/missing/python'", "sys.frozen = True", "os.environ['PYTHONHOME'] = '/no'"],
+    [
+        "sys.executable = ''",
+        "sys.executable = '/missing/python'",
+        "sys.frozen = True",
+        "os.environ['PYTHONHOME'] = '/no'",
+    ],
 )
 def test_a_process_that_cannot_start_workers_compiles_by_itself(obstacle):
     code = f"""

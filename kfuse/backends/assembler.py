@@ -8,7 +8,12 @@ from kfuse.errors import CompileError
 
 def warm_up() -> None:
     """Have a worker load nvJitLink in the background."""
-    workers.warm_up(_load)
+    workers.warm_up(_version)
+
+
+def version() -> tuple[int, int]:
+    """Return the CUDA release of the copy that workers load, which need not be one that this process has loaded."""
+    return workers.call(_version)
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
@@ -16,8 +21,9 @@ def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
     return workers.call(_assemble, ptx, name, architecture)
 
 
-def _load() -> None:
-    nvjitlink.version()
+def _version() -> tuple[int, int]:
+    major, minor = nvjitlink.version()
+    return major, minor
 
 
 def _assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:

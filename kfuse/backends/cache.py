@@ -1,8 +1,9 @@
 """The compile cache: the same IR is turned into machine code once, and loaded once on each device."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from kfuse import workers
 from kfuse.backends.device import Device, Executable
 from kfuse.cache import Shelf
 from kfuse.frontends.listing import Listing
@@ -15,6 +16,13 @@ _RUNTIME: Shelf[tuple[bytes, Sequence[str]]] = Shelf("runtime")
 @functools.lru_cache(maxsize=1024)
 def compile_cached(device: Device, listing: Listing) -> Executable:
     return device.compile(listing)
+
+
+def compile_ahead(device: Device, listings: Iterable[Listing]) -> None:
+    """Do in parallel what `compile_cached` is about to be asked for. A failure comes again when it is."""
+    if len(distinct := list(dict.fromkeys(listings))) > 1:
+        is_host = device.ordinal is None
+        workers.run_each(functools.partial(compile_cached, device) if is_host else device.assemble, distinct)
 
 
 def load_own_code(name: str, build: Callable[[], Module]) -> tuple[jit.Library, Sequence[str]]:

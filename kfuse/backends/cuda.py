@@ -76,6 +76,9 @@ class CudaDevice(Device):
         if isinstance(call.executable, Function) and call.executable.is_cooperative:
             cooperative.check_fit(self.context, call.executable, call, self._multiprocessors)
 
+    def assemble(self, listing: Listing) -> nvptx.Cubin:
+        return nvptx.build(listing, self.architecture)
+
     def assess(self, module: Module) -> Resources:
         return nvptx.build(Listing.of(module), self.architecture).resources
 

@@ -167,6 +167,10 @@ class Device(ABC):
     def check(self, call: Call) -> None:  # noqa: B027
         """Refuse a launch that only its machine code shows to be impossible."""
 
+    def assemble(self, listing: Listing) -> object:
+        """Do and remember the part of `compile` that needs no driver, and that any thread may therefore do."""
+        return None
+
     def assess(self, module: Module) -> Resources | None:
         """Return what a kernel would need, without loading it."""
         return None

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cuda.bindings import nvjitlink
-
 from kfuse.backends import assembler
 from kfuse.backends.atomic_scopes import keep_system_scope
 from kfuse.backends.device import Resources
@@ -34,12 +32,11 @@ def toolchain(architecture: str) -> object:
 
 @functools.cache
 def assembler_version() -> tuple[int, int]:
-    """Return the CUDA release of nvJitLink, which this loads."""
+    """Return the CUDA release of nvJitLink."""
     try:
-        major, minor = nvjitlink.version()
+        return assembler.version()
     except (RuntimeError, OSError) as error:
         raise DeviceError(f"GPU code needs nvJitLink: pip install 'cuda-toolkit[nvjitlink]' ({error})") from None
-    return major, minor
 
 
 def emit_ptx(module: Module, architecture: str) -> str:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from kfuse import workers
 from kfuse.errors import CompileError
 from kfuse.frontends.cached_nvrtc import output_of
 from kfuse.frontends.names import demangle, signature_of, split_call
 from kfuse.frontends.nvrtc import Output, Unit, compile_unit
+from kfuse.ir import llvm
 
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
 _PROBE = "kfuse_type_of"
@@ -57,6 +59,8 @@ class CudaSource:
 
     def _compile(self, instantiate: Sequence[str]) -> Output:
         """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
+        if not workers.in_batch():
+            llvm.warm_up()  # while NVRTC works
         if spotted := _PLAIN_KERNEL.findall(self._code):
             try:
                 return self._probe(spotted, instantiate)

@@ -72,14 +72,7 @@ def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: boo
     options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in _toolkit_includes())]
     if workers.in_batch():  # NVRTC's own cache would have each worker start the driver
         return workers.call(_compile_with, unit, [*options, "--no-cache"], tuple(expressions), check_only)
-    workers.warm_up(_load_llvm)
     return _compile_with(unit, options, expressions, check_only)
-
-
-def _load_llvm() -> None:
-    from kfuse.ir import native  # here, since a worker that only runs NVRTC has no use for it
-
-    native.initialize()
 
 
 def _compile_with(unit: Unit, options: Sequence[str], expressions: Sequence[str], check_only: bool) -> Output:

@@ -17,6 +17,7 @@ from kfuse.frontends.ptx.variables import lift_variables
 from kfuse.ir.model import Module
 from kfuse.ir.types import BF16, Float
 from kfuse.ir.values import Value
+from kfuse.workers import WorkerKilledError
 
 _FLOATS = {"f16": Kind.FLOAT, "f32": Kind.FLOAT, "f64": Kind.FLOAT, "bf16": Kind.BFLOAT}
 _MOVES = ("bitcast", "store", "select", "phi", "insertelement")
@@ -80,6 +81,8 @@ def _with_floats(parameters: tuple[Parameter, ...], normalized: Callable[[], Bod
     """Newer compilers declare floats as bits, so only their use tells them from integers."""
     try:
         body = normalized()
+    except WorkerKilledError:
+        raise
     except CompileError:
         return parameters
     refined = list(parameters)

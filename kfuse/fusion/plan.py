@@ -16,6 +16,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from kfuse import workers
+from kfuse.frontends.listing import Listing
 from kfuse.fusion import horizontal, sets
 from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone
 from kfuse.fusion.emission.writer import FusedKernel
@@ -141,7 +142,7 @@ class _Planner:
 
     def _assemble_ahead(self, kernels: Iterable[FusedKernel]) -> None:
         """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
-        distinct = {kernel.module.entry.name: kernel.module for kernel in kernels}
+        distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
         if len(distinct) > 1:
             workers.run_each(self._assemble, list(distinct.values()))
 

@@ -20,6 +20,7 @@ from kfuse.scheduler.event import Event
 from kfuse.scheduler.launcher import dimensions
 from kfuse.scheduler.outside import Outsider, run_outside
 from kfuse.scheduler.scheduler import Scheduler
+from kfuse.workers import WorkerKilledError
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,6 +33,8 @@ def lift(source: Source | None, name: str) -> Kernel | str:
     try:
         kernel = _program(source)[name]
         variables = [each.name for each in kernel.body.inputs if isinstance(each, Variable)]
+    except WorkerKilledError:
+        raise
     except (CompileError, UnknownKernelError) as error:
         return str(error).partition("\n")[0].rstrip(":")
     return f"it shares the variable {variables[0]} with CuPy" if variables else kernel

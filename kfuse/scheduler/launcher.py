@@ -24,6 +24,7 @@ from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
 from kfuse.scheduler.traits import traits_of
 from kfuse.scheduler.variables import locate
+from kfuse.workers import WorkerKilledError
 
 if TYPE_CHECKING:
     from kfuse.scheduler.scheduler import Scheduler
@@ -112,6 +113,8 @@ class Launcher:
         self._roams = self._traits.roams
         try:
             body = kernel.body
+        except WorkerKilledError:
+            raise
         except CompileError as reason:
             self._compiled = Compiled(self.device.load_original(kernel, reason), None, *_fields_as_declared(kernel))
             return
@@ -142,6 +145,9 @@ class Launcher:
     def _compiled(self) -> Compiled:
         assert self._listing is not None
         return compile_listing(self.device, self._listing)
+
+    def still_to_compile(self) -> Listing | None:
+        return None if "_compiled" in vars(self) else self._listing
 
     def compiled_for(self, threads: int) -> Compiled:
         """Return the kernel as written, with few enough registers for a block of this size."""

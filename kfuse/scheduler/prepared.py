@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kfuse.backends.cache import compile_ahead
 from kfuse.backends.device import Call, Device, Stream
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer
@@ -85,6 +86,8 @@ class ReadyPlan:
 
 
 def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
+    alone = (shapes[positions[0]].launcher.still_to_compile() for positions, fused in plan.steps if not fused)
+    compile_ahead(device, [*plan.listings, *filter(None, alone)])
     compiled = [compile_listing(device, listing) for listing in plan.listings]
     kernels = [
         _fused(fused, compiled[fused.listing]) if fused else _as_written(positions[0], batch, shapes)

@@ -26,6 +26,7 @@ from kfuse.scheduler.recording import Recording
 from kfuse.scheduler.report import Submission
 from kfuse.scheduler.scheduler import warn_of_failure
 from kfuse.scheduler.snapshots import Part, take_snapshots
+from kfuse.workers import WorkerDiedError
 
 _RECORDED_VARIANTS = 128  # what was recorded is meant to run often, so more of it is worth a plan
 _MOST_REPLAYERS = 8
@@ -144,9 +145,9 @@ class Replays:
         parts = take_snapshots(pending, self.recording.fate, repeats=True) if pending.commands else []
         try:
             found = [self._planner.find(part[0], eager) for part in parts]
-        except (CompileError, DeviceError):
-            raise
         except Exception as failure:
+            if isinstance(failure, CompileError | DeviceError) and not isinstance(failure, WorkerDiedError):
+                raise
             warn_of_failure(failure)
             found = [None] * len(parts)
         plans = tuple(

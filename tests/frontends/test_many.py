@@ -86,7 +86,9 @@ def test_a_script_needs_no_guard_and_a_pipe_gets_no_progress_bar(unguarded):
 
 def test_a_terminal_gets_a_progress_bar(unguarded):
     (screen, terminal), shown = pty.openpty(), b""
-    with subprocess.Popen(unguarded, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as run:
+    with subprocess.Popen(
+        unguarded, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}
+    ) as run:
         os.close(terminal)
         with os.fdopen(screen, "rb", 0) as reader, contextlib.suppress(OSError):  # which is how a terminal ends
             while text := reader.read(4096):

@@ -20,6 +20,7 @@ from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.target import CPU
 from kfuse.ir import jit
 from kfuse.ir.model import Module
+from kfuse.workers import WorkerKilledError
 
 _PAGE = 4096
 
@@ -89,6 +90,8 @@ class HostExecutable(Executable):
             )
             exports = (ENTRY, VARIABLES) if checked else (ENTRY,)
             self._library = jit.Library(code.object_file, exports, runtime.symbols(checked=checked))
+        except WorkerKilledError:
+            raise
         except (CompileError, jit.LinkError) as error:
             raise CompileError(f"{self.name} cannot run without a GPU: {error}") from None
         self._static_shared, self.bounds = code.static_shared, code.bounds

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import threading
 import time
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 from kfuse.backends.cache import load_own_code
 from kfuse.backends.host.checks import build_check
@@ -18,8 +20,22 @@ from kfuse.ir.model import Instruction, Module
 from kfuse.ir.types import I32, I64, PTR, VOID, Array
 from kfuse.ir.values import TRUE, integer
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _WORK = "kfuse.work"
 _LIBRARIES: list[jit.Library] = []
+
+
+def _once(build: Callable[P, T]) -> Callable[P, T]:
+    """The kernels of a plan are compiled on several threads, and all need the same pieces."""
+    lock, cached = threading.Lock(), functools.cache(build)
+
+    def built(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with lock:
+            return cached(*arguments, **keywords)  # type: ignore[arg-type]
+
+    return built
 
 
 def _load(name: str, *builders: Callable[[Module], object]) -> dict[str, int]:
@@ -34,13 +50,13 @@ def _load(name: str, *builders: Callable[[Module], object]) -> dict[str, int]:
     return {function: library[function] for function in functions}
 
 
-@functools.cache
+@_once
 def _core() -> dict[str, int]:
     core = _load("core", _build_work, _build_now, build_conversions)
     return core | {PRINT: ctypes.cast(VPRINTF, ctypes.c_void_p).value or 0}
 
 
-@functools.cache
+@_once
 def _checker() -> dict[str, int]:
     return _load("checker", build_check)
 
@@ -50,13 +66,13 @@ def symbols(*, checked: bool) -> dict[str, int]:
     return _core() | {CHECK: _checker()[CHECK]} if checked else _core()
 
 
-@functools.cache
+@_once
 def scheduler(*, hostile: bool) -> int:
     name = "hostile scheduler" if hostile else "scheduler"
     return _load(name, functools.partial(build_scheduler, hostile=hostile))[SCHEDULE]
 
 
-@functools.cache
+@_once
 def work_function() -> Callable[[int], None]:
     """Return the function that, given a `Worker`, runs blocks until none is left or one fails. It releases the GIL."""
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_core()[_WORK])

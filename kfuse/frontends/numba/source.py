@@ -22,6 +22,7 @@ from kfuse.ir.model import KERNEL_CONVENTION, Function
 from kfuse.ir.rewriting import rewrite, substitute
 from kfuse.ir.types import I8, I32, PTR, Array
 from kfuse.ir.values import Literal, Value, integer
+from kfuse.workers import WorkerKilledError
 
 _FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 _SHARED_SIZE_REGISTER = "llvm.nvvm.read.ptx.sreg.dynamic_smem_size"
@@ -70,6 +71,8 @@ def _compile(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
     parameters = (*(field for field in fields if isinstance(field, Parameter)), _SHARED_BYTES)
     try:
         body = _body(code, name, fields, parameters)
+    except WorkerKilledError:
+        raise
     except (CompileError, llvm.InvalidIRError) as error:
         raise Untakeable.because(name, " ".join(str(error).split())) from error
     most_threads = code.launch_bounds[0] if code.launch_bounds else None

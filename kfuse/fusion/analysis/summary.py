@@ -15,6 +15,7 @@ from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
 from kfuse.ir.types import SHARED, Int, Pointer
 from kfuse.ir.values import Literal, Symbol, Value, leaves, unquote
+from kfuse.workers import WorkerKilledError
 
 
 class Freedom(enum.Enum):
@@ -86,6 +87,8 @@ def summary_of(kernel: Kernel) -> Summary:
     if kernel not in _SUMMARIES:
         try:
             _SUMMARIES[kernel] = summarize(kernel.body.module)
+        except WorkerKilledError:
+            raise
         except CompileError as error:
             everything = frozenset(range(len(kernel.parameters)))
             _SUMMARIES[kernel] = Summary(Freedom.OPAQUE, f"code that cannot be lifted ({error})", everything)
