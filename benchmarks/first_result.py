@@ -38,7 +38,7 @@ def through_kfuse(workload: Workload, device: str | None) -> dict[str, Any]:
     module = None
     if workload.file.suffix == ".py":  # importing it compiles nothing
         module = runpy.run_path(str(workload.file))
-        importlib.import_module("kfuse.interop.numba_launches")
+        importlib.import_module("kfuse.interop.numba_catching")
     queue.wait()
 
     start = time.perf_counter()
