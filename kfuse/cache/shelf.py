@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from kfuse.cache import encoding, store
@@ -37,7 +38,8 @@ class Shelf(Generic[T]):
 
     def put(self, key: object, value: T) -> T:
         if store.is_on():
-            store.write(self._name(key), encoding.encode(value))
+            with suppress(TypeError):  # something of the user's, such as a NumPy integer, is not plain data
+                store.write(self._name(key), encoding.encode(value))
         return value
 
     def fetch(self, key: object, make: Callable[[], T]) -> T:

@@ -4,10 +4,11 @@ NVRTC does not say what it includes, so the text is searched. Conditions are ign
 finds too much and never too little.
 """
 
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kfuse.cache import installation
@@ -18,8 +19,11 @@ State = str | installation.Stamp | None
 
 _GAP = r"(?:[ \t]|/\*(?:[^*]|\*(?!/))*\*/)*"
 _NAME = rf"""{_GAP}(?:"(?P<quoted>[^"\n]*)"|<(?P<angled>[^>\n]*)>)?"""
-_DIRECTIVE = re.compile(rf"(?:#|%:){_GAP}(?:include(?:_next)?|import|embed)\b{_NAME}")
-_QUESTION = re.compile(rf"(?:__has_include(?:_next)?|_HAS_INCLUDE){_GAP}\({_NAME}")
+_MENTIONS = (  # each starts with plain text, which is many times quicker to search for than a choice
+    re.compile(rf"#{_GAP}(?:include(?:_next)?|import|embed)\b{_NAME}"),
+    re.compile(rf"__has_include(?:_next)?{_GAP}\({_NAME}"),
+    re.compile(rf"_HAS_INCLUDE{_GAP}\({_NAME}"),
+)
 _CLOCK = re.compile(r"__(?:DATE|TIME|TIMESTAMP)__")
 _FOLDER_OPTION = re.compile(r"(?:-I|--?include-path)=?\s*(.*)", re.DOTALL)
 _HEADER_OPTION = re.compile(r"(?:--?pre-include|-include(?!-path))=?\s*(.*)", re.DOTALL)
@@ -37,10 +41,10 @@ def dependencies(unit: Unit, toolkit: Sequence[str]) -> dict[str, State] | None:
     search = _Search([*_values(_FOLDER_OPTION, unit.options)], toolkit)
     try:
         for file, text in ((unit.file, unit.source), *unit.headers.items()):
-            search.pending += [(str(Path(file).parent), name) for name in _included_by(text, is_installed=False)]
+            search.pending += [(file, name) for name in _included_by(text, is_installed=False)]
         search.pending += [("", name) for name in _values(_HEADER_OPTION, unit.options)]
         search.run()
-    except _UnknowableError:
+    except (_UnknowableError, OSError):
         return None
     return search.states
 
@@ -54,40 +58,51 @@ def are_unchanged(states: dict[str, State]) -> bool:
 
 class _Search:
     def __init__(self, folders: Sequence[str], toolkit: Sequence[str]) -> None:
-        self._folders = list(dict.fromkeys(["", *folders, *toolkit]))
+        self._folders = [f"{folder}/" if folder else "" for folder in dict.fromkeys(["", *folders, *toolkit])]
         self._installed = tuple(f"{folder}/" for folder in (*toolkit, *installation.package_folders()))
-        self._visited: set[tuple[str, str]] = set()
+        self._tried: set[str] = set()
+        self._searched: set[tuple[int, int, str]] = set()
         self.states: dict[str, State] = {}
         self.pending: list[tuple[str, str]] = []
-        """Each name, after the folder of the file that includes it."""
+        """Each name, after the path of the file that includes it."""
 
     def run(self) -> None:
         while self.pending:
-            beside, name = self.pending.pop()
-            for folder in (beside, *self._folders):
-                if (path := os.path.join(folder, name)) not in self.states:  # noqa: PTH118 (thousands of them)
+            includer, name = self.pending.pop()
+            for folder in [""] if name.startswith("/") else (includer[: includer.rfind("/") + 1], *self._folders):
+                if (path := folder + name) not in self._tried:
+                    self._tried.add(path)
                     self._visit(path)
 
     def _visit(self, path: str) -> None:
-        data, is_installed = _read(path), path.startswith(self._installed)
-        if data is None:
-            if not is_installed:  # installed folders gain files only along with a package
-                self.states[path] = None
-            return
-        self.states[path] = installation.stamp(path) if is_installed else _digest(data)
-        file = Path(path)
-        if (place := (os.path.realpath(file.parent), file.name)) not in self._visited:  # `..` can spell it endlessly
-            self._visited.add(place)
-            names = _included_by(data.decode(errors="surrogateescape"), is_installed=is_installed)
-            self.pending += [(str(file.parent), name) for name in names]
+        names: Iterable[str]
+        if path.startswith(self._installed):
+            if (stamp := installation.stamp(path)) is None:
+                return  # such folders gain files only along with a package
+            self.states[path], names = stamp, _included_by_installed(path, stamp)
+        else:
+            self.states[path] = _digest(data := _read(path))
+            if data is None:
+                return
+            names = _included_by(data.decode(errors="surrogateescape"), is_installed=False)
+        folder, slash, file = path.rpartition("/")
+        status = os.stat(f"{folder}{slash}.")  # noqa: PTH116 (a Path costs more)
+        if (place := (status.st_dev, status.st_ino, file)) not in self._searched:  # `..` can spell it endlessly
+            self._searched.add(place)
+            self.pending += [(path, name) for name in names]
+
+
+@functools.lru_cache(maxsize=8192)
+def _included_by_installed(path: str, stamp: installation.Stamp) -> frozenset[str]:
+    return frozenset(_included_by((_read(path) or b"").decode(errors="surrogateescape"), is_installed=True))
 
 
 def _included_by(text: str, *, is_installed: bool) -> Iterator[str]:
     """Where a library computes a header's name, that is taken to be one of its own."""
-    text = re.sub(r"\\[ \t]*\r?\n", "", text)
+    text = re.sub(r"\\[ \t]*\r?\n", "", text).replace("%:", "#")
     if not is_installed and ("\0" in text or _CLOCK.search(text)):
         raise _UnknowableError
-    for found in (*_DIRECTIVE.finditer(text), *_QUESTION.finditer(text)):
+    for found in (found for pattern in _MENTIONS for found in pattern.finditer(text)):
         if name := found["quoted"] or found["angled"]:
             yield name
         elif not is_installed and not text[text.rfind("\n", 0, found.start()) + 1 :].lstrip().startswith("//"):

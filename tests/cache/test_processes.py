@@ -75,16 +75,16 @@ def test_an_extension_of_numba_is_noticed_and_numba_itself_is_none():
         import numpy, kfuse
         from numba import cuda
         from numba.cuda.extending import overload
-        from kfuse.frontends.numba.extensions import is_numba_extended
+        from kfuse.frontends.numba.keys import Key
 
         @cuda.jit
         def kernel(out):
-            out[cuda.grid(1)] = numpy.sqrt(max(1, 2))
+            out[cuda.grid(1)] = numpy.sin(max(1, 2))
 
         queue = kfuse.Queue("cpu")
         queue.launch(kernel, 1, 1, queue.zeros(1, float))
-        assert not is_numba_extended()
-        overload(numpy.sqrt)(lambda x: None)
-        assert is_numba_extended()
+        assert Key(kernel, ()).text
+        overload(numpy.sin)(lambda x: None)
+        assert Key(kernel, ()).text is None
     """
     subprocess.run([sys.executable, "-c", script], cwd=Path(kfuse.__file__).parent.parent, check=True)
