@@ -86,9 +86,9 @@ def test_a_talkative_worker_does_not_block():
 def test_a_worker_imports_nothing_heavy():
     code = """
         from kfuse.backends import assembler
-        from kfuse.frontends import nvrtc
+        from kfuse.frontends import includes, nvrtc
         from kfuse.ir import native
-        for function in (assembler.assemble, nvrtc.compile_unit, native.reprint):
+        for function in (assembler.assemble, includes.dependencies, nvrtc.compile_unit, native.reprint):
             workers.call(callable, function)
         print(*workers.call(eval, "list(__import__('sys').modules)"))
     """

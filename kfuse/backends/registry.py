@@ -49,7 +49,7 @@ def _named(name: str) -> Device:
 
 
 def _warm_up(kind: str) -> None:
-    """A worker gets ready while the device opens."""
+    """Workers get ready while the device opens."""
     llvm.warm_up()
     if kind != "cpu":
         assembler.warm_up()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kfuse import workers
 from kfuse.cache import Shelf, store, toolkit
 from kfuse.frontends import includes, nvrtc
 from kfuse.frontends.nvrtc import Output, Unit
@@ -25,7 +26,13 @@ def output_of(unit: Unit, purpose: object, compile_it: Callable[[], Output]) -> 
     key = unit, purpose, settings, toolkit.library("nvrtc"), toolkit.search_conditions(), nvrtc._first_gpu_capability()
     if found := _COMPILATIONS.get(key, lambda found: includes.are_unchanged(found.files)):
         return found.output
-    files, output = includes.dependencies(unit, nvrtc._toolkit_includes()), compile_it()
+    files, output = _dependencies(unit), compile_it()
     if files is not None and includes.are_unchanged(files):  # or else one was edited while NVRTC ran
         _COMPILATIONS.put(key, _Compilation(output, files))
     return output
+
+
+def _dependencies(unit: Unit) -> dict[str, includes.State] | None:
+    if workers.in_batch() and "include" in unit.source:  # reading many headers would hold up the other threads
+        return workers.call(includes.dependencies, unit, nvrtc._toolkit_includes())
+    return includes.dependencies(unit, nvrtc._toolkit_includes())

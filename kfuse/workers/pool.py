@@ -11,9 +11,6 @@ from kfuse.workers.process import Worker, WorkerDiedError
 
 MOST_IDLE = 4
 
-_Chore = tuple[Any, ...]
-"""A function and its arguments, which a worker runs before it is lent out."""
-
 
 class NoWorkerError(Exception):
     """This process cannot start a worker."""
@@ -26,9 +23,8 @@ class Pool:
         self._changed = threading.Condition()
         self._all: set[Worker] = set()
         self._idle: list[Worker] = []
-        self._coming: list[list[_Chore]] = []
-        """What is left to do for each worker that is getting ready."""
-        self._waiting = self._reserved = 0
+        self._coming = self._waiting = self._reserved = 0
+        """How many workers are getting ready, callers are waiting, and workers are wanted by running batches."""
         self._warmed: set[Callable[[], object]] = set()
         self._failure: Exception | None = None
         """Why a worker could not get ready, if the next would fare no better."""
@@ -44,8 +40,8 @@ class Pool:
                 while not self._idle:
                     if len(self._deaths) > earlier_deaths + self._waiting:  # each caller gets a second try
                         raise self._deaths[-1]
-                    if len(self._coming) < self._waiting:
-                        self._prepare(self._start(), (callable, function))  # unpickling it imports its module
+                    if self._coming < self._waiting:
+                        self._prepare(self._start(), callable, function)  # unpickling it imports its module
                     else:
                         self._changed.wait()
             finally:
@@ -79,13 +75,9 @@ class Pool:
 
     def warm_up(self, function: Callable[[], object]) -> None:
         with self._changed:
-            if function in self._warmed:
-                return
-            self._warmed.add(function)
-            if self._coming:
-                self._coming[0].append((function,))
-            else:
-                self._prepare(self._idle.pop() if self._idle else self._start(), (function,))
+            if function not in self._warmed:
+                self._warmed.add(function)
+                self._prepare(self._idle.pop() if self._idle else self._start(), function)
 
     def close(self) -> None:
         """End the idle workers. A busy one ends by itself when this process does."""
@@ -107,31 +99,31 @@ class Pool:
         self._all.add(worker)
         return worker
 
-    def _prepare(self, worker: Worker, chore: _Chore) -> None:
-        self._coming.append(chores := [chore])
+    def _prepare(self, worker: Worker, *chore: Any) -> None:
+        """Have a worker run a function on some arguments, in the background, and then become idle."""
+        thread = threading.Thread(target=self._do, args=(worker, *chore), name="kfuse-start", daemon=True)
+        self._coming += 1
         try:
-            threading.Thread(target=self._do, args=(worker, chores), name="kfuse-start", daemon=True).start()
+            thread.start()
         except RuntimeError:  # no thread can start, as at exit
-            self._do(worker, chores)
+            self._do(worker, *chore)
 
-    def _do(self, worker: Worker, chores: list[_Chore]) -> None:
-        """A chore's own error is dropped: the first real call meets it again."""
+    def _do(self, worker: Worker, *chore: Any) -> None:
+        failure = None
         try:
-            while True:
-                worker.run(*chores.pop(0))
-                with self._changed:
-                    if not chores:
-                        self._coming = [each for each in self._coming if each is not chores]
-                        return self.give_back(worker)
+            worker.run(*chore)  # what the function itself raises is dropped: the first real call meets it again
         except Exception as error:
-            with self._changed:
-                self._coming = [each for each in self._coming if each is not chores]
-                if isinstance(error, WorkerDiedError) and error.status >= 0 and not error.had_begun:
-                    self._failure = error
-                else:
-                    self._deaths.append(error)
-                self.discard(worker)
-                self._changed.notify_all()
+            failure = error
+        with self._changed:
+            self._coming -= 1
+            if failure is None:
+                return self.give_back(worker)
+            if isinstance(failure, WorkerDiedError) and failure.status >= 0 and not failure.had_begun:
+                self._failure = failure
+            else:
+                self._deaths.append(failure)
+            self.discard(worker)
+            self._changed.notify_all()
 
     def _trim(self) -> None:
         while len(self._idle) > max(MOST_IDLE, self._reserved):

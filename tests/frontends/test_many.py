@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from kfuse import CompileError, Program, compile_all
+from kfuse import CompileError, Program, compile_all, stats
 from kfuse.ir import native
 
 LLVM = "define ptx_kernel void @from_llvm(ptr %x) {\n  store i32 7, ptr %x\n  ret void\n}"
@@ -44,6 +44,19 @@ def test_paths_and_every_language_mix(tmp_path, monkeypatch):
     programs = compile_all(["my kernel.cu", tmp_path / "my kernel.cu", LLVM, bitcode, ptx, commented.encode()])
     assert [name for program in programs for name in program] == ["from_file"] * 2 + ["from_llvm"] * 2 + ["k", "cuda"]
     assert compile_all([]) == []
+
+
+def test_a_second_batch_comes_from_the_disk_cache_unless_a_header_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("KFUSE_CACHE_MB")
+    (header := tmp_path / "name.h").write_text("#define NAME old")
+    (path := tmp_path / "k.cu").write_text('#include "name.h"\n__global__ void NAME() {}')
+    compile_all([path, LOOP])
+    before = stats().disk_hits
+    assert "old" in compile_all([path, LOOP])[0]
+    assert stats().disk_hits == before + 2
+    header.write_text("#define NAME changed")
+    assert "changed" in compile_all([path, LOOP])[0]
 
 
 def test_a_failing_item_names_itself_and_loses_nothing_else(tmp_path):
