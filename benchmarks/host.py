@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import functools
 import itertools
+import os
 import resource
 import statistics
 import subprocess
@@ -216,6 +217,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    os.environ["KFUSE_CACHE_MB"] = "0"  # the cases count compiles and time planning
     if len(arguments.names) == 1:
         (name,) = arguments.names
         print(f"{name:10}", CASES[name](kfuse.Queue(arguments.device)), flush=True)

@@ -12,6 +12,7 @@ from kfuse.frontends.cached_nvrtc import output_of
 from kfuse.frontends.names import demangle, signature_of, split_call
 from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 from kfuse.ir import llvm
+from kfuse.workers import WorkerKilledError
 
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
 _PROBE = "kfuse_type_of"
@@ -75,6 +76,8 @@ class CudaSource:
         def probe() -> Output:
             try:
                 return self._probe(symbols, (), check_only=True)
+            except WorkerKilledError:
+                raise
             except CompileError:  # a kernel in a namespace has no global name
                 return Output("", "", {})
 
