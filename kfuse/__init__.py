@@ -7,6 +7,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.many import compile_all
 from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
 from kfuse.fusion.refusal import Reason
+from kfuse.interop.runtime.process import run_cuda
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.defaults import fuse
 from kfuse.scheduler.event import Event
@@ -29,5 +30,6 @@ __all__ = [
     "Report",
     "compile_all",
     "fuse",
+    "run_cuda",
     "stats",
 ]

@@ -6,15 +6,17 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from kfuse.cli import cache, demo, info, inspect
+from kfuse.cli import cache, demo, info, inspect, run
 from kfuse.errors import Error
 
-_COMMANDS = {"cache": cache, "demo": demo, "info": info, "inspect": inspect}
+_COMMANDS = {"cache": cache, "demo": demo, "info": info, "inspect": inspect, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its status."""
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)  # argparse drops later ones too
+    arguments = _parser().parse_args(words[:own], argparse.Namespace(passed_on=words[own + 1 :]))
     try:
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()

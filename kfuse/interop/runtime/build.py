@@ -1,0 +1,162 @@
+"""Compiles a program into PTX and an object file with nvcc, and links that with kfuse's runtime into a library.
+
+nvcc runs its tools through a shell and splits options at commas, so it gets only fixed names and plain words. Paths and
+macros reach the preprocessor in a file of options, and the source through an `#include`.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from kfuse.errors import CompileError
+
+_ROLLED_LOOPS = "-Xcicc=--Xopt=-unroll-runtime=false"
+"""As for NVRTC: unrolling a loop whose trip count is unknown would hide it from fusion."""
+_TAKES_A_VALUE = ("-I", "-D", "-U", "-L", "-l", "-isystem", "-include", "-arch")
+_LONG_NAMES = {"--include-path": "-I", "--define-macro": "-D", "--undefine-macro": "-U", "--gpu-architecture": "-arch"}
+_PLAIN_WORD = re.compile(r"[\w=.,+:/-]+", re.ASCII)
+_DECIDED = re.compile(r"--?(o|output-file|c|compile|dc|rdc|relocatable-device-code|gencode|generate-code|code|x)(=|$)")
+_NVIDIA_CALL = re.compile(r"_*(cu(da|blas|blasLt|fft|rand|sparse|solver|dnn|tensor)?|nccl|nvrtc)[A-Z]")
+_PER_THREAD = re.compile(r"_pt(sz|ds)$")
+_FEATURES = {
+    "__cudaRegisterManagedVar": "__managed__ variables (use cudaMallocManaged)",
+    "__cudaRegisterHostVar": "variables that host and device share by address",
+}
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+    """The compiler's warnings."""
+
+
+@dataclass
+class _Options:
+    capability: str
+    nvcc: list[str] = field(default_factory=list)
+    preprocessor: list[str] = field(default_factory=list)
+    linker: list[str] = field(default_factory=list)
+
+
+class Build:
+    """`name` is what messages call the source. All files are made in `folder`."""
+
+    def __init__(self, source: Path, name: str, options: Sequence[str], capability: int, folder: Path) -> None:
+        self._source, self._name, self._folder = source.absolute(), name, folder
+        self._options = _sorted_options(options, capability)
+        self._nvcc, self._compiler, self._nm = find_tools()
+
+    def compile(self) -> Compiled:
+        options, folder = self._options, self._folder
+        folder.joinpath("program.cu").write_bytes(os.fsencode(_include(self._source)))
+        as_given = f"-fmacro-prefix-map={self._source}={self._name}"  # for __FILE__
+        words = [*options.preprocessor, *([as_given] if "=" not in self._name else [])]
+        folder.joinpath("options").write_bytes(os.fsencode("\n".join(map(_quoted, words))))
+        architecture = f"compute_{options.capability}"
+        command = [self._nvcc, f"-arch={architecture}", f"-code={architecture}", "-Xcompiler=-fPIC,@options"]
+        log = self._run([*command, _ROLLED_LOOPS, *options.nvcc, "--keep", "-c", "program.cu"], "compile")
+        return Compiled(folder.joinpath("program.ptx").read_text(errors="replace"), log)
+
+    def link(self, shim: str) -> Path:
+        """Return the library. `shim` is the source of the runtime's functions."""
+        symbols = [line.split() for line in self._run([self._nm, "-gP", "program.o"], "link").splitlines()]
+        if not any(symbol[:2] == ["main", "T"] for symbol in symbols):
+            raise CompileError(f"{self._name} has no main function; for kernels alone, use kfuse.Program")
+        calls = {
+            name: _PER_THREAD.sub("", name) for name, kind, *_ in symbols if kind == "U" and _NVIDIA_CALL.match(name)
+        }
+        if missing := sorted({call for call in calls.values() if not re.search(rf"[ *]{call}\(", shim)}):
+            names = ", ".join(_FEATURES.get(call, call) for call in missing)
+            raise CompileError(f"{self._name} uses what kfuse does not support: {names}", file=self._name)
+        self._folder.joinpath("shim.cpp").write_text(shim)
+        aliases = [f"-Wl,--defsym={name}={call}" for name, call in calls.items() if name != call]
+        # With -Bsymbolic, the program's own names win over those that Python has loaded.
+        command = [self._compiler, "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,--no-undefined,--wrap=exit"]
+        self._run([*command, "program.o", "shim.cpp", *aliases, *self._options.linker, "-o", "program.so"], "link")
+        return self._folder / "program.so"
+
+    def _run(self, command: list[str], verb: str) -> str:
+        environment = os.environ | {"TMPDIR": "."}  # nvcc would show the shell its path
+        done = subprocess.run(
+            command, cwd=self._folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+        log = os.fsdecode(done.stdout + done.stderr).replace(str(self._source), self._name).strip()
+        if done.returncode:
+            found = re.search(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?:catastrophic |fatal )?error", log, re.MULTILINE)
+            file, line = (found[1], int(found[2] or found[3])) if found else (self._name, None)
+            raise CompileError(f"{self._name} does not {verb}:\n{log}", log=log, file=file, line=line)
+        return log
+
+
+def find_nvcc() -> str | None:
+    """Prefer the wheel's to the system's."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    found: str | None = find_nvidia_binary_utility("nvcc")
+    return found or shutil.which("nvcc")
+
+
+def find_tools() -> tuple[str, str, str]:
+    """Return nvcc, g++ and nm."""
+    nvcc, compiler, nm = find_nvcc(), shutil.which("g++"), shutil.which("nm")
+    if nvcc and compiler and nm:
+        return nvcc, compiler, nm
+    missing = [] if nvcc else ["nvcc (pip install 'kfuse[run]')"]
+    missing += [] if compiler and nm else ["g++ and binutils (from the system's packages, such as apt install g++)"]
+    raise CompileError(f"running a whole CUDA program needs {' and '.join(missing)}")
+
+
+def _sorted_options(given: Sequence[str], capability: int) -> _Options:
+    options, words = _Options(str(capability)), iter(given)
+    for word in words:
+        name, equals, value = word.partition("=")
+        word = _LONG_NAMES.get(name, name) + equals + value
+        if flag := next((flag for flag in _TAKES_A_VALUE if word.startswith(flag) and word != "-lineinfo"), None):
+            value = word.removeprefix(flag).removeprefix("=") or next(words, "")
+            if not value:
+                raise CompileError(f"the option {flag} needs a value")
+            _add_option(options, flag, value)
+        elif _DECIDED.match(word):
+            raise CompileError(f"kfuse builds one file for one device, and cannot take the option {word}")
+        elif _PLAIN_WORD.fullmatch(word):
+            options.nvcc.append(word)
+            options.linker += ["-fopenmp"] * ("-fopenmp" in word)
+        else:
+            raise CompileError(f"nvcc would hand the option {word!r} to a shell: only -I, -D and -L take any text")
+    return options
+
+
+def _add_option(options: _Options, flag: str, value: str) -> None:
+    if flag == "-arch":
+        if found := re.fullmatch(r"(?:sm|compute)_(\d+[af]?)", value):
+            options.capability = found[1]
+        elif value != "native":
+            raise CompileError(f"-arch takes one architecture, such as sm_80, and not {value!r}")
+    elif flag == "-include":
+        raise CompileError("kfuse cannot take the option -include: write #include in the source")
+    elif flag in ("-I", "-isystem"):
+        options.preprocessor += [flag, str(Path(value).absolute())]
+    elif flag in ("-D", "-U"):
+        options.preprocessor.append(flag + value)
+    elif flag == "-L":
+        options.linker += [f"-L{Path(value).absolute()}", "-Xlinker", f"-rpath={Path(value).absolute()}"]
+    elif not value.startswith("cuda"):  # kfuse is that library
+        options.linker.append(flag + value)
+
+
+def _include(source: Path) -> str:
+    """A header's name has no escapes, so it takes the brackets that it does not hold."""
+    for opening, closing in ('""', "<>"):
+        if not {closing, "\n", "\r"} & set(str(source)):
+            return f"#include {opening}{source}{closing}\n"
+    raise CompileError(f"the preprocessor cannot name the file {str(source)!r}: rename it", file=str(source))
+
+
+def _quoted(word: str) -> str:
+    """Return a word as g++ reads it from a file of options."""
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'

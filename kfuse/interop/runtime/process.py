@@ -1,0 +1,130 @@
+"""Runs a program in a process of its own, so that its `exit` or its crash does not end the caller."""
+
+import contextlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kfuse.errors import CompileError, Error, LaunchError
+from kfuse.frontends import sources
+from kfuse.scheduler.report import Report
+
+JOB, OUTCOME = "job", "outcome"
+"""The files through which the two processes talk, in a folder that is theirs alone."""
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import kfuse.interop.runtime.child as c; c.main()"
+
+
+class Job(NamedTuple):
+    source: Path
+    name: str
+    arguments: list[str]
+    options: list[str]
+    device: str | None
+    fuse: bool
+    shows_warnings: bool
+
+
+class Outcome(NamedTuple):
+    log: str = ""
+    report: Report | None = None
+    error: Error | None = None
+
+
+@dataclass(frozen=True)
+class ProgramRun:
+    """What became of a whole program."""
+
+    status: int
+    """The exit status, or minus the number of the signal that ended it."""
+    output: str
+    errors: str
+    """What it wrote to stderr."""
+    report: Report | None = field(repr=False)
+    """None if it ended without `exit`, as by a signal."""
+    log: str = field(repr=False)
+    """The compiler's warnings."""
+
+
+def run_cuda(
+    source_or_path: str | os.PathLike[str],
+    args: Iterable[str | os.PathLike[str]] = (),
+    *,
+    device: str | None = None,
+    options: Iterable[str] = (),
+    fuse: bool = True,
+    input: str | bytes = "",
+) -> ProgramRun:
+    """Compile a CUDA C++ program with a host `main`, and run it with its launches fused.
+
+    `options` are nvcc's, and `input` is the program's stdin. Its `exit` or `abort` does not end the caller.
+    """
+    if not isinstance(input, str | bytes):
+        raise LaunchError(f"input must be str or bytes, not {type(input).__name__}")
+    arguments, words = _words(args, "args", LaunchError), _words(options, "options", CompileError)
+    with private_folder() as folder:
+        job = Job(*_locate(source_or_path, folder), arguments, words, device, fuse, shows_warnings=False)
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with started(job, folder, **pipes) as child:
+            output, errors = (each.decode(errors="replace") for each in child.communicate(os.fsencode(input)))
+        outcome = outcome_in(folder, errors)
+    return ProgramRun(child.returncode, output, errors, outcome.report, outcome.log)
+
+
+@contextlib.contextmanager
+def private_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="kfuse-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder).absolute()
+
+
+@contextlib.contextmanager
+def started(job: Job, folder: Path, **streams: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Yield the child, which is killed if the block raises."""
+    folder.joinpath(JOB).write_bytes(pickle.dumps(job))
+    search_path = json.dumps([each for each in sys.path if isinstance(each, str)])
+    with subprocess.Popen([sys.executable, "-P", "-c", _START, search_path, folder], **streams) as child:
+        try:
+            yield child
+        except BaseException:
+            child.kill()
+            raise
+
+
+def outcome_in(folder: Path, errors: str = "") -> Outcome:
+    """Return what the child has left, or raise the error that stopped it."""
+    try:
+        outcome: Outcome = pickle.loads(folder.joinpath(OUTCOME).read_bytes())
+    except FileNotFoundError:
+        raise Error(
+            f"the process that was to run the program ended before it could start it\n{errors}".strip()
+        ) from None
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome
+
+
+def _locate(given: object, folder: Path) -> tuple[Path, str]:
+    """Return the source's file and its name. A string with a brace or a line's end is source text, or else a path."""
+    if not isinstance(given, str | os.PathLike):
+        raise CompileError(f"the program must be source text or a path, not {type(given).__name__}")
+    if isinstance(given, str) and ("{" in given or "\n" in given) and not os.path.isfile(given):  # noqa: PTH113
+        folder.joinpath("text").mkdir()
+        (file := folder / "text" / "source.cu").write_text(sources.decode(given, "the source"), encoding="utf-8")
+        return file, "<source>"
+    return Path(given), os.fspath(given)
+
+
+def _words(given: object, what: str, error: type[Error]) -> list[str]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise error(f"{what} must be a list of str, not {given!r:.60}")
+    words = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
+    for word in words:
+        if not isinstance(word, str) or "\0" in word:
+            raise error(f"{what} must be a list of str without zero bytes, and not hold {word!r:.60}")
+    return words

@@ -1,0 +1,133 @@
+"""The program's one queue: what is pending in it, and which calls have to wait for that.
+
+All streams are this queue. Running their work in the order of the calls is one of the orders that CUDA allows.
+"""
+
+import ctypes
+import io
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+
+from kfuse.scheduler.commands import Command
+from kfuse.scheduler.launcher import Shape
+from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.queue import Queue
+
+MOST_HELD_BYTES = 256 << 20
+"""How much memory may be kept only for the sake of pending commands."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_LIBC = ctypes.CDLL(None)
+
+
+class Task(NamedTuple):
+    """A command, and what the host must know of it."""
+
+    command: Command
+    reach: frozenset[Allocation | None]
+    """What it may touch. None stands for any memory."""
+    is_visible: bool
+    """Whether the host can tell that it has run without a copy: it prints, or uses memory that the host reads."""
+
+
+def take_command(shape: Shape, owner: object, command: Sequence[Any]) -> Command:
+    """The binder that opens the scheduler's quick way to commands that are ready."""
+    return cast(Command, command)
+
+
+class Clock:
+    """The host's time, without what kfuse spends on compiling and planning."""
+
+    def __init__(self) -> None:
+        self._stopped_for = 0.0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._stopped_for
+
+    def stopped_in(self, function: Callable[P, T]) -> Callable[P, T]:
+        def untimed(*arguments: P.args, **keywords: P.kwargs) -> T:
+            start = self.now()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self._stopped_for += self.now() - start
+
+        return untimed
+
+
+class Work:
+    def __init__(self, queue: Queue, defers: bool) -> None:
+        self.queue, self.scheduler, self.defers = queue, queue._scheduler, defers
+        self.device, self.stream = self.scheduler.device, self.scheduler.stream
+        self.clock = Clock()
+        planner = self.scheduler._planner
+        planner.find = self.clock.stopped_in(planner.find)  # type: ignore[method-assign]
+        self._reach: set[Allocation | None] = set()
+        self._is_visible = False
+        self._held: list[Allocation] = []
+        self._held_bytes = 0
+        sys.stdout = self._printed = io.StringIO()  # where cpu and sim print; a GPU too holds it until a wait
+
+    def add(self, task: Task) -> None:
+        command, reach, is_visible = task
+        self._is_visible |= is_visible
+        if self.defers:
+            self._reach |= reach
+        if command[0].bind is take_command:
+            self.scheduler.launch(command[0], command)
+        else:
+            self.scheduler.submit(lambda _: [command], ())
+
+    def add_transfers(self, commands: Iterable[Command], is_visible: bool) -> None:
+        for command in commands:
+            self.prepare(command[0])
+            self.add(Task(command, frozenset(pointer.allocation for pointer in command[2]), is_visible))
+
+    def prepare(self, shape: Shape) -> None:
+        """Compile a kernel that is about to run as written, while the clock stands still."""
+        if not self.defers:
+            self.clock.stopped_in(lambda: shape.call)()
+
+    def may_touch(self, allocation: Allocation) -> bool:
+        """Whether a pending command may."""
+        return allocation in self._reach or None in self._reach
+
+    def can_hold(self, nbytes: int) -> bool:
+        return self._held_bytes + nbytes <= MOST_HELD_BYTES
+
+    def hold(self, allocation: Allocation) -> None:
+        """Keep memory that the program no longer has until what is pending, which need not name it, is submitted."""
+        if self.may_touch(allocation):
+            self._held.append(allocation)
+            self._held_bytes += allocation.nbytes
+            if not self.can_hold(0):
+                self.submit("freed memory piling up")
+
+    def submit(self, cause: str | None) -> None:
+        self.scheduler.flush(cause)
+        self._reach.clear()
+        self._held.clear()
+        self._held_bytes = 0
+
+    def wait(self, cause: str | None) -> None:
+        self.submit(cause)
+        self.queue.wait()
+        self._is_visible = False
+        self.show_output()
+
+    def seem_to_wait(self, cause: str) -> None:
+        """Stand in for the wait in a call that needs no result. It can be left out if the host could not tell."""
+        if self._is_visible:
+            self.wait(cause)
+
+    def show_output(self) -> None:
+        """Put what kernels have printed behind what the host has, in the buffer of C's stdout."""
+        if self._printed.tell():
+            data = self._printed.getvalue().encode()
+            self._printed.seek(0)
+            self._printed.truncate()
+            size = ctypes.c_size_t
+            _LIBC.fwrite(data, size(1), size(len(data)), ctypes.c_void_p.in_dll(_LIBC, "stdout"))
