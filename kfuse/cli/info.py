@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from kfuse.backends import driver, nvptx, sim
 from kfuse.backends.registry import find_device
 from kfuse.errors import Error
+from kfuse.interop.runtime.build import find_nvcc
 from kfuse.ir import llvm
 
 _PACKAGES = ("kfuse", "llvmlite", "islpy", "networkx", "numpy", "cuda-bindings")
@@ -80,6 +81,7 @@ def _libraries() -> list[Row]:
         _library("libdevice", _libdevice, "maths functions in LLVM IR", "nvvm"),
         _library("CUDA headers", lambda: _headers("cudart"), "#include <cuda_fp16.h> and its like", "cudart,crt"),
         _library("CCCL headers", lambda: _headers("cccl"), "CUB and libcu++", "cccl"),
+        _library("nvcc", find_nvcc, "kfuse run, beside g++", "nvcc"),
     ]
 
 

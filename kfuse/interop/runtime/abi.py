@@ -14,7 +14,7 @@ from typing import Annotated, Any, NoReturn
 
 from cuda.bindings.runtime import cudaError_t as Status
 
-from kfuse.errors import DeviceError
+from kfuse.errors import CompileError, DeviceError
 
 __all__ = ["Failure", "Int", "Status", "Table", "calls_of", "require", "shim_source", "store"]
 
@@ -82,7 +82,10 @@ class Table:
     def load(self, library: os.PathLike[str]) -> ctypes.CDLL:
         """Load the program, which runs its static constructors."""
         os.putenv("KFUSE_RUNTIME_TABLE", str(ctypes.addressof(self._words)))
-        return ctypes.CDLL(os.fspath(library))
+        try:
+            return ctypes.CDLL(os.fspath(library))
+        except OSError as error:
+            raise CompileError(f"the program cannot be loaded (TMPDIR must allow code to run): {error}") from None
 
     def _callback(self, name: str, method: Callable[..., None]) -> Any:
         words, lock, heeds_faults = self._words, self._lock, not name.startswith(_ANSWERED_AFTER_A_FAULT)

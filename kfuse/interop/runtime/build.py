@@ -4,6 +4,7 @@ nvcc runs its tools through a shell and splits options at commas, so it gets onl
 macros reach the preprocessor in a file of options, and the source through an `#include`.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from kfuse.cache import Shelf, digest, installation, store
 from kfuse.errors import CompileError
 
 _ROLLED_LOOPS = "-Xcicc=--Xopt=-unroll-runtime=false"
@@ -31,8 +33,12 @@ _FEATURES = {
 
 class Compiled(NamedTuple):
     ptx: str
+    host_code: bytes
     log: str
     """The compiler's warnings."""
+
+
+_COMPILATIONS: Shelf[Compiled] = Shelf("nvcc", Compiled)
 
 
 @dataclass
@@ -59,11 +65,29 @@ class Build:
         folder.joinpath("options").write_bytes(os.fsencode("\n".join(map(_quoted, words))))
         architecture = f"compute_{options.capability}"
         command = [self._nvcc, f"-arch={architecture}", f"-code={architecture}", "-Xcompiler=-fPIC,@options"]
-        log = self._run([*command, _ROLLED_LOOPS, *options.nvcc, "--keep", "-c", "program.cu"], "compile")
-        return Compiled(folder.joinpath("program.ptx").read_text(errors="replace"), log)
+        command += [_ROLLED_LOOPS, *options.nvcc, "program.cu"]
+        key = self._key(command) if store.is_on() else None
+        if key and (found := _COMPILATIONS.get(key)):
+            return found
+        log = self._run([*command, "--keep", "-c"], "compile")
+        ptx, host_code = (folder.joinpath(name).read_bytes() for name in ("program.ptx", "program.o"))
+        compiled = Compiled(ptx.decode(errors="replace"), host_code, log)
+        is_of_this_text = key and key == self._key(command)  # or else a file was edited meanwhile
+        return _COMPILATIONS.put(key, compiled) if is_of_this_text else compiled
 
-    def link(self, shim: str) -> Path:
+    def _key(self, command: list[str]) -> str:
+        """Stands for the tools, and for the text that the device's and the host's compiler would each read."""
+        texts = []
+        for side in ([], ["-Xcompiler=-U__CUDA_ARCH__"]):
+            self._run([*command, *side, "-E", "-o", "text"], "compile")
+            texts.append(self._folder.joinpath("text").read_bytes().replace(os.fsencode(self._folder), b""))
+        tools = [installation.stamp(each) for each in (self._nvcc, self._compiler)], installation.packages()
+        settings = sorted(item for item in os.environ.items() if item[0].startswith("NVCC_"))
+        return digest(command, self._name, tools, settings, [hashlib.sha256(text).hexdigest() for text in texts])
+
+    def link(self, compiled: Compiled, shim: str) -> Path:
         """Return the library. `shim` is the source of the runtime's functions."""
+        self._folder.joinpath("program.o").write_bytes(compiled.host_code)
         symbols = [line.split() for line in self._run([self._nm, "-gP", "program.o"], "link").splitlines()]
         if not any(symbol[:2] == ["main", "T"] for symbol in symbols):
             raise CompileError(f"{self._name} has no main function; for kernels alone, use kfuse.Program")
@@ -85,7 +109,8 @@ class Build:
         done = subprocess.run(
             command, cwd=self._folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
         )
-        log = os.fsdecode(done.stdout + done.stderr).replace(str(self._source), self._name).strip()
+        log = os.fsdecode(done.stdout + done.stderr).replace('"program.cu"', f'"{self._source}"')
+        log = log.replace(str(self._source), self._name).strip()
         if done.returncode:
             found = re.search(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?:catastrophic |fatal )?error", log, re.MULTILINE)
             file, line = (found[1], int(found[2] or found[3])) if found else (self._name, None)

@@ -49,17 +49,17 @@ class _Child:
         sources.read_bytes(job.source)  # for the error that it raises
         queue = Queue(job.device)
         build = Build(job.source, job.name, job.options, capability_of(queue._scheduler.device), self._folder)
-        ptx, log = build.compile()
+        compiled = build.compile()
         self._region = queue.fusion(job.fuse).__enter__()
         self._work = work = Work(queue, defers=not self._region._history.why_unfused)
-        program, memory = Program.from_ptx(ptx), Memory(work)
+        program, memory = Program.from_ptx(compiled.ptx), Memory(work)
         queries = Queries(work.device, memory)
         parts = memory, queries, Copies(work, memory, program), Kernels(work, memory, queries, program), Streams(work)
         calls = calls_of([self, *parts])
-        library = build.link(shim_source(calls))
-        if log and job.shows_warnings:
-            print(log, file=sys.stderr, flush=True)
-        self._leave(Outcome(log))
+        library = build.link(compiled, shim_source(calls))
+        if compiled.log and job.shows_warnings:
+            print(compiled.log, file=sys.stderr, flush=True)
+        self._leave(Outcome(compiled.log))
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
             signal.signal(number, signal.SIG_DFL)
         words = [ctypes.create_string_buffer(os.fsencode(each)) for each in (job.name, *job.arguments)]

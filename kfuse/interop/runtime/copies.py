@@ -87,8 +87,8 @@ class Copies:
             self._from_host(target, source)
         else:
             word = _word(target, source)
-            commands = transfers.copy(self._work.scheduler, target.on_device(word), source.on_device(word))
-            self._work.add_transfers(commands, target.is_shared or source.is_shared)
+            views = target.on_device(word), source.on_device(word)
+            self._work.add_transfer(transfers.copy, *views, is_visible=target.is_shared or source.is_shared)
 
     def cudaMemset(self, address: int, value: Int, nbytes: int) -> None:
         self.cudaMemset2D(address, nbytes, value, nbytes, 1)
@@ -107,8 +107,7 @@ class Copies:
             target = self._rows(address, pitch, width, height, must_be_known=True)
             word = _word(target)
             pattern = int.from_bytes(bytes([value & 0xFF]) * word)
-            commands = transfers.fill(self._work.scheduler, target.on_device(word), pattern)
-            self._work.add_transfers(commands, target.is_shared)
+            self._work.add_transfer(transfers.fill, target.on_device(word), pattern, is_visible=target.is_shared)
 
     def kfuse_register_variable(self, shadow: int, name: int) -> None:
         self._names[shadow] = ctypes.string_at(name).decode()
@@ -178,7 +177,7 @@ class Copies:
             work.stream.upload(target.address, np.ascontiguousarray(data).reshape(-1).view(BYTE))
         else:
             staged = transfers.upload(work.scheduler, data)[0]
-            work.add_transfers(transfers.copy(work.scheduler, view, staged), is_visible=False)
+            work.add_transfer(transfers.copy, view, staged, is_visible=False)
             work.hold(staged.start.allocation)
         if target.is_shared:
             work.wait("a copy to managed memory")

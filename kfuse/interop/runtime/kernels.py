@@ -1,7 +1,7 @@
 """Launches, and what the program may ask about a kernel."""
 
+import contextlib
 import ctypes
-import functools
 import itertools
 import math
 import struct
@@ -12,14 +12,13 @@ from cuda.bindings.runtime import cudaFuncAttribute, cudaFuncAttributes
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.kernel import Field, Kernel
 from kfuse.frontends.program import Program
-from kfuse.fusion.analysis.summary import summary_of
 from kfuse.interop.runtime.abi import Failure, Int, Status, require, store
 from kfuse.interop.runtime.memory import DEVICE, Memory
 from kfuse.interop.runtime.queries import Queries
 from kfuse.interop.runtime.work import Task, Work, take_command
 from kfuse.ir import types
 from kfuse.scheduler.commands import Value
-from kfuse.scheduler.launcher import Launcher, Shape, launcher_for
+from kfuse.scheduler.launcher import Shape, launcher_for
 from kfuse.scheduler.memory import Pointer
 
 _HEADER = struct.Struct("<Q6IQ")  # the kernel, the grid, the block and the shared bytes, as in shim.cpp
@@ -44,37 +43,21 @@ class _Entry:
     """A kernel that the program has registered."""
 
     def __init__(self, kernel: Kernel, work: Work) -> None:
-        self.kernel, self._work = kernel, work
+        self.kernel = kernel
         sizes = [parameter.size for parameter in kernel.parameters]
         self.signature = (ctypes.c_uint32 * (2 + len(sizes)))(_HEADER.size + sum(sizes), len(sizes), *sizes)
         self.unpack = struct.Struct(f"{_HEADER.size}x" + "".join(f"{size}s" for size in sizes)).unpack
         self.requested_shared_bytes: int | None = None
-
-    @functools.cached_property
-    def launcher(self) -> Launcher:
-        return launcher_for(self.kernel, self._work.scheduler, lambda *_: take_command)
-
-    @functools.cached_property
-    def addresses(self) -> list[Field]:
+        self.addresses: list[Field] = []
         """The parts of the arguments that the code uses as pointers. Any other is a number, whatever it looks like."""
-        try:
-            body = self.kernel.body
-        except CompileError:
-            return []
-        inputs = zip(body.inputs, body.module.entry.parameters, strict=True)
-        return [origin for origin, each in inputs if isinstance(origin, Field) and isinstance(each.type, types.Pointer)]
-
-    @functools.cached_property
-    def prints(self) -> bool:
-        return summary_of(self.kernel).prints
-
-    @functools.cached_property
-    def static_shared_bytes(self) -> int:
-        try:
-            variables = self.kernel.body.module.variables.values()
-        except CompileError:
-            return 0
-        return sum(each.type.size for each in variables if each.space == types.SHARED and each.initializer)
+        self.prints, self.static_shared_bytes = True, 0
+        with contextlib.suppress(CompileError):  # a GPU may still run it as it is
+            inputs, listing = kernel.body.inputs, kernel.body.listing
+            self.addresses = [
+                each for k, each in enumerate(inputs) if k in listing.pointers and isinstance(each, Field)
+            ]
+            self.prints, self.static_shared_bytes = "@vprintf" in listing.text, listing.static_shared
+        self.launcher = launcher_for(kernel, work.scheduler, lambda *_: take_command)
 
 
 class Kernels:
@@ -142,7 +125,7 @@ class Kernels:
     def _entry(self, stub: int) -> _Entry:
         if stub not in self._entries:
             require(stub in self._names, Status.cudaErrorInvalidDeviceFunction)
-            entry = _Entry(self._work.clock.stopped_in(self._program.__getitem__)(self._names[stub]), self._work)
+            entry = self._work.clock.stopped_in(lambda: _Entry(self._program[self._names[stub]], self._work))()
             self._entries[stub] = self._entries[ctypes.addressof(entry.signature)] = entry
         return self._entries[stub]
 

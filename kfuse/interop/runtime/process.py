@@ -18,6 +18,7 @@ from kfuse.scheduler.report import Report
 
 JOB, OUTCOME = "job", "outcome"
 """The files through which the two processes talk, in a folder that is theirs alone."""
+_SPECIAL_IN_QUOTES = frozenset('"$`\\')
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import kfuse.interop.runtime.child as c; c.main()"
 
 
@@ -79,8 +80,11 @@ def run_cuda(
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="kfuse-", ignore_cleanup_errors=True) as folder:
-        yield Path(folder).absolute()
+    """nvcc shows its shell the path of the folder that it works in, between double quotes."""
+    usual = os.path.realpath(tempfile.gettempdir())
+    parent = usual if _SPECIAL_IN_QUOTES.isdisjoint(usual) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kfuse-", dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
 
 
 @contextlib.contextmanager

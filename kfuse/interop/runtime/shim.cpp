@@ -18,6 +18,10 @@ namespace {
 struct Dim3 { uint32_t x, y, z; };
 struct Configuration { Dim3 grid, block; uint64_t shared_bytes; };
 
+// cudaLaunchAttribute and cudaLaunchConfig_t.
+struct Attribute { uint32_t id; uint64_t value[8]; };
+struct ExtendedConfiguration : Configuration { void* stream; const Attribute* attributes; uint32_t count; };
+
 // As in kernels.py. A launch's message is the kernel, the configuration, and each argument after the last.
 struct Signature { uint32_t message_bytes, count, sizes[]; };
 
@@ -34,7 +38,7 @@ Table* table() {
     return found;
 }
 
-const int MISSING_CONFIGURATION = 52, INVALID_CONFIGURATION = 9;
+const int MISSING_CONFIGURATION = 52, INVALID_CONFIGURATION = 9, NOT_SUPPORTED = 801;
 const int DEEPEST = 64;  // the arguments of a launch may launch too
 
 thread_local int last_error, depth;
@@ -44,6 +48,9 @@ int noted(int error) {
     if (error) last_error = error;
     return error;
 }
+
+// Nothing, the cache's policy, the way of waiting, leave to start early, and priority.
+bool is_a_hint(const Attribute& each) { return each.id <= 1 || each.id == 3 || each.id == 6 || each.id == 8; }
 
 template <class... Arguments>
 int call(kfuse_call_number number, Arguments... arguments) {
@@ -112,6 +119,13 @@ int cudaLaunchKernel(const void* stub, Dim3 grid, Dim3 block, void** arguments, 
     const Signature* kernel = nullptr;
     const int error = __cudaGetKernel(&kernel, stub);
     return error ? error : __cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
+}
+
+int cudaLaunchKernelExC(const ExtendedConfiguration* given, const void* stub, void** arguments) {
+    for (uint32_t k = 0; k < given->count; ++k) {
+        if (!is_a_hint(given->attributes[k])) return noted(NOT_SUPPORTED);
+    }
+    return cudaLaunchKernel(stub, given->grid, given->block, arguments, given->shared_bytes, given->stream);
 }
 
 // The program's destructors may call the runtime, and pending launches need LLVM and the driver, so those go last.

@@ -14,6 +14,7 @@ from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.queue import Queue
+from kfuse.scheduler.scheduler import Build
 
 MOST_HELD_BYTES = 256 << 20
 """How much memory may be kept only for the sake of pending commands."""
@@ -81,8 +82,9 @@ class Work:
         else:
             self.scheduler.submit(lambda _: [command], ())
 
-    def add_transfers(self, commands: Iterable[Command], is_visible: bool) -> None:
-        for command in commands:
+    def add_transfer(self, build: Build, *operands: object, is_visible: bool) -> None:
+        """`build` is `transfers.copy` or `transfers.fill`, which may have a kernel to make."""
+        for command in self.clock.stopped_in(build)(self.scheduler, *operands):
             self.prepare(command[0])
             self.add(Task(command, frozenset(pointer.allocation for pointer in command[2]), is_visible))
 
