@@ -7,7 +7,7 @@ import ctypes
 import io
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 from kfuse.scheduler.commands import Command
