@@ -1,7 +1,8 @@
 """Times each workload's first result in a new process: with an empty disk cache (cold), and then again (warm).
 
 The clock runs from reading the kernels' source until the device has finished one fused step. Before it starts, the
-libraries are imported, the context is made and the arrays are on the device.
+libraries are imported, the queue is made and the arrays are on the device. Making a queue also starts a worker process,
+and on a GPU loads the launch loop while the driver makes its context.
 """
 
 import argparse

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from kfuse.backends import cooperative, early_start, nvptx
 from kfuse.backends.cuda_capture import CapturedWork
-from kfuse.backends.cuda_chains import CudaChain, Function, Subgraph, is_plain
+from kfuse.backends.cuda_chains import CudaChain, Function, Subgraph, is_plain, preparing_the_loop
 from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
 from kfuse.backends.driver import Context, checked, memory_at
@@ -33,7 +33,8 @@ _Attribute = cu.CUdevice_attribute
 class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
-        self.context = Context(ordinal)
+        with preparing_the_loop():
+            self.context = Context(ordinal)
         major = self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
         self.architecture = f"sm_{major}{self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)}"
         card = checked(cu.cuDeviceGetName(256, ordinal), "tell its name").split(b"\0")[0].decode()

@@ -44,7 +44,7 @@ def is_plain(call: Call) -> bool:
 class CudaChain(Chain):
     def __init__(self, calls: Sequence[Call], context: Context) -> None:
         super().__init__(calls)
-        self.context, self._loop = context, native_loop()[0]
+        self.context, (self._loop, self._library) = context, native_loop()
         functions = [call.executable for call in calls if isinstance(call.executable, Function)]
         self._table = _HEADER.pack(*driver_functions(), context.address, len(calls)) + b"".join(
             _CALL.pack(int(function.handle), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
@@ -86,3 +86,12 @@ def native_loop() -> tuple[Loop, jit.Library]:
     )
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p)
     return signature(library["launch_chain"]), library
+
+
+@contextmanager
+def preparing_the_loop() -> Iterator[None]:
+    """Load the loop while the caller waits for the driver. A failure comes again at the first launch."""
+    with ThreadPoolExecutor(1) as helper:
+        with suppress(RuntimeError):  # no thread can start, as at exit
+            helper.submit(native_loop)
+        yield

@@ -64,3 +64,10 @@ def test_an_error_stops_the_chain_and_names_its_kernel(driver, monkeypatch):
     with pytest.raises(kfuse.DeviceError, match="launch k13: CUDA_ERROR_INVALID_VALUE"):
         chain_of(driver, (10, 0), (BROKEN, 0), (12, 0)).launch(STREAM, b"")
     assert (len(driver.launches), kfuse.stats().device_launches - before) == (2, 1)
+
+
+def test_the_loop_is_ready_once_the_driver_is():
+    cuda_chains.native_loop.cache_clear()
+    with cuda_chains.preparing_the_loop():
+        pass
+    assert cuda_chains.native_loop.cache_info().currsize == 1
