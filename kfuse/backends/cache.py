@@ -1,7 +1,7 @@
 """The compile cache: the same IR is turned into machine code once, and loaded once on each device."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from kfuse import workers
 from kfuse.backends.device import Device, Executable
@@ -11,11 +11,23 @@ from kfuse.ir import jit
 from kfuse.ir.model import Module
 
 _RUNTIME: Shelf[tuple[bytes, Sequence[str]]] = Shelf("runtime")
+_MOST_LOADED = 1024
+_LOADED: dict[tuple[Device, Listing], Executable] = {}
+"""The least recently used comes first. Finalisers remove entries at any moment, so each step on it is atomic."""
 
 
-@functools.lru_cache(maxsize=1024)
 def compile_cached(device: Device, listing: Listing) -> Executable:
-    return device.compile(listing)
+    executable = _LOADED.pop((device, listing), None) or device.compile(listing)
+    _LOADED[device, listing] = executable
+    for key in list(_LOADED)[:1] if len(_LOADED) > _MOST_LOADED else ():
+        _LOADED.pop(key, None)
+    return executable
+
+
+def forget_compiled(executables: Collection[Executable]) -> None:
+    for key, executable in _LOADED.copy().items() if executables else ():
+        if executable in executables:
+            _LOADED.pop(key, None)
 
 
 def compile_ahead(device: Device, listings: Iterable[Listing]) -> None:

@@ -4,7 +4,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from kfuse.errors import UnsupportedError
@@ -100,6 +100,14 @@ class Kernel:
     def body(self) -> Body:
         """The normalised code, made on first use. Raises `CompileError` if the kernel cannot be lifted."""
         return self._normalize()
+
+    @functools.cached_property
+    def twin(self) -> "Kernel":
+        """The same kernel for kfuse's caches to hold, so that they do not keep the user's program alive."""
+        if self._program is None:
+            return self
+        self._normalize = functools.cache(self._normalize)
+        return replace(self, per_device={})
 
     @property
     def signature(self) -> dict[str, Any]:

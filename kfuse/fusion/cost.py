@@ -4,7 +4,6 @@ A kernel takes a launch, plus the longest of moving its bytes, issuing its instr
 stretched if it has too few threads or blocks to fill the device. Recomputation shows as instructions.
 """
 
-import functools
 import math
 from collections.abc import Collection, Sequence
 
@@ -17,6 +16,7 @@ from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.target import Rates, Target
 from kfuse.fusion.touches import Touch, spanned_bytes
 from kfuse.ir.model import Instruction
+from kfuse.memos import memoized
 
 MOST_MEMBERS = 128
 MOST_INSTRUCTIONS = 20_000
@@ -115,7 +115,7 @@ def _traffic(members: Sequence[Member], temporaries: Collection[Buffer | None]) 
     return total
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def _work(member: Member) -> int:
     """Return about how many instructions one point takes. Index arithmetic mostly folds away."""
     footprint = member.footprint
@@ -128,7 +128,7 @@ def _work(member: Member) -> int:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def _code_size(footprint: Footprint) -> int:
     return sum(min(_weight(instruction, footprint), 2) for instruction in footprint.code.flow.home)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.target import Assembled, Target
 from kfuse.ir.model import Module
+from kfuse.memos import memoized
 
 Assemble = Callable[[Module], Assembled | None]
 """Asks the device's assembler, if it has one."""
@@ -59,7 +59,7 @@ class Draft:
         return argument
 
 
-@functools.lru_cache(maxsize=512)
+@memoized(512)
 def _emit(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
     with sets.budget(_EMISSION_BUDGET):
         emit = emit_on_blocks if group.host.threads else emit_on_cells if target.is_gpu else emit_as_loops
@@ -125,7 +125,7 @@ def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callabl
     return chosen
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 @sets.bounded(otherwise=False)
 def gains_alone(group: Group) -> bool:
     """Whether a launch is worth writing anew by itself: a sizeable map whose accesses would all be coalesced."""

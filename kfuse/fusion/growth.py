@@ -1,6 +1,5 @@
 """Adds one launch to a group: the search proposes, legality and cost dispose."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +16,7 @@ from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.search.blocks import host_of, propose_on_blocks
 from kfuse.fusion.search.rows import propose_on_row
 from kfuse.fusion.target import Target
+from kfuse.memos import memoized
 
 EMPTY = Group()
 _MOST_PROPOSALS = 8
@@ -43,7 +43,7 @@ def why_unplaceable(launch: Launch, target: Target) -> Objection | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | Rejection:
     """Return the group with a placeable launch as its member `index`, or why the best proposal fails."""
     rejections = []

@@ -22,6 +22,7 @@ from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.touches import Touch
 from kfuse.fusion.witness import explain
 from kfuse.ir.types import Int
+from kfuse.memos import memoized
 
 _COMMUTING_ATOMICS = frozenset({"add", "sub", "and", "or", "xor", "min", "max", "umin", "umax"})
 
@@ -69,7 +70,7 @@ def is_recomputable(member: Member, private: Collection[Buffer]) -> bool:
     return is_quiet and all(touch.buffer in private and not touch.reads for touch in writes)
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def copies_of(member: Member, buffer: Buffer) -> dict[Touch, int] | None:
     """Number the copies that a point keeps of a private buffer. Writes that may hit the same bytes share a copy, so
     that the last one counts. Return None if a point may then put two different places into one copy."""
@@ -138,7 +139,7 @@ def _keeps_its_blocks(placement: Placement, host: Host) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def check_split(member: Member) -> Objection | None:
     """Refuse if iterations of one thread conflict, since as points they may run in any order."""
     if not member.split:

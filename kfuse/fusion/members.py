@@ -18,6 +18,7 @@ from kfuse.fusion.launch import Launch
 from kfuse.fusion.touches import Touch, bind_touches
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
+from kfuse.memos import memoized
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ class Member:
         return {phi: sets.keep_arguments(evaluation.value(phi.result, label), self.rank) for phi, label in phis}
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def members_of(launch: Launch) -> tuple[Member, ...]:
     """Return the ways to see a launch as points, the best first. Whether iterations conflict is for legality to say."""
     footprint = footprint_of(launch)
@@ -105,7 +106,7 @@ def members_of(launch: Launch) -> tuple[Member, ...]:
     return tuple(member for member in members if not member.split or _can_start_anywhere(member))
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def _variants(footprint: Footprint) -> list[tuple[Footprint, tuple[Loop, ...]]]:
     nest = tuple(_loops_around_all_effects(footprint))
     variants = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 
 from kfuse.fusion import cost, legality, sets
@@ -20,6 +19,7 @@ from kfuse.fusion.search.following import follow, recompute
 from kfuse.fusion.search.tiles import propose_tiling
 from kfuse.fusion.target import Target
 from kfuse.fusion.touches import Touch
+from kfuse.memos import memoized
 
 _MOST_PRODUCERS = 4
 _PLACEMENT_BUDGET = 4  # a recomputed member has many turns
@@ -118,7 +118,7 @@ def _sound_member(launch: Launch) -> Member:
     return next(member for member in members_of(launch) if legality.check_split(member) is None)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 @sets.bounded(otherwise=False)
 def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
     """Whether all writes are certain and of one size, and every read lies within what earlier members wrote."""
@@ -142,7 +142,7 @@ def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=64)
+@memoized(64)
 def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Target) -> Group | Objection:
     """Place members, the last first: on a tile, beside what is placed, or wherever their results are read."""
     group = EMPTY

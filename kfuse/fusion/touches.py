@@ -12,6 +12,7 @@ from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Access, Footprint
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.launch import Address, Buffer, Launch
+from kfuse.memos import memoized
 
 _ALL_BYTES = (-(2**48), 2**48)
 
@@ -79,7 +80,7 @@ class Touch:
         return (self.writes or other.writes) and self.may_overlap(other)
 
 
-@functools.lru_cache(maxsize=16384)
+@memoized(16384)
 def touches_of(launch: Launch) -> tuple[Touch, ...]:
     footprint = footprint_of(launch)
     if footprint is None:

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
 from kfuse.frontends.listing import Listing
 from kfuse.ir import types
+from kfuse.scheduler import release
 from kfuse.scheduler.binding import Binder, BinderMaker, binder_for, decline
 from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
@@ -103,6 +105,7 @@ class Launcher:
         self.shapes: dict[tuple[Any, ...], Shape] = {}
         """By their dimensions, and by each way in which those were spelled."""
         self._bind: Binder = decline
+        self.is_dropped = False
         self._traits = traits_of(kernel)
         self._listing: Listing | None = None
         self._sources: list[Pointer | tuple[int, slice]] = [(k, slice(None)) for k in range(len(kernel.parameters))]
@@ -179,6 +182,10 @@ class Launcher:
                 facts.append(value if is_known else None)
             values.append(value)
         return tuple(facts), tuple(value for value in values if isinstance(value, Pointer)), tuple(values)
+
+    def executables(self) -> list[Executable]:
+        """Return the code that has been loaded to run it as written."""
+        return [self._compiled.executable] if "_compiled" in vars(self) else []
 
     def written(self, pointers: Sequence[Pointer]) -> Iterable[Pointer]:
         """Guess which of a command's addresses are written through."""
@@ -257,5 +264,7 @@ def dimensions(given: Any, role: str, most: int = 3) -> Dim3:
 def launcher_for(kernel: Kernel, scheduler: Scheduler, make_binder: BinderMaker = binder_for) -> Launcher:
     launcher: Launcher | None = kernel.per_device.get(scheduler.device)
     if launcher is None:
-        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel, scheduler, make_binder))
+        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel.twin, scheduler, make_binder))
+        if kernel.twin is not kernel:
+            weakref.finalize(kernel, release.note_dropped, launcher).atexit = False
     return launcher

@@ -4,8 +4,10 @@ import collections
 import functools
 from typing import NamedTuple
 
+from kfuse.backends.cache import forget_compiled
 from kfuse.backends.device import Device
 from kfuse.counters import COUNTERS
+from kfuse.scheduler import release
 from kfuse.scheduler.blueprints import blueprint_for, name_by_content
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.policy import EAGER_VARIANTS, Policy
@@ -27,6 +29,16 @@ class _Cache:
         self.young: dict[Snapshot, ReadyPlan] = {}
         self._old: dict[Snapshot, ReadyPlan] = {}
         self._weight = 0
+        release.HOLDERS.add(self)
+
+    def forget_dropped(self) -> None:
+        gone = {key: plan for key, plan in (self.young | self._old).items() if key.has_dropped_kernels}
+        self.young, self._old = (
+            {k: each for k, each in half.copy().items() if k not in gone} for half in (self.young, self._old)
+        )
+        forget_compiled(
+            {call.executable for plan in gone.values() for part in plan.segments for call in part.chain.calls}
+        )
 
     def get(self, snapshot: Snapshot) -> ReadyPlan | None:
         if (plan := self.young.get(snapshot)) is None and (plan := self._old.pop(snapshot, None)) is not None:
@@ -60,9 +72,16 @@ class Planner:
         self.habits: dict[Shape, list[Habit]] = {}
         """By the shape of their first launch."""
         self._sightings: collections.Counter[ReadyPlan] = collections.Counter()
+        release.HOLDERS.add(self)
+
+    def forget_dropped(self) -> None:
+        self.habits, self._sightings = {}, collections.Counter()
+        self._policy.forget_dropped()
 
     def note_block(self, snapshot: Snapshot, plan: ReadyPlan) -> None:
         """Count a whole batch that no habit recognised, and make one of it once that is likely to pay."""
+        if snapshot.has_dropped_kernels:
+            return
         if len(self._sightings) > _MOST_HABITS:
             self._sightings.clear()
             self.habits.clear()
@@ -78,6 +97,9 @@ class Planner:
                 return None
             if chosen is snapshot or (plan := self._cache.get(chosen)) is None:
                 self._cache.add(chosen, plan := make_plan(chosen, self._device))
+                for launcher in {shape.launcher for shape in chosen.shapes if shape.launcher.is_dropped}:
+                    release.note_dropped(launcher)  # it was dropped while its launch was pending
+                release.catch_up()
                 return plan
         COUNTERS.plan_hits += 1
         return plan

@@ -49,12 +49,17 @@ class Policy:
             return snapshot._replace(facts=tuple(map(_with_addresses, sequence.common, snapshot.facts)))
         return None
 
+    def forget_dropped(self) -> None:
+        self._sequences = {
+            key: each for key, each in self._sequences.copy().items() if not each.first.has_dropped_kernels
+        }
+
     def _sequence(self, snapshot: Snapshot) -> _Sequence:
         kernels = tuple([shape.launcher for shape in snapshot.shapes])
         sequence = self._sequences.pop(kernels, None)
         self._sequences[kernels] = sequence = sequence or _Sequence(snapshot, snapshot.facts)
         if len(self._sequences) > _REMEMBERED_SEQUENCES:
-            del self._sequences[next(iter(self._sequences))]
+            self._sequences.pop(next(iter(self._sequences)), None)
         return sequence
 
 

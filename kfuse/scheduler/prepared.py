@@ -13,6 +13,7 @@ from kfuse.backends.device import Call, Device, Stream
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.memos import memoized
 from kfuse.scheduler.blueprints import Blueprint, FusedCall
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
@@ -108,7 +109,7 @@ def prepare_unplanned(batch: Batch, shapes: Sequence[Shape], device: Device) -> 
     return ReadyPlan((Segment(kernels, (), device),), unplanned(tuple(shapes[: len(kernels)])), batch)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def as_written(shape: Shape) -> Submission:
     return Submission(1, (KernelReport.of(shape.compiled, shape.call, (0,), (shape.launcher.kernel.name,)),))
 
@@ -119,7 +120,7 @@ def not_deferred(lender: str) -> Submission:
     return Submission(0, refusals=(Refusal(0, 0, Reason.FOREIGN_ARRAY, detail),))
 
 
-@functools.lru_cache(maxsize=256)
+@memoized(256)
 def unplanned(shapes: tuple[Shape, ...]) -> Submission:
     names, last = [shape.launcher.kernel.name for shape in shapes], len(shapes) - 1
     kernels = tuple(KernelReport.of(shape.compiled, shape.call, (k,), names) for k, shape in enumerate(shapes))

@@ -36,6 +36,10 @@ class Snapshot(NamedTuple):
     fuses: bool
     repeats: bool
 
+    @property
+    def has_dropped_kernels(self) -> bool:
+        return any(shape.launcher.is_dropped for shape in self.shapes)
+
     def to_batch(self) -> Batch:
         buffers = [Buffer(number, fate == EXPOSED) for number, fate in enumerate(self.fates)]
         addresses = map(Address, map(buffers.__getitem__, self.buffers), self.offsets)

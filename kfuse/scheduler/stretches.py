@@ -4,12 +4,12 @@ A *run* is one sequence of kernels, the *step*, many times over. Any cut is corr
 order and each is planned with only what is known of it. So everything here is a cheap guess, made without footprints.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kfuse.fusion.cost import MOST_MEMBERS
+from kfuse.memos import memoized
 from kfuse.scheduler.commands import ADDRESS, Facts
 from kfuse.scheduler.launcher import Launcher, Shape
 from kfuse.scheduler.memory import Pointer
@@ -96,7 +96,7 @@ def _strike_counters(facts: list[Facts], place: slice) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=16)
+@memoized(16)
 def _runs(kernels: tuple[Launcher, ...]) -> list[_Run]:
     runs, start = [], 0
     while start < len(kernels) - SHORT:

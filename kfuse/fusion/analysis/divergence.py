@@ -4,7 +4,6 @@ A thread that has exited counts as arrived. In a fused kernel it would instead g
 that member's barrier with this one's. So a kernel whose threads can part ways around such an operation must run last.
 """
 
-import functools
 import re
 
 import networkx as nx
@@ -16,13 +15,14 @@ from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, Origins
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import Instruction
 from kfuse.ir.values import Local
+from kfuse.memos import memoized
 
 WARP_THREADS = 32
 _WHOLE_BLOCK = re.compile(r"llvm\.nvvm\.barrier\.cta\.(sync|red)\..*all\Z")
 _EXIT = ""
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def exits_early(footprint: Footprint) -> bool:
     flow = footprint.code.flow
     meetings = [each for each in flow.home if effect_of(each) is Effect.COOPERATE and "sreg" not in each.callee_name]

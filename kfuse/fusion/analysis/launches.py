@@ -1,6 +1,5 @@
 """The footprint of a launch. Launches that differ only in their arrays and floats share one."""
 
-import functools
 
 from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.analysis.footprint import Footprint, analyze
@@ -11,6 +10,7 @@ from kfuse.fusion.analysis.tables import resolve_tables
 from kfuse.fusion.analysis.unrolling import dissolve_alternative_loops
 from kfuse.fusion.launch import Address, Launch
 from kfuse.ir.types import Pointer
+from kfuse.memos import memoized
 
 
 def footprint_of(launch: Launch) -> Footprint | None:
@@ -24,7 +24,7 @@ def footprint_of(launch: Launch) -> Footprint | None:
     return _footprint(launch.kernel, Grid(launch.grid, launch.block), inputs)
 
 
-@functools.lru_cache(maxsize=4096)
+@memoized(4096)
 def _footprint(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
     footprint = analyze(summary_of(kernel), grid, inputs)
     return footprint and dissolve_alternative_loops(resolve_tables(reroll(footprint)))

@@ -20,6 +20,7 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.model import Block, Instruction
 from kfuse.ir.types import I32, I64, PTR, Type
 from kfuse.ir.values import Local, Value
+from kfuse.memos import memoized
 
 
 class Body:
@@ -144,7 +145,7 @@ class Body:
                     latch.operands, latch.labels = [], [done.label]
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def _branch_sides(member: Member) -> dict[str, list[isl.Set | None]]:
     """Return, for each branch on indices, the points that may take each of its targets, or None if there are none."""
     footprint, sides = member.footprint, {}

@@ -4,7 +4,6 @@ To invert a hash, isl works on ever longer numbers. Its budget counts steps and 
 not start.
 """
 
-import functools
 import itertools
 import math
 
@@ -12,11 +11,12 @@ import islpy as isl
 
 from kfuse.fusion import sets
 from kfuse.fusion.touches import Touch
+from kfuse.memos import memoized
 
 _SMALL_STRIDE = 8  # in units of the strides' common divisor
 
 
-@functools.lru_cache(maxsize=16384)
+@memoized(16384)
 def is_regular(touch: Touch) -> bool:
     """Whether an access has a known offset that reads like the digits of a number."""
     if touch.offset is None or touch.access is None:

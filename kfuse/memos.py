@@ -1,0 +1,23 @@
+"""Memoised functions whose keys or results hold kernels, and which must let go when a program is dropped."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, cast
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MEMOS: list[Any] = []
+
+
+def memoized(most: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        _MEMOS.append(memo := functools.lru_cache(most)(function))
+        return cast("Callable[P, T]", memo)
+
+    return decorate
+
+
+def clear_all() -> None:
+    for memo in _MEMOS:
+        memo.cache_clear()
