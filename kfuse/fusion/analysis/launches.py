@@ -1,6 +1,5 @@
 """The footprint of a launch. Launches that differ only in their arrays and floats share one."""
 
-
 from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.analysis.footprint import Footprint, analyze
 from kfuse.fusion.analysis.grid import Grid
