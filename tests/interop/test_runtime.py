@@ -12,6 +12,7 @@ import pytest
 
 import kfuse
 from kfuse.interop.runtime import build
+from kfuse.interop.runtime.queries import status_of
 from kfuse.interop.runtime.work import Clock
 
 ROOT = Path(__file__).parents[2]
@@ -117,6 +118,11 @@ def test_a_fault_is_sticky(device):
     run = kfuse.run_cuda(source, device=device)
     assert (run.status, run.output) == (0, "cudaErrorAssert\n" * 4)
     assert "n > 0" in run.errors
+
+
+def test_a_gpus_fault_keeps_the_drivers_code():
+    fault = kfuse.DeviceError("the GPU could not finish its work: misaligned address (CUDA_ERROR_MISALIGNED_ADDRESS)")
+    assert status_of(fault) == 716
 
 
 def test_exit_finishes_pending_work_after_the_programs_destructors():

@@ -67,7 +67,7 @@ def capability_of(device: Device) -> int:
 def status_of(fault: DeviceError) -> int:
     """Return CUDA's code for a fault. The driver's codes are the runtime's too."""
     if named := re.search(r"\((CUDA_ERROR_\w+)\)", str(fault)):
-        return int(cu.CUresult[named[1]])
+        return int(getattr(cu.CUresult, named[1]))
     codes = (code for words, code in _HOST_FAULTS.items() if words in str(fault))
     return int(next(codes, Status.cudaErrorLaunchFailure))
 
