@@ -1,6 +1,8 @@
 """Runs a script of launches with fusion on and off, and insists on the same bits."""
 
 import functools
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,6 +19,12 @@ PRELUDE = """
 @functools.cache
 def cuda(source):
     return kfuse.Program.from_cuda(PRELUDE + source)
+
+
+def environment_with_kfuse():
+    """Return an environment in which a new process imports this very kfuse."""
+    folders = [str(Path(kfuse.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 def floats(*shape, seed=0):

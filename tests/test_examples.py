@@ -1,6 +1,5 @@
 """Each example runs as a script, and what it prints is checked against NumPy."""
 
-import os
 import re
 import runpy
 import subprocess
@@ -10,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness import environment_with_kfuse
+
 ROOT = Path(__file__).parent.parent
 
 
 def run(example, *arguments, device="cuda"):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     finished = subprocess.run(
         [sys.executable, ROOT / "examples" / example, "--small", *arguments],
-        env=os.environ | {"PYTHONPATH": path, "KFUSE_DEVICE": device},
+        env=environment_with_kfuse() | {"KFUSE_DEVICE": device},
         capture_output=True,
         text=True,
         timeout=600,

@@ -1,12 +1,14 @@
 """Kernels that wait for their whole grid. All their blocks must be on the GPU at once."""
 
+import functools
 import math
 import re
+from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda_chains import Function, packed
-from kfuse.backends.device import Call
+from kfuse.backends.cuda_chains import CudaChain, Function, packed
+from kfuse.backends.device import Call, Chain, Replayer, Stream
 from kfuse.backends.driver import Context
 from kfuse.counters import COUNTERS
 from kfuse.errors import LaunchError
@@ -28,7 +30,27 @@ def check_fit(context: Context, function: Function, call: Call, multiprocessors:
         raise LaunchError(f"{function.name} waits for its whole grid, and {problem}: use a grid-stride loop")
 
 
-def launch(context: Context, function: Function, call: Call, stream: cu.CUstream, arguments: bytes) -> None:
+class InTurn(Replayer):
+    """Launches one call after another. The driver refuses to mark kfuse's graph nodes as cooperative."""
+
+    def __init__(self, stream: Stream, context: Context, chain: Chain) -> None:
+        super().__init__(stream, chain)
+        self._launches = [_launcher(stream, context, call) for call in chain.calls]
+
+    def run(self, arguments: bytes) -> None:
+        for launch, own in zip(self._launches, self._chain.split(arguments), strict=True):
+            launch(own)
+
+
+def _launcher(stream: Stream, context: Context, call: Call) -> Callable[[bytes], None]:
+    if not isinstance(call.executable, Function):
+        return stream.replayer(Chain([call]), ()).run
+    if call.executable.is_cooperative:
+        return functools.partial(_launch, context, call.executable, call, cu.CUstream(stream.handle))
+    return functools.partial(stream.run, CudaChain([call], context))
+
+
+def _launch(context: Context, function: Function, call: Call, stream: cu.CUstream, arguments: bytes) -> None:
     attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
     attribute.id, attribute.value.cooperative = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
     config.gridDimX, config.gridDimY, config.gridDimZ = call.grid

@@ -188,12 +188,12 @@ class _CudaStream(Stream):
     def run(self, chain: Chain, arguments: bytes) -> None:
         if isinstance(chain, CudaChain):
             chain.launch(self.handle, arguments)
-        elif len(chain.calls) == 1 and isinstance(function := chain.calls[0].executable, Function):
-            cooperative.launch(self._context, function, chain.calls[0], self._stream, arguments)
         else:  # a plan with captured work or cooperative kernels
             self.replayer(chain, itertools.pairwise(range(len(chain.calls)))).run(arguments)
 
     def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:
+        if any(isinstance(each, Function) and each.is_cooperative for each, *_ in chain.calls):
+            return cooperative.InTurn(self, self._context, chain)
         if isinstance(chain, CudaChain) and len(chain.calls) == 1:
             return Replayer(self, chain)
         return CudaGraph(self, self._context, chain, edges)

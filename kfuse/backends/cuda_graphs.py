@@ -56,13 +56,6 @@ class CudaGraph(Replayer):
             else:
                 with self._parameters(index, own) as parameters:
                     node = call(action, cu.cuGraphAddKernelNode, graph, [], 0, parameters)
-                if self._functions[index].is_cooperative:
-                    cooperative, value = (
-                        cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
-                        cu.CUkernelNodeAttrValue(),
-                    )
-                    value.cooperative = 1
-                    call(action, cu.cuGraphKernelNodeSetAttribute, node, cooperative, value)
             self._nodes.append(node)
             for each in self._predecessors[index]:
                 call(action, cu.cuGraphAddDependencies, graph, [self._nodes[each]], [node], [self._edge_into(index)], 1)

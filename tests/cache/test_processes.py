@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 import kfuse
+from harness import environment_with_kfuse
 from kfuse.cache import store
 
 APPLICATION = Path(__file__).with_name("application.py")
 
 
 def start(device, *options, size=500, **settings):
-    environment = os.environ | {"PYTHONPATH": str(Path(kfuse.__file__).parent.parent)} | settings
+    environment = environment_with_kfuse() | settings
     command = [sys.executable, APPLICATION, device, str(size), *options]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

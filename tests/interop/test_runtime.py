@@ -1,6 +1,5 @@
 """Whole CUDA programs. Each run costs seconds, so a program makes many checks."""
 
-import os
 import re
 import signal
 import subprocess
@@ -11,13 +10,14 @@ import numpy as np
 import pytest
 
 import kfuse
+from harness import environment_with_kfuse
 from kfuse.interop.runtime import build
 from kfuse.interop.runtime.queries import status_of
 from kfuse.interop.runtime.work import Clock
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES, CALLS = ROOT / "examples" / "programs", Path(__file__).with_name("programs") / "calls.cu"
-CALLS_OUTPUT = "cudaErrorInvalidConfiguration: invalid configuration argument\nhost 1\ndevice 1\nhost 2\n"
+CALLS_OUTPUT = "cudaErrorInvalidValue: invalid argument\nhost 1\ndevice 1\nhost 2\n"
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ FUSED = {reduction: ("subtract", "square"), matrix_product: ("add_bias", "rectif
 
 
 def command(*words, **keywords):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | keywords.pop("env", {})
+    environment = environment_with_kfuse() | keywords.pop("env", {})
     line = [sys.executable, "-m", "kfuse", "run", *words]
     return subprocess.run(line, env=environment, capture_output=True, text=True, timeout=600, **keywords)
 

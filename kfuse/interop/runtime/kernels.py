@@ -145,7 +145,7 @@ class Kernels:
         is_possible = (
             all(0 < extent <= most for extent, most in limits) and math.prod(extents[3:]) <= target.max_threads
         )
-        require(is_possible, Status.cudaErrorInvalidConfiguration)
+        require(is_possible)  # before CUDA 13 it was cudaErrorInvalidConfiguration
         require(shared_bytes <= self._most_dynamic_shared_bytes(entry))
         try:
             shape = entry.launcher.shape(tuple(extents[:3]), tuple(extents[3:]), shared_bytes)
