@@ -27,6 +27,10 @@ class LocalMemoryError(DeviceError):
     """The local memory of a kernel does not fit on the device. Other launches still run."""
 
 
+class VerificationError(Error):
+    """With `KFUSE_VERIFY`, a fused kernel gave other results than its members. Everything has run, fused."""
+
+
 class UnknownKernelError(LaunchError, KeyError):
     """A program has no kernel of this name."""
 

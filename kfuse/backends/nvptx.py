@@ -12,6 +12,7 @@ from kfuse.cache import Shelf, toolkit
 from kfuse.errors import DeviceError
 from kfuse.frontends.listing import Listing
 from kfuse.ir import llvm
+from kfuse.ir.dumps import dump
 from kfuse.ir.model import Module
 
 
@@ -42,7 +43,9 @@ def assembler_version() -> tuple[int, int]:
 def emit_ptx(module: Module, architecture: str) -> str:
     capability = int(re.sub(r"\D", "", architecture))
     version = 90 if capability == 110 else 88
-    return _with_newest_version(llvm.emit_ptx(keep_system_scope(module, capability), architecture, version))
+    ptx = _with_newest_version(llvm.emit_ptx(keep_system_scope(module, capability), architecture, version))
+    dump(module.entry.name, "ptx", ptx)
+    return ptx
 
 
 def _with_newest_version(ptx: str) -> str:

@@ -15,6 +15,8 @@ from kfuse.scheduler.prepared import ReadyPlan, prepare
 from kfuse.scheduler.recognition import Recognizer, recognizer_for
 from kfuse.scheduler.snapshots import Snapshot
 from kfuse.scheduler.stretches import SHORT
+from kfuse.scheduler.verification import VerifiedPlan
+from kfuse.settings import is_on
 
 MOST_CACHED_LAUNCHES = 16_384
 SIGHTINGS_FOR_A_HABIT = 16
@@ -53,7 +55,7 @@ class _Cache:
 
 
 @functools.cache
-def _cache_of(device: Device) -> _Cache:
+def _cache_of(device: Device, verifies: bool) -> _Cache:
     return _Cache()
 
 
@@ -68,7 +70,8 @@ class Planner:
     """Plans for one queue or graph, with the cache of its device. The caller holds the device's lock."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._cache, self._policy = device, _cache_of(device), Policy()
+        self._device, self._policy, self.verifies = device, Policy(), is_on(b"KFUSE_VERIFY")
+        self._cache = _cache_of(device, self.verifies)
         self.habits: dict[Shape, list[Habit]] = {}
         """By the shape of their first launch."""
         self._sightings: collections.Counter[ReadyPlan] = collections.Counter()
@@ -96,7 +99,8 @@ class Planner:
             if (chosen := self._policy.choose(snapshot, eager)) is None:
                 return None
             if chosen is snapshot or (plan := self._cache.get(chosen)) is None:
-                self._cache.add(chosen, plan := make_plan(chosen, self._device))
+                plan = make_plan(chosen, self._device)
+                self._cache.add(chosen, plan := VerifiedPlan.of(plan) if self.verifies else plan)
                 for launcher in {shape.launcher for shape in chosen.shapes if shape.launcher.is_dropped}:
                     release.note_dropped(launcher)  # it was dropped while its launch was pending
                 release.catch_up()

@@ -24,7 +24,6 @@ from kfuse.scheduler.policy import EAGER_VARIANTS
 from kfuse.scheduler.prepared import ReadyPlan, prepare_unplanned
 from kfuse.scheduler.recording import Recording
 from kfuse.scheduler.report import Submission
-from kfuse.scheduler.scheduler import warn_of_failure
 from kfuse.scheduler.snapshots import Part, take_snapshots
 from kfuse.workers import WorkerDiedError
 
@@ -77,7 +76,10 @@ class Replays:
         if values or binding is None or binding.epoch != Allocation.epoch:
             binding = self._ready(values)
         self._latest, schedule = binding, binding.schedule
-        if (replayer := schedule.replayer) is not None:
+        if self._planner.verifies:
+            for _, (part, plan) in itertools.product(range(times), zip(schedule.parts, schedule.plans, strict=True)):
+                plan.run(scheduler.stream, binding.pending.commands, *part[1:])
+        elif (replayer := schedule.replayer) is not None:
             for _ in range(times):
                 replayer.run(binding.arguments)
         for _ in range(times) if scheduler.regions else ():
@@ -148,7 +150,7 @@ class Replays:
         except Exception as failure:
             if isinstance(failure, CompileError | DeviceError) and not isinstance(failure, WorkerDiedError):
                 raise
-            warn_of_failure(failure)
+            self._scheduler.warn_of_failure(failure)
             found = [None] * len(parts)
         plans = tuple(
             plan or prepare_unplanned(snapshot.to_batch(), snapshot.shapes, self._scheduler.device)

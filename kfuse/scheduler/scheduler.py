@@ -41,6 +41,7 @@ class Scheduler:
         self._defers = False
         self._pending, self._planner = Pending(), Planner(device)
         self._submitted = 0
+        self._warned_of: set[type] = set()
         with self.lock:
             self.peers.schedulers.add(self)
 
@@ -269,7 +270,7 @@ class Scheduler:
         if self.stream.heeds_discards:
             self._forget_final_discards(pending, count)
         if failure is not None:
-            warn_of_failure(failure)
+            self.warn_of_failure(failure)
 
     def _forget_final_discards(self, pending: Pending, count: int) -> None:
         last_uses = {each.allocation: k for k, command in enumerate(pending.commands) for each in command[2]}
@@ -283,8 +284,10 @@ class Scheduler:
                 start, stop = view.span
                 self.stream.discard(allocation.address() + start, stop - start)
 
-
-def warn_of_failure(failure: Exception) -> None:
-    warning = InternalErrorWarning(f"kfuse could not fuse, and ran the launches unfused: {failure!r}")
-    warning.__cause__ = failure
-    warnings.warn(warning, stacklevel=2)
+    def warn_of_failure(self, failure: Exception) -> None:
+        """A loop would meet the same fault at every step."""
+        if type(failure) not in self._warned_of:
+            warning = InternalErrorWarning(f"kfuse could not fuse, and ran the launches unfused: {failure!r}")
+            warning.__cause__ = failure
+            warnings.warn(warning, stacklevel=2)
+            self._warned_of.add(type(failure))

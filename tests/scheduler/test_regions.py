@@ -96,12 +96,15 @@ def test_what_was_recorded_runs_if_the_block_raises(queue, triple, launch, y, ho
     assert_array_equal(y.numpy(), 6 * host)
 
 
-def test_a_failure_to_fuse_warns_and_runs_unfused(queue, triple, y, host, monkeypatch):
+def test_a_failure_to_fuse_warns_once_and_runs_unfused(queue, triple, y, host, monkeypatch):
     monkeypatch.setattr(Planner, "find", fail_with(AssertionError("oops")))
     with pytest.warns(InternalErrorWarning, match="oops"), queue.fusion() as region:
         triple()
     assert [refusal.reason for refusal in region.report.refusals] == [kfuse.Reason.INTERNAL_ERROR]
     assert_array_equal(y.numpy(), 3 * host)
+    with queue.fusion() as region:  # a second warning would be an error here
+        triple()
+    assert len(region.report.kernels) == 2
 
 
 def test_an_interrupt_while_fusing_keeps_the_order(queue, triple, launch, y, host, monkeypatch):

@@ -1,8 +1,6 @@
 """The order of the passes."""
 
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Body, Field, Variable
@@ -18,6 +16,7 @@ from kfuse.frontends.normalize.rebase import rebase_addresses
 from kfuse.frontends.normalize.structs import split_structs
 from kfuse.frontends.normalize.variables import bind_variables, classify_variables, merge_dynamic_shared
 from kfuse.ir import llvm
+from kfuse.ir.dumps import dump
 from kfuse.ir.model import Module
 from kfuse.ir.printer import print_module
 
@@ -77,12 +76,5 @@ def normalize(module: Module, variables: dict[str, Variable], declared_pointers:
             raise CompileError(
                 f"{message}, which is a bug in kfuse:\n{error}", log=print_module(draft.module)
             ) from None
-        _dump(draft.module, name, f"{position:02}-{step.__name__}")
+        dump(name, f"normalize.{position:02}-{step.__name__}.ll", draft.module)
     return Body(Listing.of(draft.module), tuple(draft.inputs))
-
-
-def _dump(module: Module, kernel: str, step: str) -> None:
-    if folder := os.environ.get("KFUSE_DUMP"):
-        stem = "".join(character if character.isalnum() else "_" for character in kernel)[:100]
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, f"{stem}.normalize.{step}.ll").write_text(print_module(module))

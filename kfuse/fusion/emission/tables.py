@@ -19,6 +19,7 @@ from kfuse.fusion.emission.writer import (
 )
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
+from kfuse.ir.dumps import dump
 from kfuse.ir.model import Function, Instruction, Module, Parameter
 from kfuse.ir.printer import print_module
 from kfuse.ir.rewriting import rewrite
@@ -68,6 +69,7 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
     builder.ret()
 
     module = llvm.run_passes(module, "always_inliner", "global_dead_code_eliminate")
+    dump(module.entry.name, "fuse.2-side_by_side.ll", module)
     shared_bytes, eliminated = (
         max(each.shared_bytes for each in kernels),
         sum(each.eliminated_bytes for each in kernels),

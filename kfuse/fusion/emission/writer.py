@@ -11,6 +11,7 @@ from kfuse.fusion.members import Member
 from kfuse.fusion.touches import Touch, spanned_bytes
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
+from kfuse.ir.dumps import dump
 from kfuse.ir.model import KERNEL_CONVENTION, Function, Module, Parameter, Variable
 from kfuse.ir.types import I8, I32, I64, PTR, SHARED, Array, Pointer, Type
 from kfuse.ir.values import Expression, Literal, Local, Symbol, Value, integer
@@ -171,11 +172,13 @@ class KernelWriter:
     def finish(self, blocks: int, shared_bytes: int, eliminated: Iterable[Touch]) -> FusedKernel:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
+        dump(self._function.name, "fuse.0-merge.ll", self._module)
         module = llvm.run_passes(self._module, *_CLEAN_UP)
         kernel = module.entry
         used = {value for instruction in kernel.instructions() for value in instruction.uses()}
         kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
+        dump(kernel.name, "fuse.1-clean_up.ll", module)
         return FusedKernel(module, blocks, self._block_threads, shared_bytes, arguments, spanned_bytes(eliminated))
 
     def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:

@@ -1,0 +1,74 @@
+"""Where the promise lets a fused kernel's results differ from its members'."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.summary import Code, Site, summary_of
+from kfuse.fusion.launch import Batch, Buffer
+from kfuse.fusion.liveness import Liveness
+from kfuse.fusion.touches import Touch, touches_of
+from kfuse.ir.types import Float, scalars_in
+from kfuse.memos import memoized
+
+_COMMUTING = ("add", "sub", "and", "or", "xor", "min", "max", "umin", "umax")
+
+Span = tuple[int, int]
+"""The first byte and the last."""
+
+
+class Allowances(NamedTuple):
+    written: dict[Buffer, Span]
+    open_spans: dict[Buffer, list[Span]]
+    """What nobody will read, and what depends on the order of atomics."""
+    floats: set[Float]
+    """The types in which the members could make a NaN."""
+
+
+@memoized(256)
+def allowances_for(batch: Batch, positions: tuple[int, ...]) -> Allowances | None:
+    """Return None for launches that cannot run twice, or whose every result may depend on the order of atomics."""
+    summaries = [summary_of(batch.launches[position].kernel) for position in positions]
+    writes = [(k, touch) for k in positions for touch in touches_of(batch.launches[k]) if touch.writes]
+    codes = [summary.code for summary in summaries if summary.code and not summary.prints]
+    if len(codes) < len(summaries) or any(map(_uses_an_atomics_result, codes)):
+        return None
+    liveness = _liveness(batch)
+    by_buffer: dict[Buffer, dict[Touch, bool]] = collections.defaultdict(dict)
+    for position, touch in writes:
+        if touch.buffer is None:
+            return None
+        by_buffer[touch.buffer][touch] = liveness.is_dead(position, touch, positions)
+    spans = {buffer: [touch.span for touch in touches] for buffer, touches in by_buffer.items()}
+    results = (each.type for code in codes for each in code.flow.home if each.name)
+    return Allowances(
+        {buffer: (min(own)[0], max(last for _, last in own)) for buffer, own in spans.items()},
+        {buffer: list(_open_spans(touches)) for buffer, touches in by_buffer.items()},
+        {of for result in set(results) for _, of in scalars_in(result) if isinstance(of, Float)},
+    )
+
+
+@memoized(4)
+def _liveness(batch: Batch) -> Liveness:
+    return Liveness(batch)
+
+
+def _open_spans(are_dead: dict[Touch, bool]) -> Iterable[Span]:
+    kept = sets.union((touch.overwritten for touch, is_dead in are_dead.items() if not is_dead), 1)
+    for touch, is_dead in are_dead.items():
+        if touch.access and _depends_on_order(touch.access.site):
+            yield touch.span
+        elif is_dead:
+            yield from (sets.bounds(part.to_set())[0] for part in touch.touched.subtract(kept).get_basic_sets())
+
+
+def _depends_on_order(site: Site) -> bool:
+    return site.is_atomic and site.instruction.predicate not in _COMMUTING
+
+
+def _uses_an_atomics_result(code: Code) -> bool:
+    results = {each.result for each in code.flow.home if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
+    return any(value in results for instruction in code.flow.home for value in instruction.uses())
