@@ -167,3 +167,36 @@ def test_a_recomputed_value_must_be_in_the_cell_that_reads_it(k):
 
 def test_a_point_that_is_left_out_is_noticed(k):
     assert legality.check_member(placed(k["grow"], "{ [c] -> [c] : c > 0 }"), ROW).reason is Reason.NO_PLACEMENT
+
+
+def test_iterations_that_hand_on_values_through_memory_keep_their_order(queue):
+    program = cuda("""
+    KERNEL running(int* a, int rows, int n) {
+        ID;
+        if (i < n) for (int r = 0; r < rows; r++) a[(r + 2) * n + i] += a[r * n + i];
+    }
+    KERNEL negate(int* a, int n) { ID; if (i < n) a[i] = -a[i]; }""")
+
+    def script(a):
+        each(queue, program["running"], 500, a, 70)
+        each(queue, program["negate"], a.size, a)
+
+    start = ints(72, 500)
+    want = start.reshape(36, 2, 500).cumsum(0).reshape(72, 500)
+    np.testing.assert_array_equal(fused(queue, script, a=start).a, -want)
+
+
+def test_a_write_that_may_not_happen_leaves_the_one_before_it_alive(queue):
+    program = cuda(
+        SOURCE + "KERNEL patch(const int* a, int* b, int n) { ID; if (i < n && a[n - 1 - i] > 0) b[i] = 7; }"
+    )
+
+    def script(a, b, c):
+        each(queue, program["twice"], a.size, a, b)
+        each(queue, program["twice"], a.size, b, c)
+        each(queue, program["patch"], a.size, c, b)
+
+    a = ints(5000)
+    result = fused(queue, script, a=a, b=0 * a, c=0 * a)
+    assert groups(result) == [[0, 1], [2]]
+    np.testing.assert_array_equal(result.b, np.where(a[::-1] > 0, 7, 2 * a))

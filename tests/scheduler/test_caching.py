@@ -154,7 +154,7 @@ def test_temporaries_that_cross_stretches_and_late_discards(queue, launch, x, y,
 
 def test_the_plan_cache_is_bounded(queue, launch, x, y, monkeypatch):
     monkeypatch.setattr(planning, "MOST_CACHED_LAUNCHES", 64)
-    cache = planning._cache_of(queue._scheduler.device)
+    cache = queue._scheduler._planner._cache
     for count in range(1, 9):
         with queue.fusion():
             for _ in range(count):
@@ -199,3 +199,17 @@ def test_a_habit_builds_no_snapshot(queue, launch, x, y, host, monkeypatch, coun
     counted("plan_hits")
     np.testing.assert_array_equal(block_with(queue, launch, x, queue.zeros_like(host))[0][100:], 3 * host[:100])
     assert counted("plan_hits") == 1
+
+
+def test_a_habit_on_separate_arrays_is_not_taken_for_one_on_the_same(queue, launch, host):
+    def block(source, out):
+        with queue.fusion():
+            launch("scale", source[:199], 2.0, t := queue.empty(199, np.float32))
+            launch("scale", t, 1.0, out[1:])
+            del t
+        return out.numpy()[1:]
+
+    for _ in range(SIGHTINGS_FOR_A_HABIT + 1):
+        block(queue.array(host), queue.array(host))
+    same = queue.array(host)
+    np.testing.assert_array_equal(block(same, same), 2 * host[:199])

@@ -151,3 +151,14 @@ def test_overlap_does_not_hit_the_plan_of_separate_arrays(queue, launch, host):
     assert_array_equal(run(a[:100], queue.array(host)[1:101])[1], 3 * host[1:101])
     a = queue.array(host)
     assert_array_equal(run(a[:100], a[1:101])[1], [*(6 * host[1:100]), 3 * host[100]])
+
+
+def test_a_dropped_array_is_stored_for_a_reader_in_another_kernel(queue, launch, x, y, host):
+    with queue.fusion() as region:
+        t = queue.empty_like(x)
+        launch("scale", x, 2.0, t)
+        launch("add", t, x, x)
+        launch("mirror", t, y)
+        del t
+    assert [kernel.members for kernel in region.report.kernels] == [(0, 1), (2,)]
+    assert_array_equal(y.numpy(), 2 * (host + host[::-1]))

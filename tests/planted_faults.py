@@ -1,0 +1,122 @@
+"""Plants faults in a copy of kfuse, one at a time, and shows that the tests catch each.
+
+python tests/planted_faults.py [WORD ...]     only the faults whose area or name has one of the words
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+
+
+class Fault(NamedTuple):
+    area: str
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str
+    """Where to look first, to save time."""
+
+
+# fmt: off
+FAULTS = [
+    Fault("footprints", "an access is one byte wide", "fusion/sets.py",
+          "byte < start + {size}", "byte < start + 1", "fusion/test_legality.py fusion/test_shapes.py"),
+    Fault("footprints", "a span ends at its last start", "fusion/analysis/footprint.py",
+          "starts[1] + self.site.size - 1", "starts[1] - 1", "fusion/test_boundaries.py fusion/test_legality.py"),
+    Fault("footprints", "a view's offset is lost", "fusion/touches.py",
+          "return sets.plus(self.access.offset, self.base)", "return self.access.offset", "fusion/test_shapes.py"),
+    Fault("footprints", "narrow arithmetic never wraps", "fusion/analysis/arithmetic.py",
+          "if self.context.intersect(value.domain()).is_subset(fits):", "if True:",
+          "fusion/test_wide_indices.py fusion/test_hostile_kernels.py fusion/test_legality.py"),
+    Fault("footprints", "an unknown pointer reaches nothing", "fusion/touches.py",
+          "return all(buffer is None or buffer.exposed for buffer in (self.buffer, other.buffer))", "return False",
+          "fusion/test_legality.py scheduler/test_temporaries.py"),
+    Fault("legality", "a write after a read is free", "fusion/legality.py",
+          "if not first.touch.may_conflict(second.touch):",
+          "if not (first.touch.writes and first.touch.may_conflict(second.touch)):", "fusion/test_legality.py"),
+    Fault("legality", "iterations never conflict", "fusion/legality.py",
+          "if not conflicts.is_disjoint(apart):", "if False:", "fusion/test_legality.py"),
+    Fault("legality", "a point may run twice, or never", "fusion/legality.py",
+          "if not is_recomputable(member, private) and not _runs_once(placement):", "if False:",
+          "fusion/test_legality.py fusion/test_boundaries.py fusion/test_blocks.py"),
+    Fault("legality", "two kernels may print together", "fusion/legality.py",
+          "if earlier.member.footprint.summary.prints and later.member.footprint.summary.prints:", "if False:",
+          "fusion/test_legality.py"),
+    Fault("promotion", "a later read keeps nothing alive", "fusion/liveness.py",
+          "elif event.reads and time not in group and", "elif False and", "scheduler/test_temporaries.py"),
+    Fault("promotion", "a write that may happen covers", "fusion/touches.py",
+          "return sets.tidy(self.certain_relation.range())", "return self.touched",
+          "fusion/test_legality.py"),
+    Fault("promotion", "the next replay reads nothing", "fusion/liveness.py",
+          "reads_from_before(batch) if batch.repeats else []", "[]", "scheduler/test_graphs.py"),
+    Fault("promotion", "an uncertain store is deferred", "fusion/emission/windows.py",
+          "can_defer = can_defer and region.is_subset(written)", "pass",
+          "fusion/test_elementwise.py fusion/test_boundaries.py"),
+    Fault("barriers", "members never need one", "fusion/emission/phases.py",
+          " or not _can_follow(group, since_barrier, stage):", ":", "fusion/test_blocks.py"),
+    Fault("barriers", "shared memory is reused without one", "fusion/emission/phases.py",
+          "phases.barriers.add(index)", "phases.barriers |= {index} - {index * (end > _WORTH_A_BARRIER)}",
+          "fusion/test_blocks.py"),
+    Fault("barriers", "a kernel may follow an early exit", "fusion/legality.py",
+          "if exits_early(earlier.member.footprint):", "if False:", "fusion/test_blocks.py"),
+    Fault("edges", "a group loses its outgoing edges", "fusion/kernel_graph.py",
+          "[(merged, after) for after in self.edges.successors(node)]", "[]", "fusion/test_ordering.py"),
+    Fault("edges", "a group need not be convex", "fusion/kernel_graph.py",
+          "if node not in nodes and any(", "if False and any(", "fusion/test_ordering.py"),
+    Fault("edges", "a write does not wait for reads", "scheduler/dependencies.py",
+          "self.writes + self.reads if writes else self.writes", "self.writes", "fusion/test_ordering.py"),
+    Fault("cache keys", "offsets are left out", "scheduler/snapshots.py",
+          "offsets.append(pointer.offset - bases[number])", "offsets.append((pointer.offset - bases[number]) % 16)",
+          "scheduler/test_caching.py"),
+    Fault("cache keys", "a habit ignores aliasing", "scheduler/recognition.py",
+          '"len({{{allocations}}}) == {len(buffers)}"', '"len({{{allocations}}}) <= {len(buffers)}"',
+          "scheduler/test_caching.py"),
+    Fault("cache keys", "a habit ignores who can still read", "scheduler/recognition.py",
+          '"a{k}.fate() == {fate}"', '"a{k}.fate() >= 0"', "scheduler/test_caching.py"),
+    Fault("cache keys", "a stored plan ignores its grids", "scheduler/blueprints.py",
+          "each.grid, each.block, each.shared_bytes) for", "each.block, each.shared_bytes) for", "cache/test_plans.py"),
+]
+# fmt: on
+
+
+def first_failure(fault: Fault) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        for part in ("kfuse", "tests", "benchmarks"):
+            shutil.copytree(ROOT / part, Path(folder, part))
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        source = Path(folder, "kfuse", fault.file)
+        source.write_text(source.read_text().replace(fault.right, fault.wrong))
+        tests = [f"tests/{name}" for name in fault.tests.split()]
+        run = pytest_in(folder, *tests)
+    failure = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)
+    if failure and pytest_in(str(ROOT), failure[1]).returncode:
+        sys.exit(f"{failure[1]} fails without a fault too")
+    return failure[1] if failure else "a crash" if run.returncode < 0 else None
+
+
+def pytest_in(folder: str, *tests: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "-m", "not gpu", *tests]
+    return subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": folder}, capture_output=True, text=True)
+
+
+def main() -> None:
+    chosen = [each for each in FAULTS if any(word in f"{each.area} {each.name}" for word in sys.argv[1:] or [""])]
+    caught = 0
+    for fault in chosen:
+        failure = first_failure(fault)
+        caught += failure is not None
+        print(f"{fault.area:11} {fault.name:38} {failure or 'NOT CAUGHT'}", flush=True)
+    print(f"{caught} of {len(chosen)} caught")
+    sys.exit(caught < len(chosen))
+
+
+if __name__ == "__main__":
+    main()
