@@ -10,6 +10,7 @@ from cuda.bindings import driver as cu
 from kfuse.backends.cuda_chains import CudaChain, Function, packed
 from kfuse.backends.device import Call, Chain, Replayer, Stream
 from kfuse.backends.driver import Context
+from kfuse.backends.suspects import suspects_on
 from kfuse.counters import COUNTERS
 from kfuse.errors import LaunchError
 
@@ -36,8 +37,10 @@ class InTurn(Replayer):
     def __init__(self, stream: Stream, context: Context, chain: Chain) -> None:
         super().__init__(stream, chain)
         self._launches = [_launcher(stream, context, call) for call in chain.calls]
+        self._suspects = suspects_on(context.address, stream.handle)
 
     def run(self, arguments: bytes) -> None:
+        self._suspects.append(self._chain.titles)
         for launch, own in zip(self._launches, self._chain.split(arguments), strict=True):
             launch(own)
 

@@ -17,6 +17,7 @@ from kfuse.backends.cuda_graphs import CudaGraph
 from kfuse.backends.device import Bytes, Call, Chain, Device, Executable, Marker, Replayer, Resources, Stream
 from kfuse.backends.driver import Context, checked, memory_at
 from kfuse.backends.local_memory import LocalMemory
+from kfuse.backends.suspects import suspects_on
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Kernel
@@ -163,6 +164,7 @@ class _CudaStream(Stream):
     def __init__(self, device: CudaDevice, handle: int) -> None:
         self.handle, self._stream = handle, cu.CUstream(handle)
         self._context, self._call, self._pool = device.context, device.context.call, device.pool
+        self._suspects = suspects_on(device.context.address, handle)
 
     def allocate(self, nbytes: int) -> int:
         action = f"allocate {nbytes:,} bytes"
@@ -187,6 +189,7 @@ class _CudaStream(Stream):
 
     def run(self, chain: Chain, arguments: bytes) -> None:
         if isinstance(chain, CudaChain):
+            self._suspects.append(chain.titles)
             chain.launch(self.handle, arguments)
         else:  # a plan with captured work or cooperative kernels
             self.replayer(chain, itertools.pairwise(range(len(chain.calls)))).run(arguments)
@@ -208,4 +211,7 @@ class _CudaStream(Stream):
         return _CudaMarker(self._context, self._stream)
 
     def synchronize(self) -> None:
+        waited_for = len(self._suspects)
         self._call("finish its work", cu.cuStreamSynchronize, self._stream)
+        if len(self._suspects) == waited_for:  # or else another thread has launched meanwhile
+            self._suspects.clear()

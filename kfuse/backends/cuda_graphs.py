@@ -12,6 +12,7 @@ from kfuse.backends.cuda_chains import Function, Subgraph, is_plain, packed
 from kfuse.backends.device import Chain, Replayer, Stream
 from kfuse.backends.driver import Context
 from kfuse.backends.early_start import is_short
+from kfuse.backends.suspects import suspects_on
 from kfuse.counters import COUNTERS
 
 
@@ -19,6 +20,7 @@ class CudaGraph(Replayer):
     def __init__(self, stream: Stream, context: Context, chain: Chain, edges: Iterable[tuple[int, int]]) -> None:
         super().__init__(stream, chain)
         self._call, self._handle = context.call, cu.CUstream(stream.handle)
+        self._suspects = suspects_on(context.address, stream.handle)
         self._predecessors: dict[int, list[int]] = collections.defaultdict(list)
         for before, after in edges:
             self._predecessors[after].append(before)
@@ -42,6 +44,7 @@ class CudaGraph(Replayer):
             self._instantiate(arguments)
         elif arguments != self._arguments:
             self._update(arguments)
+        self._suspects.append(self._chain.titles)
         self._call("replay a graph", cu.cuGraphLaunch, self._instance, self._handle)
         COUNTERS.device_launches += len(self._nodes)
 

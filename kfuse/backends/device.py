@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from kfuse.fusion.target import Target
 from kfuse.ir.model import Module
 
 ALLOCATION_ALIGNMENT = 256
+_MOST_MEMBERS_NAMED = 8
 Bytes = NDArray[np.uint8]
 
 
@@ -41,6 +42,19 @@ class Executable:
     """None on the CPU."""
 
 
+class NamedArray(NamedTuple):
+    """A pointer parameter of one of the author's kernels, within a call."""
+
+    kernel: str
+    name: str
+    place: int
+    """Where an address in the same allocation stands in the packed arguments."""
+    shift: int
+    """The distance from that address to the parameter's."""
+    itemsize: int
+    is_written: bool
+
+
 class Call(NamedTuple):
     """All of a launch but its arguments."""
 
@@ -49,6 +63,17 @@ class Call(NamedTuple):
     block: Dim3
     shared_bytes: int
     argument_bytes: int
+    members: tuple[str, ...] = ()
+    """The names of the author's kernels that it runs. This and `arrays` are for the messages of faults."""
+    arrays: Callable[[], Iterable[NamedArray]] = tuple
+
+    @property
+    def title(self) -> str:
+        if len(self.members) < 2:
+            return self.members[0] if self.members else self.executable.name
+        names = list(dict.fromkeys(self.members))
+        names[_MOST_MEMBERS_NAMED:] = ["others"] * (len(names) > _MOST_MEMBERS_NAMED)
+        return f"{self.executable.name} (fused from {', '.join(names)})"
 
 
 class Chain:
@@ -57,6 +82,7 @@ class Chain:
     def __init__(self, calls: Sequence[Call]) -> None:
         self.calls = calls
         self.starts = list(itertools.accumulate((call.argument_bytes for call in calls), initial=0))
+        self.titles = tuple(call.title for call in calls)
 
     def split(self, arguments: bytes) -> Iterator[bytes]:
         return (arguments[start:stop] for start, stop in itertools.pairwise(self.starts))

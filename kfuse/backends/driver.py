@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
+from kfuse.backends.suspects import name_suspects
 from kfuse.errors import DeviceError
 
 _NO_GPU = (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY)
+_KERNEL_FAULTS = frozenset(
+    getattr(cu.CUresult, f"CUDA_ERROR_{name}")
+    for name in (
+        *("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "INVALID_ADDRESS_SPACE", "ILLEGAL_INSTRUCTION", "INVALID_PC"),
+        *("HARDWARE_STACK_ERROR", "ASSERT", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
+    )
+)
 _OLDEST_DRIVER = 13000
 _MEMORY_ATTRIBUTES = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
@@ -20,7 +28,8 @@ def checked(result: tuple[Any, ...], action: str) -> Any:
     """Return the value of a driver call, if it has one."""
     if result[0]:
         text = cu.cuGetErrorString(result[0])[1] or b"unknown error"
-        raise DeviceError(f"the GPU could not {action}: {text.decode()} ({result[0].name})")
+        suspects = name_suspects() if result[0] in _KERNEL_FAULTS else ""
+        raise DeviceError(f"the GPU could not {action}: {text.decode()} ({result[0].name}){suspects}")
     return result[-1]
 
 

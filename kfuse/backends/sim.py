@@ -5,17 +5,21 @@ Blocks and threads run in a shuffled order, memory that holds nothing is poisone
 
 import bisect
 import ctypes
+import functools
 import math
 import random
 import threading
 from array import array
 from collections import deque
+from collections.abc import Callable
 
 from kfuse.backends import nvptx
-from kfuse.backends.device import Bytes, Device, Executable, Resources, Stream
+from kfuse.backends.device import Bytes, Call, Device, Executable, Resources, Stream
 from kfuse.backends.host.executable import HostExecutable
+from kfuse.backends.host.faults import KernelFault
 from kfuse.backends.host.memory import HostStream, Pool, bytes_at
-from kfuse.backends.host.records import POISON, Extent, Launch
+from kfuse.backends.host.records import POISON, Extent, Launch, TracedAccess
+from kfuse.backends.strays import describe_stray
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.listing import Listing
@@ -57,6 +61,12 @@ class _Allocations:
         if nbytes and address + nbytes > start + size:
             raise DeviceError(f"{action} of {nbytes} bytes at {address:#x}, outside every live allocation")
 
+    def around(self, address: int) -> range | None:
+        """Return the allocation that an address lies in, or just behind."""
+        first = (bisect.bisect(self._starts, address) - 1) * _EXTENT_WORDS
+        start, size = self._extents[first : first + 2]
+        return range(start, start + size) if start and address <= start + size else None
+
     def show_to(self, launch: Launch) -> None:
         launch.allocations, launch.allocation_count = self._extents.buffer_info()[0], len(self._starts)
 
@@ -64,7 +74,8 @@ class _Allocations:
 class _SimExecutable(HostExecutable):
     def __init__(self, name: str, resources: Resources) -> None:
         ptx = resources.ptx
-        super().__init__(name, ptx, lambda: lift_kernel(parse_ptx(ptx), name), resources, checked=True)
+        self.lift: Callable[[], Module] = lambda: lift_kernel(parse_ptx(ptx), name)
+        super().__init__(name, ptx, self.lift, resources, checked=True)
         self._most, self._required = map(_shape, self.bounds)
 
     def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
@@ -74,6 +85,11 @@ class _SimExecutable(HostExecutable):
         if self._required and block != self._required:
             raise DeviceError(f"{self.name} needs blocks of {self._required} threads, not {block}")
         return super().prepare(grid, block, shared_bytes, arguments)
+
+
+@functools.lru_cache(maxsize=64)
+def _checked_as_it_stands(listing: Listing) -> HostExecutable:
+    return HostExecutable(listing.name, listing.digest, lambda: listing.module, checked=True)
 
 
 def _shape(bound: str | None) -> tuple[int, ...] | None:
@@ -130,9 +146,34 @@ class SimStream(HostStream):
 
     def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
         assert isinstance(executable, _SimExecutable)
+        self._work(executable, executable.prepare(grid, block, shared_bytes, arguments))
+
+    def trace(
+        self, listing: Listing, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes, most: int
+    ) -> list[TracedAccess] | None:
+        """Run a kernel, and return its accesses to allocations, or None if there are more than `most`.
+
+        The IR runs as it stands, since on the way to PTX accesses are merged and removed.
+        """
+        executable = _checked_as_it_stands(listing)
+        launch, trace = executable.prepare(grid, block, shared_bytes, arguments), (TracedAccess * most)()
+        launch.trace, launch.trace_capacity = ctypes.addressof(trace), most
+        self._work(executable, launch)
+        return trace[: launch.trace_length] if launch.trace_length <= most else None
+
+    def explain(self, fault: KernelFault, call: Call, arguments: bytes) -> str:
+        if fault.stray is None or not isinstance(call.executable, _SimExecutable):
+            return fault.problem
+        array = describe_stray(fault.stray, call.executable.lift(), call, arguments, self._locate)
+        return f"{fault.problem}. {array}" if array else fault.problem
+
+    def _locate(self, address: int) -> range | None:
+        with self._lock:
+            return self._allocations.around(address)
+
+    def _work(self, executable: HostExecutable, launch: Launch) -> None:
         with self._lock:
             self._reclaim()
-            launch = executable.prepare(grid, block, shared_bytes, arguments)
             self._launches += 1
             launch.number = self._launches
             self._allocations.show_to(launch)

@@ -6,6 +6,7 @@ from kfuse.backends.device import Device
 from kfuse.cache import Shelf, digest
 from kfuse.frontends.listing import Listing
 from kfuse.fusion import sets
+from kfuse.fusion.bounds import Written, written_extents
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer
 from kfuse.fusion.plan import Plan, plan_as_written, plan_fusion
@@ -34,10 +35,12 @@ class Blueprint(NamedTuple):
     edges: tuple[tuple[int, int], ...]
     refusals: tuple[Refusal, ...]
     eliminated_bytes: int
+    written: tuple[Written, ...]
+    """Those of the launches that follow too, since a store may be dropped for their sake."""
 
 
 _BLUEPRINTS: Shelf[Blueprint] = Shelf(
-    "plan", Blueprint, FusedCall, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason
+    "plan", Blueprint, FusedCall, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason, Written
 )
 
 
@@ -55,10 +58,10 @@ def blueprint_for(name: str, batch: Batch, device: Device, *, fuses: bool) -> Bl
             commands = build_command_graph(batch)
             return plan_fusion(batch, commands, device.target, device.assess) if fuses else plan_as_written(commands)
 
-    return _BLUEPRINTS.fetch(name, lambda: _blueprint_of(plan()))
+    return _BLUEPRINTS.fetch(name, lambda: _blueprint_of(plan(), batch))
 
 
-def _blueprint_of(plan: Plan) -> Blueprint:
+def _blueprint_of(plan: Plan, batch: Batch) -> Blueprint:
     listings: dict[Listing, int] = {}
     steps: list[tuple[tuple[int, ...], FusedCall | None]] = []
     for step in plan.steps:
@@ -68,4 +71,6 @@ def _blueprint_of(plan: Plan) -> Blueprint:
             call = FusedCall(listing, fused.blocks, fused.block_threads, fused.shared_bytes, fused.arguments)
         steps.append((step.positions, call))
     eliminated = sum(step.fused.eliminated_bytes for step in plan.steps if step.fused)
-    return Blueprint(tuple(steps), tuple(listings), plan.edges, plan.refusals, eliminated)
+    with sets.LOCK:
+        written = written_extents(batch.launches + batch.following)
+    return Blueprint(tuple(steps), tuple(listings), plan.edges, plan.refusals, eliminated, written)

@@ -91,7 +91,7 @@ class Planner:
         self._sightings[plan] += 1
         if self._sightings[plan] == SIGHTINGS_FOR_A_HABIT and snapshot.length <= SHORT:
             habits = self.habits.setdefault(snapshot.shapes[0], [])
-            habits[:] = [Habit(recognizer_for(snapshot), plan), *habits[: _HABITS_PER_SHAPE - 1]]
+            habits[:] = [Habit(recognizer_for(snapshot, plan.written), plan), *habits[: _HABITS_PER_SHAPE - 1]]
 
     def find(self, snapshot: Snapshot, eager: int = EAGER_VARIANTS) -> ReadyPlan | None:
         """Return a plan, or None for launches that change too often to be worth one."""

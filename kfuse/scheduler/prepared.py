@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from kfuse.backends.cache import compile_ahead
 from kfuse.backends.device import Call, Device, Stream
+from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
-from kfuse.fusion.launch import Address, Batch, Buffer
+from kfuse.fusion.launch import Address, Batch, Buffer, Launch
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.memos import memoized
 from kfuse.scheduler.blueprints import Blueprint, FusedCall
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.naming import arrays_as_written, arrays_of_members
 from kfuse.scheduler.report import KernelReport, Submission
 
 
@@ -71,6 +73,7 @@ class ReadyPlan:
     batch: Batch
     name: str = ""
     """What the disk cache knows it by, if it was planned."""
+    written: tuple[Written, ...] = ()
 
     def run(
         self,
@@ -91,7 +94,9 @@ def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], d
     compile_ahead(device, [*plan.listings, *filter(None, alone)])
     compiled = [compile_listing(device, listing) for listing in plan.listings]
     kernels = [
-        _fused(fused, compiled[fused.listing]) if fused else _as_written(positions[0], batch, shapes)
+        _fused(fused, compiled[fused.listing], [batch.launches[k] for k in positions])
+        if fused
+        else _as_written(positions[0], batch, shapes)
         for positions, fused in plan.steps
     ]
     names = tuple(launch.kernel.name for launch in batch.launches)
@@ -100,7 +105,7 @@ def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], d
         for (positions, _), kernel in zip(plan.steps, kernels, strict=True)
     )
     submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, plan.eliminated_bytes)
-    return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch, name)
+    return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch, name, plan.written)
 
 
 def prepare_unplanned(batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
@@ -129,15 +134,19 @@ def unplanned(shapes: tuple[Shape, ...]) -> Submission:
     return Submission(len(shapes), kernels, tuple(itertools.pairwise(range(len(shapes)))), refusals)
 
 
-def _fused(fused: FusedCall, compiled: Compiled) -> _Kernel:
+def _fused(fused: FusedCall, compiled: Compiled, members: Sequence[Launch]) -> _Kernel:
     call = compiled.call((fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes)
+    arrays = functools.partial(arrays_of_members, members, fused.arguments, compiled.fields)
+    call = call._replace(members=tuple(launch.kernel.name for launch in members), arrays=arrays)
     return _Kernel(compiled, call, fused.arguments)
 
 
 def _as_written(position: int, batch: Batch, shapes: Sequence[Shape]) -> _Kernel:
     inputs = enumerate(batch.launches[position].inputs)
     arguments = tuple(value if isinstance(value, Address) else Scalar(position, index) for index, value in inputs)
-    return _Kernel(shapes[position].compiled, shapes[position].call, arguments)
+    shape, kernel = shapes[position], batch.launches[position].kernel
+    arrays = functools.partial(arrays_as_written, kernel, shape.compiled.fields)
+    return _Kernel(shape.compiled, shape.call._replace(members=(kernel.name,), arrays=arrays), arguments)
 
 
 def _segments(kernels: list[_Kernel], batch: Batch, device: Device) -> Iterable[Segment]:

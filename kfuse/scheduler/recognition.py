@@ -6,9 +6,10 @@ It asks whether `take_snapshots` would give that snapshot again, in straight cod
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT
 from kfuse.scheduler.commands import ADDRESS, Pending
 from kfuse.scheduler.memory import Allocation
@@ -30,8 +31,8 @@ def recognize(pending):
 """
 
 
-def recognizer_for(snapshot: Snapshot) -> Recognizer:
-    """The snapshot is that of a whole batch, which fuses and is not replayed."""
+def recognizer_for(snapshot: Snapshot, written: Iterable[Written]) -> Recognizer:
+    """The snapshot is that of a whole batch, which fuses and is not replayed. What is `written` must fit."""
     numbers, buffers = itertools.count(), range(len(snapshot.fates))
     pointers = [[f"p{next(numbers)}" for fact in facts if fact is ADDRESS] for facts in snapshot.facts]
     firsts = [f"p{snapshot.buffers.index(k)}" for k in buffers]
@@ -49,6 +50,7 @@ def recognizer_for(snapshot: Snapshot) -> Recognizer:
     allocations = "".join(f"a{k}, " for k in buffers)
     checks.append(f"len({{{allocations}}}) == {len(buffers)}")
     checks += [f"a{k}.fate() == {fate}" for k, fate in enumerate(snapshot.fates)]
+    checks += [f"{-start} <= b{k} <= a{k}.nbytes - {stop}" for k, start, stop in written]
     source = _TEMPLATE.format(
         commands=", ".join(f"(s{k}, f{k}, [{', '.join(own)}], _)" for k, own in enumerate(pointers)),
         discards=", ".join(f"(at{k}, v{k})" for k in range(len(snapshot.discards))),

@@ -19,6 +19,7 @@ from kfuse.scheduler.commands import Pending
 from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.overruns import find_overruns
 from kfuse.scheduler.planning import Planner
 from kfuse.scheduler.policy import EAGER_VARIANTS
 from kfuse.scheduler.prepared import ReadyPlan, prepare_unplanned
@@ -44,6 +45,7 @@ class _Schedule:
     parts: list[Part]
     plans: tuple[ReadyPlan, ...]
     is_planned: bool
+    is_in_bounds: bool = False
     feeds_itself: bool | None = None
     replayer: Replayer | None = None
 
@@ -114,6 +116,9 @@ class Replays:
     def _ready(self, values: Mapping[str, Any]) -> _Binding:
         binding = self._bind(values)
         schedule, commands = binding.schedule, binding.pending.commands
+        if not schedule.is_in_bounds and (overruns := find_overruns(schedule.parts, schedule.plans)):
+            raise overruns[min(overruns)]
+        schedule.is_in_bounds = True
         self._scheduler.adopt(schedule.allocations)
         self._scheduler.adopt_unnamed(commands)
         binding.arguments = b"".join(

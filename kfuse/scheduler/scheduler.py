@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from kfuse.backends.device import Device, Stream
@@ -16,6 +16,7 @@ from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.memory import Allocation, View
+from kfuse.scheduler.overruns import find_overruns
 from kfuse.scheduler.param import defaults
 from kfuse.scheduler.peers import peers_on
 from kfuse.scheduler.planning import Planner
@@ -232,8 +233,12 @@ class Scheduler:
             plans = [self._planner.find(part[0]) for part in parts]
             if plans[0] is not None and parts[0][0].length == len(commands):
                 self._planner.note_block(parts[0][0], plans[0])
+            overruns = find_overruns(parts, plans)
         except Exception as error:  # the launches are still owed
             self._run_one_by_one(error)
+            return 0
+        if overruns:
+            self._run_one_by_one(refused=overruns)
             return 0
         count = parts[-1][1] + parts[-1][0].length
         self._pending = pending.rest(count)
@@ -253,16 +258,17 @@ class Scheduler:
         if self.regions:
             self.report(as_written(command[0]))
 
-    def _run_one_by_one(self, failure: Exception | None = None) -> None:
+    def _run_one_by_one(self, failure: Exception | None = None, refused: Mapping[int, Exception] = {}) -> None:
         """Run all that can run. A kernel that cannot be loaded is the user's error; any other failure is ours."""
         pending, self._pending = self._pending, Pending()
         self._submitted += (count := len(pending.commands))
         if failure is not None and count > 1:
             self.report(Submission(0, refusals=(Refusal(0, count - 1, Reason.INTERNAL_ERROR, repr(failure)),)))
-        errors: list[Exception] = []
-        for command in pending.commands:
+        errors = [refused[position] for position in sorted(refused)]
+        for position, command in enumerate(pending.commands):
             try:
-                self._run_as_written(command)
+                if position not in refused:
+                    self._run_as_written(command)
             except (CompileError, LocalMemoryError) as error:
                 errors.append(error)
         if errors:

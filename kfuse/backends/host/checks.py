@@ -3,16 +3,28 @@
 To find read-only loads of written bytes, each byte of an allocation has a mark, which holds the number of the last
 launch that wrote it or loaded it so, and which of the two it did. A mark has room for `_ERA` launches; an allocation's
 marks are wiped when it is first marked in a new era.
+
+A thread that polls the same value again and again, while no thread of its block makes any other access, is stalled.
 """
 
-import itertools
-
 from kfuse.backends.host.code import Cell, Code, Term, rewrite
-from kfuse.backends.host.faults import SPACE_SHIFT, Access, fail
+from kfuse.backends.host.faults import MOST_IDLE_POLLS, SPACE_SHIFT, Access, fail
 from kfuse.backends.host.intrinsics import CHECK, in_local_memory, in_shared_memory
-from kfuse.backends.host.records import HINTS, THREAD, WORKER, Extent, Fault, Record, launch_of, thread_of, worker_of
+from kfuse.backends.host.records import (
+    HINTS,
+    THREAD,
+    WORKER,
+    Extent,
+    Fault,
+    Record,
+    TracedAccess,
+    launch_of,
+    thread_of,
+    worker_of,
+)
 from kfuse.backends.host.shared_memory import BULK_INTRINSICS, host_address
-from kfuse.ir.model import MEMORY, Instruction, Module, Variable
+from kfuse.backends.host.slices import sources_of
+from kfuse.ir.model import MEMORY, Function, Instruction, Module, Variable
 from kfuse.ir.types import GENERIC, I8, I32, I64, LOCAL, PTR, SHARED, VOID, Array, Pointer, Struct
 from kfuse.ir.values import FALSE, Aggregate, Expression, Value, integer
 
@@ -20,36 +32,61 @@ VARIABLES = "kfuse.variables"
 _ERA = 127
 
 
+def checked_accesses(module: Module) -> list[tuple[Function, Instruction, Value]]:
+    """Return each pointer that is followed, but whole allocas, which are a lifted kernel's registers.
+
+    The place of an access in this list is its *site*.
+    """
+    accesses = []
+    for function in module.functions.values():
+        allocas = {instruction.result for instruction in function.instructions() if instruction.opcode == "alloca"}
+        for instruction in function.instructions():
+            if instruction.opcode in MEMORY and instruction.address not in allocas:
+                accesses.append((function, instruction, instruction.address))
+            elif instruction.callee_name.startswith(BULK_INTRINSICS):
+                pointers = (each for each in instruction.operands[:2] if isinstance(each.type, Pointer))
+                accesses += [(function, instruction, pointer) for pointer in pointers]
+    return accesses
+
+
 def check_accesses(module: Module) -> None:
-    """Call `CHECK` before every access but those to a whole alloca, which are a lifted kernel's registers."""
+    """Call `CHECK` before every one of `checked_accesses`."""
     has_read_only = any(item.invariant for function in module.functions.values() for item in function.instructions())
     write = Access.WRITE | Access.MARKED if has_read_only else Access.WRITE
-    sites = itertools.count()
+    polls = {poll for function in module.functions.values() for poll in _polls(function)}
+    sites: dict[Instruction, list[int]] = {}
+    for site, (_, instruction, _) in enumerate(checked_accesses(module)):
+        sites.setdefault(instruction, []).append(site)
 
-    def check(code: Code, pointer: Value, size: Value, alignment: int, access: int) -> None:
+    def check(code: Code, site: int, pointer: Value, size: Value, alignment: int, access: int) -> None:
         assert isinstance(pointer.type, Pointer)
         address = code.term(host_address(code, pointer)).bits
-        constants = (access | pointer.type.space << SPACE_SHIFT, alignment, next(sites) % HINTS)
+        constants = (access | pointer.type.space << SPACE_SHIFT, alignment, site)
         code.call(VOID, CHECK, WORKER, THREAD, address, size, *(integer(I32, number) for number in constants))
 
     def lower(code: Code, instruction: Instruction) -> None:
-        if instruction.opcode in MEMORY and instruction.address not in allocas:
+        if instruction in sites and instruction.opcode in MEMORY:
             read = Access.READ_ONLY | Access.MARKED if instruction.invariant else 0
+            access = (read if instruction.opcode == "load" else write) | (Access.POLL if instruction in polls else 0)
             size = integer(I64, instruction.accessed_type.size)
-            check(
-                code, instruction.address, size, instruction.align or 1, read if instruction.opcode == "load" else write
-            )
+            check(code, sites[instruction][0], instruction.address, size, instruction.align or 1, access)
             instruction.invariant = False
-        elif instruction.callee_name.startswith(BULK_INTRINSICS):
-            target, source, length = instruction.operands[:3]
-            check(code, target, code.resize(length, I64), 1, write)
-            if isinstance(source.type, Pointer):
-                check(code, source, code.resize(length, I64), 1, 0)
+        elif instruction in sites:
+            for site, pointer, access in zip(sites[instruction], instruction.operands, (write, 0), strict=False):
+                check(code, site, pointer, code.resize(instruction.operands[2], I64), 1, access)
         code.emit(instruction)
 
     for function in module.functions.values():
-        allocas = {instruction.result for instruction in function.instructions() if instruction.opcode == "alloca"}
         rewrite(function, lower)
+
+
+def _polls(function: Function) -> list[Instruction]:
+    reads = (each for each in function.instructions() if each.opcode in MEMORY and each.name)
+    if not (signals := [each for each in reads if each.ordering or "volatile" in each.flags]):
+        return []
+    conditions = (value for block in function.blocks for value in block.terminator.operands)
+    deciding = sources_of(function, conditions)
+    return [each for each in signals if each.result in deciding]
 
 
 def list_variables(module: Module) -> int:
@@ -92,18 +129,42 @@ class _Check:
                 code.count(self.launch["variable_count"]) as index,
                 code.when(self._within(variables.neighbour(index))),
             ):
-                code.ret()
+                self._accept()
         in_arguments = first - self.launch["arguments"].bits
         with code.when((in_arguments < self.launch["argument_bytes"]) & (self.access & Access.WRITE).equals(0)):
             code.ret()
         for number, holds in ((SHARED, in_shared_memory), (LOCAL, in_local_memory)):
             with code.when((space.equals(number) | space.equals(GENERIC)) & holds(code, first) & holds(code, last)):
-                code.ret()
+                self._accept()
         self._fail(Fault.OUT_OF_BOUNDS)
 
     def _fail(self, fault: Fault) -> None:
-        fail(self.worker, thread_of(self.code)["rank"], fault, self.address, self.size, self.access, self.alignment)
+        details = self.address, self.size, self.access, self.alignment, self.site
+        fail(self.worker, thread_of(self.code)["rank"], fault, *details)
         self.code.unreachable()
+
+    def _accept(self) -> None:
+        code, worker, thread = self.code, self.worker, thread_of(self.code)
+        with code.when((self.access & Access.POLL).equals(0)):
+            worker["progress"] += 1
+            code.ret()
+        seen = self.address << 8 | Cell(self.address.cast("inttoptr", PTR), I8).value.to(I64)  # the low byte counts
+        worker["progress"] += seen.differs(thread["polled"]).to(I64)
+        thread["idle_polls"] = (thread["idle_polls"] + 1).where(worker["progress"].equals(thread["polled_at"]), 0)
+        thread["polled"], thread["polled_at"] = seen, worker["progress"]
+        with code.when(thread["idle_polls"] >= MOST_IDLE_POLLS):
+            self._fail(Fault.STALL)
+        code.ret()
+
+    def _trace(self) -> None:
+        length, thread = self.launch["trace_length"], thread_of(self.code)
+        self.launch["trace_length"] = length + 1
+        with self.code.when(length < self.launch["trace_capacity"]):
+            entry = Record(TracedAccess, self.launch["trace"]).neighbour(length)
+            for axis in "xyz":
+                entry[f"ctaid_{axis}"], entry[f"tid_{axis}"] = self.worker[f"ctaid_{axis}"], thread[f"tid_{axis}"]
+            entry["address"], entry["size"] = self.address, self.size
+            entry["writes"] = (self.access & Access.WRITE).to(I64)
 
     def _within(self, extent: Record) -> Term:
         offset = self.address - extent["start"]
@@ -112,7 +173,7 @@ class _Check:
     def _return_if_allocated(self) -> None:
         """Try the allocation that this access hit last, then search. The table starts with an empty extent at 0."""
         code, table = self.code, Record(Extent, self.launch["allocations"])
-        count, hint = self.launch["allocation_count"].to(I32), self.worker.cell(("hints", self.site))
+        count, hint = self.launch["allocation_count"].to(I32), self.worker.cell(("hints", self.site % HINTS))
         low = code.variable(I32, hint.value.where(hint.value < count, 0))
         with code.when(~self._within(table.neighbour(low.value))):
             low.value, high = 0, code.variable(I32, count)
@@ -125,7 +186,9 @@ class _Check:
         with code.when(self._within(allocation)):
             with code.when((self.access & Access.MARKED).differs(0)):
                 self._mark(allocation)
-            code.ret()
+            with code.when(self.launch["trace_capacity"].differs(0)):
+                self._trace()
+            self._accept()
 
     def _mark(self, allocation: Record) -> None:
         code, number, length = self.code, self.launch["number"], allocation["size"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kfuse.backends.device import Executable, Resources
 from kfuse.backends.host import runtime
 from kfuse.backends.host.checks import VARIABLES
-from kfuse.backends.host.faults import describe_fault
+from kfuse.backends.host.faults import KernelFault
 from kfuse.backends.host.lowering import ENTRY, Form, lower
 from kfuse.backends.host.memory import aligned_bytes
 from kfuse.backends.host.records import MAX_THREADS, Launch, Worker
@@ -134,4 +134,4 @@ class HostExecutable(Executable):
         worker.launch = ctypes.addressof(launch)
         self._work(ctypes.addressof(worker))
         if worker.fault:
-            raise DeviceError(describe_fault(self.name, launch, worker))
+            raise KernelFault(self.name, launch, worker)

@@ -2,13 +2,20 @@
 
 import ctypes
 import enum
+from typing import NamedTuple
 
 from kfuse.backends.host.code import Code, Term
 from kfuse.backends.host.records import Fault, Launch, Record, Worker
+from kfuse.errors import DeviceError
 from kfuse.ir.types import GLOBAL, I32, I64, LOCAL, SHARED, VOID
 
 STACK_BYTES = 1 << 20
 """How much of the host's stack a recursive kernel may use. A GPU gives a thread at most half of this."""
+MOST_IDLE_POLLS = 1 << 17
+_STALL = (
+    "this wait can never be passed, since the threads that could end it wait too, or are in another block. "
+    "sim runs one block at a time, and only a cooperative launch makes a GPU run all at once"
+)
 
 
 class Access(enum.IntFlag):
@@ -17,9 +24,32 @@ class Access(enum.IntFlag):
     WRITE = 1
     READ_ONLY = 2
     MARKED = 4  # it leaves marks, by which a conflict between the two above is found
+    POLL = 8  # a branch depends on what it reads, which another thread may change
 
 
-SPACE_SHIFT = 3
+SPACE_SHIFT = 4
+
+
+class Stray(NamedTuple):
+    """An access outside every allocation."""
+
+    address: int
+    writes: bool
+    site: int
+
+
+class KernelFault(DeviceError):
+    """What is known of a fault before the stream adds what it knows of the call."""
+
+    def __init__(self, name: str, launch: Launch, worker: Worker) -> None:
+        rest, x = divmod(worker.faulty_rank, launch.ntid_x)
+        z, y = divmod(rest, launch.ntid_y)
+        block = (worker.ctaid_x, worker.ctaid_y, worker.ctaid_z)
+        self.problem = f"thread {(x, y, z)} of block {block}: {_reason(worker)}"
+        super().__init__(f"kernel {name}, {self.problem}")
+        address, _, access, _, site = worker.details
+        is_stray = worker.fault == Fault.OUT_OF_BOUNDS and access >> SPACE_SHIFT not in (SHARED, LOCAL)
+        self.stray = Stray(address, bool(access & Access.WRITE), site) if is_stray else None
 
 
 def fail(worker: Record, rank: Term, fault: Fault, *details: Term) -> None:
@@ -31,29 +61,25 @@ def fail(worker: Record, rank: Term, fault: Fault, *details: Term) -> None:
     code.call(VOID, "_longjmp", worker.locate("escape")[0], code.constant(I32, 1), attributes=("noreturn", "cold"))
 
 
-def describe_fault(name: str, launch: Launch, worker: Worker) -> str:
-    rest, x = divmod(worker.faulty_rank, launch.ntid_x)
-    z, y = divmod(rest, launch.ntid_y)
-    block = (worker.ctaid_x, worker.ctaid_y, worker.ctaid_z)
-    return f"kernel {name}, thread {(x, y, z)} of block {block}: {_reason(worker)}"
-
-
 def _reason(worker: Worker) -> str:
     match worker.fault:
         case Fault.TRAP:
             return "executed a trap"
         case Fault.ASSERTION:
-            text, file, line, function = worker.details
+            text, file, line, function, _ = worker.details
             return f"{_string(file)}:{line}: {_string(function)}: assertion `{_string(text)}` failed"
         case Fault.DEADLOCK:
             return "waits at a barrier or a warp operation that can never be passed, since other threads wait elsewhere"
+        case Fault.STALL:
+            polls = f"has read the same value at {worker.details[0]:#x} {MOST_IDLE_POLLS:,} times"
+            return f"{polls} while its block did nothing else: {_STALL}"
         case Fault.STACK_OVERFLOW:
             return f"overflowed its stack of {STACK_BYTES} bytes"
     return _bad_access(worker)
 
 
 def _bad_access(worker: Worker) -> str:
-    address, size, access, alignment = worker.details
+    address, size, access, alignment, _ = worker.details
     kind = "write" if access & Access.WRITE else "read-only load" if access & Access.READ_ONLY else "read"
     space = access >> SPACE_SHIFT
     place = f"offset {address - worker.shared} of shared memory" if space == SHARED else f"{address:#x}"

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes, Chain, Executable, Stream
+from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes, Call, Chain, Executable, Stream
+from kfuse.backends.host.faults import KernelFault
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.ir.types import round_up
@@ -89,8 +90,16 @@ class HostStream(Stream):
 
     def run(self, chain: Chain, arguments: bytes) -> None:
         start = 0
-        for executable, grid, block, shared_bytes, size in chain.calls:
-            self.launch(executable, grid, block, shared_bytes, arguments[start : (start := start + size)])
+        for call in chain.calls:
+            executable, grid, block, shared_bytes, size, _, _ = call
+            own = arguments[start : (start := start + size)]
+            try:
+                self.launch(executable, grid, block, shared_bytes, own)
+            except KernelFault as fault:
+                raise DeviceError(f"kernel {call.title}, {self.explain(fault, call, own)}") from None
+
+    def explain(self, fault: KernelFault, call: Call, arguments: bytes) -> str:
+        return fault.problem
 
     def upload(self, address: int, source: Bytes) -> None:
         ctypes.memmove(address, source.ctypes.data, source.nbytes)

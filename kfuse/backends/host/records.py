@@ -37,8 +37,9 @@ class Fault(enum.IntEnum):
     TRAP = enum.auto()
     ASSERTION = enum.auto()  # details: text, file, line, function
     DEADLOCK = enum.auto()
+    STALL = enum.auto()  # details: address
     STACK_OVERFLOW = enum.auto()
-    MISALIGNED = enum.auto()  # details, here and below: address, size, `Access`, alignment
+    MISALIGNED = enum.auto()  # details, here and below: address, size, `Access`, alignment, site
     OUT_OF_BOUNDS = enum.auto()
     READ_ONLY_CONFLICT = enum.auto()
 
@@ -62,6 +63,17 @@ class Launch(ctypes.Structure):
         *_fields(c_uint64, "seed block_shift block_stride"),
         *_fields(c_void_p, "allocations variables"),  # arrays of `Extent`, the first of them sorted
         *_fields(c_uint64, "allocation_count variable_count number"),
+        ("trace", c_void_p),  # an array of `TracedAccess`, or null
+        *_fields(c_uint64, "trace_capacity trace_length"),  # the length goes on counting when the array is full
+    )
+
+
+class TracedAccess(ctypes.Structure):
+    """An access to an allocation."""
+
+    _fields_ = (
+        *_fields(c_uint32, "ctaid_x ctaid_y ctaid_z tid_x tid_y tid_z"),
+        *_fields(c_uint64, "address size writes"),
     )
 
 
@@ -80,6 +92,7 @@ class Thread(ctypes.Structure):
         ("shown", c_uint64),  # what it brought to its last meeting: peers read this while `offered` changes
         *_fields(c_uint32, "peers ballot"),  # who came to that meeting, and which of them did not offer zero
         ("frame", c_void_p),
+        *_fields(c_uint64, "polled polled_at idle_polls"),  # for sim: what it saw last, at which progress, how often
     )
 
 
@@ -101,8 +114,9 @@ class Worker(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "launch shared frames"),
         *_fields(c_uint64, "stack_top random"),
+        ("progress", c_uint64),  # for sim: counts the accesses that are not the same poll again
         *_fields(c_uint32, "ctaid_x ctaid_y ctaid_z live_warps fault faulty_rank"),
-        ("details", c_uint64 * 4),
+        ("details", c_uint64 * 5),
         ("escape", c_uint64 * 64),  # a jmp_buf
         ("hints", c_uint32 * HINTS),  # the allocation that each access hit last
         ("barriers", Barrier * BARRIERS),

@@ -37,6 +37,7 @@ def build_scheduler(module: Module, *, hostile: bool) -> None:
     block = _Block(Record(Worker, code.arguments[0]))
     block.reset()
     if hostile:
+        block.worker["progress"] += 1  # polls of the block before do not count
         block.poison_shared_memory()
     started, ready = code.variable(I1, FALSE), code.variable(I1, TRUE)
     with code.repeat(lambda: ready.value, "round"):

@@ -1,6 +1,7 @@
 """The bytes that each thread of a launch touches, relative to the kernel's pointer inputs."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import islpy as isl
@@ -28,7 +29,17 @@ class Access:
     @functools.cached_property
     def span(self) -> tuple[int, int] | None:
         """The first byte and the last."""
-        if self.offset is None or (starts := sets.extent(self.may.apply(self.offset.as_map()))) is None:
+        return self._span_of(self.may)
+
+    @functools.cached_property
+    def certain_span(self) -> tuple[int, int] | None:
+        """The first byte and the last that are certainly touched, if any is known."""
+        with suppress(sets.OverBudgetError), sets.budget():
+            return self.span if self.may.plain_is_equal(self.must) else self._span_of(self.must)
+        return None
+
+    def _span_of(self, points: isl.Set) -> tuple[int, int] | None:
+        if self.offset is None or (starts := sets.extent(points.apply(self.offset.as_map()))) is None:
             return None
         return starts[0], starts[1] + self.site.size - 1
 

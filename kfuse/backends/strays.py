@@ -1,0 +1,45 @@
+"""Says which of the author's arrays an access that sim has stopped was meant for."""
+
+from collections.abc import Callable
+
+from kfuse.backends.device import Call, NamedArray
+from kfuse.backends.host.checks import checked_accesses
+from kfuse.backends.host.faults import Stray
+from kfuse.backends.host.slices import sources_of
+from kfuse.fusion.bounds import describe_room
+from kfuse.ir.model import Module
+from kfuse.ir.types import lay_out
+
+Locate = Callable[[int], range | None]
+"""Returns the addresses of the allocation that a pointer belongs to."""
+
+
+def describe_stray(stray: Stray, module: Module, call: Call, arguments: bytes, locate: Locate) -> str | None:
+    """Of the arguments that the address is computed from, blame the one whose allocation is nearest."""
+    places = _argument_bytes_behind(stray.site, module)
+    suspects: list[tuple[NamedArray, int, range]] = []
+    for array in call.arrays():
+        pointer = int.from_bytes(arguments[array.place : array.place + 8], "little") + array.shift
+        if array.place in places and (room := locate(pointer)) is not None:
+            suspects.append((array, pointer, room))
+    if not suspects:
+        return None
+
+    def remoteness(suspect: tuple[NamedArray, int, range]) -> tuple[int, bool]:
+        array, _, room = suspect
+        return max(room.start - stray.address, stray.address - room.stop, 0), array.is_written != stray.writes
+
+    array, pointer, room = min(suspects, key=remoteness)
+    first_outside = max(stray.address, room.stop) if stray.address >= room.start else stray.address
+    index = ((first_outside - pointer + 2**63) % 2**64 - 2**63) // array.itemsize
+    extent = describe_room(array.name, array.itemsize, pointer - room.start, len(room))
+    return f"That is {array.name}[{index}] of {array.kernel}, {extent}"
+
+
+def _argument_bytes_behind(site: int, module: Module) -> set[int]:
+    module = module.reachable_from(module.entry.name)
+    kernel, (function, _, pointer) = module.entry, checked_accesses(module)[site]
+    sources = sources_of(kernel, [pointer]) if function is kernel else ()
+    types = [each.byval or each.type for each in kernel.parameters]
+    parameters = zip(kernel.parameters, types, lay_out(types)[0], strict=True)
+    return {byte for each, of, start in parameters if each.value in sources for byte in range(start, start + of.size)}

@@ -1,0 +1,73 @@
+"""What a batch is proved to write, as extents that any run can compare with the sizes of its allocations."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kfuse.frontends.kernel import Field, Kernel
+from kfuse.fusion import sets
+from kfuse.fusion.analysis.footprint import Access
+from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.analysis.summary import summary_of
+from kfuse.fusion.launch import Launch
+from kfuse.fusion.touches import touches_of
+
+_UNNAMED: tuple[str, int | None] = ("a thread", None)
+
+
+class Written(NamedTuple):
+    """The first byte of a buffer that is certainly written, and the one after the last."""
+
+    buffer: int
+    start: int
+    stop: int
+
+
+def written_extents(launches: Iterable[Launch]) -> tuple[Written, ...]:
+    extents: dict[int, Written] = {}
+    for launch in launches:
+        for _, _, own in _certain_writes(launch):
+            known = extents.get(own.buffer, own)
+            extents[own.buffer] = Written(own.buffer, min(known.start, own.start), max(known.stop, own.stop))
+    return tuple(extents.values())
+
+
+def explain_overrun(launch: Launch, room: dict[int, range]) -> str | None:
+    """Name a thread that certainly writes outside the offsets that `room` allows in some buffers, if there is one."""
+    for access, base, (buffer, start, stop) in _certain_writes(launch):
+        if (allowed := room.get(buffer)) is not None and (start < allowed.start or stop > allowed.stop):
+            size, array = access.site.size, input_name(launch.kernel, access.site.origin)
+            low, high = allowed.start - base, allowed.stop - base - size
+            thread, offset = _witness(launch, access, low, high)
+            if offset is None:
+                offset = (start if start < allowed.start else stop - size) - base
+            extent = describe_room(array, size, -low, len(allowed))
+            return f"{thread} of {launch.kernel.name} would write {array}[{offset // size}], {extent}"
+    return None
+
+
+def input_name(kernel: Kernel, index: int) -> str:
+    """Return what the author calls an input of the body."""
+    source = kernel.body.inputs[index]
+    return kernel.parameters[source.argument].name if isinstance(source, Field) else source.name
+
+
+def describe_room(array: str, itemsize: int, offset: int, nbytes: int) -> str:
+    """Say what an allocation holds, in elements counted from an argument that points `offset` bytes into it."""
+    first, last = -(offset // itemsize), (nbytes - offset) // itemsize - 1
+    holds = f"{array}[{first}] to {array}[{last}]" if first <= last else "no element"
+    return f"outside its allocation of {nbytes:,} bytes, which holds {holds} in elements of {itemsize} bytes"
+
+
+def _certain_writes(launch: Launch) -> Iterator[tuple[Access, int, Written]]:
+    """Footprints take assertions to hold, but one may be just what keeps a thread from its write."""
+    for touch in () if summary_of(launch.kernel).fatal else touches_of(launch):
+        if touch.writes and touch.buffer and touch.access and (span := touch.access.certain_span):
+            yield touch.access, touch.base, Written(touch.buffer.number, touch.base + span[0], touch.base + span[1] + 1)
+
+
+@sets.bounded(otherwise=_UNNAMED)
+def _witness(launch: Launch, access: Access, low: int, high: int) -> tuple[str, int | None]:
+    footprint = footprint_of(launch)
+    assert footprint is not None and access.offset is not None
+    point = sets.sample(access.must.subtract(sets.between(access.offset, low, high)).lexmin())
+    return f"thread {footprint.evaluation.grid.name_thread(point)}", sets.value_at(access.offset, point)
