@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench
+.PHONY: demo test fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/kfuse demo
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+fuzz: $(READY)
+	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(PROGRAMS:%=--programs %) \
+		$(DEVICE:%=--device %) $(JOBS:%=--jobs %) $(SEED:%=--seed %)
 
 lint: $(READY)
 	$(BIN)/ruff check .

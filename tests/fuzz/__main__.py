@@ -1,0 +1,3 @@
+from fuzz.campaign import main
+
+main()
