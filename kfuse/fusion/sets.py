@@ -241,11 +241,15 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 
 
 def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
-    """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one."""
+    """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one.
+
+    It is an integer outside `domain` too. On even numbers isl spells `floor(i / 2)` as `i / 2`, and would then drop the
+    odd ones from the function's graph without a word.
+    """
     if (form := as_linear(function)) is None:
         function = function.gist(domain).coalesce()
         form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
-    return linear(*form) if form else function
+    return linear(*form) if form else function.floor()
 
 
 def simplify_tuple(function: isl.PwMultiAff, domain: isl.Set) -> isl.PwMultiAff:

@@ -40,7 +40,7 @@ class Failed(NamedTuple):
 
 
 def work(device, seeds, parent):
-    """Run rounds until the parent ends the process. It hears of each program first, in case that one crashes."""
+    """Run rounds until one fails or the parent ends the process. It hears of each program first, in case of a crash."""
     for seed in seeds:
         passed, queue = set(), kfuse.Queue(device)
 
