@@ -74,9 +74,9 @@ FAMILIES = {
     "gather": Family("scatter", _BUCKET + "o[@x] = b[@j]"),
     "rotate": Family("scatter", "o[@(x + k) % nx] = a[@x]"),
     "mark": Family("scatter", _BUCKET + "o[@j] = s", overwrites=False),
-    "histogram": Family("atomic", _BUCKET + "cuda.atomic.add(o, (@j,), ADDEND)", overwrites=False, dtypes=DTYPES[:4]),
+    "histogram": Family("atomic", _BUCKET + "cuda.atomic.add(o, (@j), ADDEND)", overwrites=False, dtypes=DTYPES[:4]),
     "total": Family(
-        "atomic", "if a[@x] != s:\n cuda.atomic.add(o, (@x // (7 * k + 1),), ADDEND)", False, False, dtypes=DTYPES[:4]
+        "atomic", "if a[@x] != s:\n cuda.atomic.add(o, (@x // (7 * k + 1)), ADDEND)", False, False, dtypes=DTYPES[:4]
     ),
     "ends": Family("boundary", "o[@0] = o[@k % nx] + s\no[@nx - 1] = a[@0]", True, False, threads="row"),
     "rim": Family("boundary", "if x == 0 or x + k + 1 >= nx:\n o[@x] = a[@x] * s", in_place=True, overwrites=False),

@@ -28,7 +28,7 @@ class Palette:
 
     def __init__(self, seed):
         self._seed, chance = seed, random.Random(seed)
-        self.rank = (1, 2, 1, 2, 3)[seed % 5]
+        self.rank = (1, 2, 1, 3, 2, 1, 1, 2)[seed % 8]  # planning takes longer with each axis
         self.dtype = chance.choice(DTYPES[:2] * 2 + DTYPES)
         self.other_dtype = chance.choice([each for each in DTYPES if each != self.dtype])
         others = [name for name, each in FAMILIES.items() if self.dtype in each.dtypes and name not in _COMMON]

@@ -11,13 +11,15 @@ from kfuse.fusion import sets
 def test_an_offset_that_is_whole_only_for_some_threads_is_no_base_for_others(queue):
     shape, types = (17, 8), ("float32", "float32")
     padded, bins, sums = View(0, shape, offset=3, padding=4), View(2, shape), View(3, shape)
+    mark = Kernel("mark", "numba", 2, *types, guard="stride", crosswise=True)
     steps = (
         Fill(bins),
         Launch(Kernel("histogram", "cuda", 2, *types, index="int64"), (32, 4), bins, (padded,)),
         Launch(Kernel("update", "llvm", 2, *types, guard="none"), (32, 4), sums, (padded,)),
-        Launch(Kernel("mark", "llvm", 2, *types), (8, 4), bins, (View(3, shape, 0, (-1, 2), 1, transposed=True),)),
+        Launch(mark, (8, 4), bins, (View(3, shape, 0, (-1, 2), 1, transposed=True),)),
     )
-    assert has_fused(check(queue, Program((Buffer("float32"),) * 4, steps)))
+    buffers = (Buffer("float32"),) * 2 + (Buffer("float32", dropped=True),) * 2
+    assert has_fused(check(queue, Program(buffers, steps)))
 
 
 def test_a_simplified_function_is_an_integer_everywhere():
