@@ -1,7 +1,9 @@
 """Measures how long compiling takes. Each timing comes from a new process with an empty disk cache."""
 
 import argparse
+import contextlib
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -10,6 +12,30 @@ from pathlib import Path
 
 KERNELS = Path(__file__).parent / "kernels"
 PROGRAMS = 64
+PTX_HEADER = ".version 8.0\n.target sm_80\n.address_size 64\n"
+SHAPES = {  # a kernel's head, its step number #, and its tail
+    "cuda": (
+        'extern "C" __global__ void NAME(float* x, float* y, float a) { x += threadIdx.x; y += threadIdx.x;',
+        "float v# = x[#] * a; if (v# > a) y[#] = v#;",
+        "}",
+    ),
+    "ptx": (
+        """.visible .entry NAME(.param .u64 px, .param .u64 py, .param .f32 pa) {
+        .reg .b64 x, y, i; .reg .b32 t; .reg .f32 a; mov.u32 t, %tid.x; mul.wide.u32 i, t, 4; ld.param.f32 a, [pa];
+        ld.param.u64 x, [px]; ld.param.u64 y, [py]; add.s64 x, x, i; add.s64 y, y, i;""",
+        """.reg .f32 v#; .reg .pred p#; ld.f32 v#, [x+4*#]; mul.f32 v#, v#, a; setp.gt.f32 p#, v#, a;
+        @!p# bra next#; st.f32 [y+4*#], v#; next#:""",
+        "ret; }",
+    ),
+    "llvm": (
+        """define ptx_kernel void @NAME(ptr %px, ptr %py, float %a) { %t = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+        %x = getelementptr float, ptr %px, i32 %t  %y = getelementptr float, ptr %py, i32 %t""",
+        """%x# = getelementptr float, ptr %x, i64 #  %u# = load float, ptr %x#  %v# = fmul float %u#, %a
+        %p# = fcmp ogt float %v#, %a  br i1 %p#, label %then#, label %next#
+        then#: %y# = getelementptr float, ptr %y, i64 #  store float %v#, ptr %y#  br label %next#  next#:""",
+        "ret void }",
+    ),
+}
 
 
 def programs() -> list[str]:
@@ -47,7 +73,53 @@ def parallel() -> str:
     return f"{PROGRAMS} programs on {len(os.sched_getaffinity(0))} cores: {times}, {serial:.2f} s of it in the parent"
 
 
-CASES = {case.__name__: case for case in (parallel,)}
+def kernel_text(language: str, name: str, steps: int) -> str:
+    """A kernel whose every step loads, computes, and stores under a condition."""
+    head, step, tail = SHAPES[language]
+    return "\n".join([head.replace("NAME", name), *(step.replace("#", str(k + 1)) for k in range(steps)), tail])
+
+
+def spent() -> tuple[float, float]:
+    """Return the CPU seconds and the peak MiB of this process and its workers, as Linux counts them."""
+    seconds, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            fields = (process / "stat").read_text().rpartition(")")[2].split()
+            if int(fields[1]) == os.getpid():
+                seconds += (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+                peak += int((process / "status").read_text().partition("VmHWM:")[2].split()[0])
+    return seconds, peak / 1024
+
+
+def time_size(language: str, kernels: int, steps: int) -> None:
+    """From text to every kernel's normalised body, and then to its cubin. The compilers' start does not count."""
+    import kfuse
+    from kfuse.backends import nvptx
+
+    def bodies(name: str, kernels: int, steps: int) -> list:
+        text = "\n".join(kernel_text(language, f"{name}{number}", steps) for number in range(kernels))
+        program = getattr(kfuse.Program, f"from_{language}")(PTX_HEADER * (language == "ptx") + text)
+        return [kernel.body for kernel in program.kernels.values()]
+
+    nvptx.build(bodies("first", 1, 1)[0].listing, "sm_90")
+    start, found, middle = spent()[0], bodies("k", kernels, steps), spent()[0]
+    for body in found:
+        nvptx.build(body.listing, "sm_90")
+    end, peak = spent()
+    print(middle - start, end - start, peak)
+
+
+def size() -> str:
+    lines = ["ten times the source: CPU seconds to normalised IR | to a cubin | peak MiB"]
+    for language in SHAPES:
+        for what, sizes in {"kernels": ((10, 5), (100, 5)), "length": ((1, 50), (1, 500))}.items():
+            usual, large = (in_new_process(f"time_size({language!r}, *{each})") for each in sizes)
+            figures = (f"{one:.4g} -> {ten:.4g} ({ten / one:.1f} x)" for one, ten in zip(usual, large, strict=True))
+            lines.append(f"{'':10} {language:4} {what:7}  {' | '.join(figures)}")
+    return "\n".join(lines)
+
+
+CASES = {case.__name__: case for case in (parallel, size)}
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from kfuse.frontends import saved_headers
 from kfuse.interop.runtime.process import Job, outcome_in, private_folder, started
 
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
@@ -33,8 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     options = [*(f"-I{each}" for each in arguments.folders), *(f"-D{each}" for each in arguments.macros)]
     file, options, fuse = arguments.file, options + arguments.options, not arguments.no_fusion
-    job = Job(Path(file), file, arguments.passed_on, options, arguments.device, fuse, shows_warnings=True)
     with private_folder() as folder:
+        source = saved_headers.for_nvcc(Path(file), options, folder / "decoded")
+        job = Job(source, file, arguments.passed_on, options, arguments.device, fuse, shows_warnings=True)
         with started(job, folder) as child:
             status = _wait(child)
         report = None if -status in _FROM_THE_TERMINAL + _PASSED_ON else outcome_in(folder).report

@@ -19,6 +19,7 @@ _PROBE = "kfuse_type_of"
 _PROBE_SOURCE = f"\n\ntemplate <class> __device__ char {_PROBE};\n"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
+_DEFINITION = re.compile(r"\b(\w+)\s*(\([^(){};#]*\))\s*\{")
 _PLAIN_KERNEL = re.compile(
     r'^extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\([^()]*\)\s*)?(\w+)\s*\(', re.MULTILINE
 )
@@ -53,10 +54,17 @@ class CudaSource:
 
     def _parameter_names(self, name: str) -> list[str]:
         """Return the names of a kernel's parameters, for messages, if the text plainly has one definition of it."""
-        function = re.escape(name.partition("<")[0].rpartition("::")[2])
-        found = re.findall(rf"\b{function}\s*(\([^(){{}};#]*\))\s*\{{", self._code)
+        found = self._definitions.get(name.partition("<")[0].rpartition("::")[2], [])
         declarations = split_call(found[0])[1] if len(found) == 1 else ()
         return [match[1] for declaration in declarations if (match := _DECLARED_NAME.search(declaration))]
+
+    @functools.cached_property
+    def _definitions(self) -> dict[str, list[str]]:
+        """The parameter lists of whatever looks like a function's definition, by its name."""
+        found: dict[str, list[str]] = {}
+        for name, parameters in _DEFINITION.findall(self._code):
+            found.setdefault(name, []).append(parameters)
+        return found
 
     def _compile(self, instantiate: Sequence[str]) -> Output:
         """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""

@@ -38,7 +38,7 @@ def dependencies(unit: Unit, toolkit: Sequence[str]) -> dict[str, State] | None:
     """Return the state of each path that matters, or None if the outcome may depend on more."""
     if any(_USES_OTHER_FILES.match(option) or _CLOCK.search(option) for option in unit.options):
         return None
-    search = _Search([*_values(_FOLDER_OPTION, unit.options)], toolkit)
+    search = _Search(folders_in(unit.options), toolkit)
     try:
         for file, text in ((unit.file, unit.source), *unit.headers.items()):
             search.pending += [(file, name) for name in _included_by(text, is_installed=False)]
@@ -47,6 +47,10 @@ def dependencies(unit: Unit, toolkit: Sequence[str]) -> dict[str, State] | None:
     except (_UnknowableError, OSError):
         return None
     return search.states
+
+
+def folders_in(options: Sequence[str]) -> list[str]:
+    return [*_values(_FOLDER_OPTION, options)]
 
 
 def are_unchanged(states: dict[str, State]) -> bool:

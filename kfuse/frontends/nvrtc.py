@@ -100,7 +100,7 @@ def _compile(unit: Unit, options: Sequence[str], expressions: Sequence[str] = ()
     with _program(unit) as program:
         for expression in expressions:
             api.nvrtcAddNameExpression(program, expression.encode())
-        (status,) = api.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        (status,) = api.nvrtcCompileProgram(program, len(options), list(map(_bytes, options)))
         log = _fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, program).strip()
         if status != api.nvrtcResult.NVRTC_SUCCESS:
             raise _failure(unit, log or status.name)
@@ -122,15 +122,19 @@ def _api() -> Any:
 
 @contextmanager
 def _program(unit: Unit) -> Iterator[Any]:
-    names, texts = [name.encode() for name in unit.headers], [text.encode() for text in unit.headers.values()]
-    file = unit.file.encode(errors="surrogateescape")
-    status, program = _api().nvrtcCreateProgram(unit.source.encode(), file, len(names), texts, names)
+    names, texts = list(map(_bytes, unit.headers)), list(map(_bytes, unit.headers.values()))
+    status, program = _api().nvrtcCreateProgram(_bytes(unit.source), _bytes(unit.file), len(names), texts, names)
     if status != _api().nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(f"NVRTC cannot take {unit.file}: {status.name}", file=unit.file)
     try:
         yield program
     finally:
         _api().nvrtcDestroyProgram(program)
+
+
+def _bytes(text: str) -> bytes:
+    """A path need not be UTF-8."""
+    return text.encode(errors="surrogateescape")
 
 
 def _fetch(get_size: Any, get: Any, program: Any) -> str:

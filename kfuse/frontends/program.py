@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kfuse.errors import CompileError, UnknownKernelError
-from kfuse.frontends import sources
+from kfuse.frontends import saved_headers, sources
 from kfuse.frontends.cached_source import CachedSource, Source
 from kfuse.frontends.cuda_source import CudaSource
 from kfuse.frontends.identities import Identities
@@ -88,7 +88,7 @@ class Program:
         names = _strings(list(headers or ()), "the names of headers")
         texts = {name: sources.decode((headers or {})[name], f"the header {name}", name) for name in names}
         unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
-        cuda = CudaSource(unit, _strings(instantiate, "instantiate"))
+        cuda = CudaSource(saved_headers.for_nvrtc(unit), _strings(instantiate, "instantiate"))
         return cls(Recipe("ptx", cuda.ptx, log=cuda.log, instances=cuda.instances, declaration_of=cuda.declaration))
 
     @property

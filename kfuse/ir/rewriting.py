@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import Block, Function, Instruction
+from kfuse.ir.model import Function, Instruction
 from kfuse.ir.types import VOID
 from kfuse.ir.values import Value, undefined
 
@@ -15,6 +15,7 @@ DELETE = undefined(VOID)
 def rewrite(function: Function, rule: Callable[[Builder, Instruction], Value | None]) -> None:
     """Offer each instruction to `rule`, which may build code before it, edit it, or return a value to replace it."""
     builder, replaced = Builder(function), dict[Value, Value]()
+    phis, moved = [phi for block in function.blocks for phi in block.phis], dict[str, str]()
     for block in list(function.blocks):
         instructions, block.instructions = block.instructions, []
         builder.block = block
@@ -25,15 +26,10 @@ def rewrite(function: Function, rule: Callable[[Builder, Instruction], Value | N
             elif instruction.name is not None:
                 replaced[instruction.result] = value
         if builder.block is not block:  # the rule added control flow
-            _move_outgoing_edges(function, block, builder.block)
+            moved[block.label] = builder.block.label
+    for phi in phis if moved else ():
+        phi.labels = [moved.get(label, label) for label in phi.labels]
     substitute(function, replaced)
-
-
-def _move_outgoing_edges(function: Function, old: Block, new: Block) -> None:
-    for successor in function.blocks:
-        if successor.label in new.terminator.labels:
-            for phi in successor.phis:
-                phi.labels = [new.label if label == old.label else label for label in phi.labels]
 
 
 def substitute(function: Function, replaced: Mapping[Value, Value]) -> None:

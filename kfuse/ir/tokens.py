@@ -24,6 +24,8 @@ _CONSTANT_WORDS = frozenset({"true", "false", "null", "none", "undef", "poison",
 _EXPRESSIONS = CASTS | BINARY | {"getelementptr"}
 _CLOSING = {"[": "]", "<": ">", "{": "}", "(": ")"}
 
+DEEPEST, LONGEST_TYPE, WIDEST = 100, 100_000, 8192
+
 T = TypeVar("T")
 
 
@@ -38,8 +40,12 @@ class Scope:
 
 
 class Tokens:
-    def __init__(self, line: str, scope: Scope) -> None:
+    def __init__(self, line: str, scope: Scope, user: Tokens | None = None) -> None:
+        """If `line` is the definition of a named type, `user` is what mentions it."""
         self.line, self.scope = line, scope
+        self._depth: int = user._depth if user else 0
+        self._first_user: Tokens | None = user and (user._first_user or user)
+        self._spelled_out = 0
         self._rest: list[str] = [token for token in reversed(_TOKEN.findall(line)) if token[0] != ";"]
 
     def peek(self, ahead: int = 0) -> str:
@@ -63,9 +69,25 @@ class Tokens:
     def sequence(self, item: Callable[[], T], closing: str) -> list[T]:
         items = []
         while not self.accept(closing):
-            items.append(item())
+            items.append(self._nested(item))
             self.accept(",")
         return items
+
+    def _nested(self, item: Callable[[], T]) -> T:
+        if self._depth >= DEEPEST:
+            raise (self._first_user or self).unsupported(f"types or constants that are nested more than {DEEPEST} deep")
+        self._depth += 1
+        found = item()
+        self._depth -= 1
+        return found
+
+    def _named_type(self, name: str) -> Type:
+        """A few lines can define a type that would take gigabytes to spell out."""
+        definition, outermost = Tokens(self.scope.named_types[name], self.scope, self), self._first_user or self
+        outermost._spelled_out = len(definition._rest) + (0 if outermost is self else outermost._spelled_out)
+        if outermost._spelled_out > LONGEST_TYPE:
+            raise outermost.unsupported(f"a type that takes more than {LONGEST_TYPE:,} tokens to spell out")
+        return definition.type()
 
     def name(self) -> str:
         """Read an identifier, with or without its sigil."""
@@ -87,7 +109,7 @@ class Tokens:
         if _is_int_type(token):
             return Int(int(token[1:]))
         if token in self.scope.named_types:
-            return Tokens(self.scope.named_types[token], self.scope).type()
+            return self._named_type(token)
         if token in ("{", "opaque"):
             return Struct(tuple(self.sequence(self.type, "}")) if token == "{" else ())
         if token == "<" and self.accept("{"):
@@ -97,7 +119,7 @@ class Tokens:
         if token in ("[", "<") and self.peek().isdigit():
             count = int(self.take())
             self.expect("x")
-            element = self.type()
+            element = self._nested(self.type)
             self.expect(_CLOSING[token])
             return Array(count, element) if token == "[" else Vector(count, element)
         raise self.unsupported("variadic functions" if token == "..." else f"the type {token!r}")
@@ -125,15 +147,21 @@ class Tokens:
                 self.expect(">")
             return Aggregate(of, tuple(operands))
         if token == "splat" and isinstance(of, Vector):
+            self._check_width(of)
             self.expect("(")
             return Aggregate(of, tuple(self.sequence(self.typed_value, ")")) * of.count)
         if token == "asm":
             return self._assembly()
         if isinstance(of, Int) and token not in ("undef", "poison"):
+            self._check_width(of)
             return integer(of, token == "true" if token.isalpha() else int(token))
         if token in ("blockaddress", "dso_local_equivalent", "no_cfi", "ptrauth"):
             raise self.unsupported(repr(token))
         return Literal(of, token)
+
+    def _check_width(self, of: Type) -> None:
+        if 8 * of.size > WIDEST:
+            raise self.unsupported(f"constants of more than {WIDEST:,} bits")
 
     def _expression(self, of: Type, opcode: str) -> Expression:
         while not self.accept("("):  # flags, which only ever add poison
@@ -143,7 +171,7 @@ class Tokens:
         self.accept(",")
         operands = []
         while not self.accept(")"):
-            operands.append(self.typed_value())
+            operands.append(self._nested(self.typed_value))
             if self.accept("to"):
                 self.type()
             self.accept(",")
@@ -155,7 +183,7 @@ class Tokens:
             words.append(self.take())
         template = unquote(self.take()).decode(errors="replace")
         self.expect(",")
-        return Assembly(types.PTR, template, unquote(self.take()).decode(), "sideeffect" in words)
+        return Assembly(types.PTR, template, unquote(self.take()).decode(errors="replace"), "sideeffect" in words)
 
     def parenthesised(self) -> str:
         """Read a bracketed run of tokens as text."""

@@ -25,6 +25,15 @@ _ADDRESS_SPACE = 1 << 47
 _EPOCHS = itertools.count(1)
 
 
+class AllocationError(DeviceError):
+    """A device could not provide an allocation. It holds no reference to that, since errors are kept and pickled."""
+
+    allocation_id = 0
+
+    def is_of(self, allocation: Allocation) -> bool:
+        return self.allocation_id == id(allocation)
+
+
 class Claim:
     """Held by whatever may still read an allocation: its arrays and exports. Pending commands hold none."""
 
@@ -90,7 +99,12 @@ class Allocation:
 
     def address(self) -> int:
         if not self._address:
-            self._address = self.owner.stream.allocate(self.nbytes)
+            try:
+                self._address = self.owner.stream.allocate(self.nbytes)
+            except (DeviceError, MemoryError) as cause:
+                error = AllocationError(str(cause) or f"out of memory: the host cannot provide {self.nbytes:,} bytes")
+                error.allocation_id = id(self)
+                raise error from None
             if self._starts_zeroed and self.nbytes:
                 self.owner.stream.clear(self._address, self.nbytes)
         return self._address

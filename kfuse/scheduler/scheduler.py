@@ -10,12 +10,13 @@ from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.scheduler import losses
 from kfuse.scheduler.commands import Command, Pending
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.loans import Loans
-from kfuse.scheduler.memory import Allocation, View
+from kfuse.scheduler.memory import Allocation, AllocationError, View
 from kfuse.scheduler.overruns import find_overruns
 from kfuse.scheduler.param import defaults
 from kfuse.scheduler.peers import peers_on
@@ -213,7 +214,10 @@ class Scheduler:
                 COUNTERS.plan_hits += 1
                 self._pending = Pending()
                 self._submitted += len(commands)
-                habit.run(self.stream, commands, 0, found[0], found[1])
+                try:
+                    habit.run(self.stream, commands, 0, found[0], found[1])
+                except AllocationError as error:
+                    raise losses.error_for(error, commands, losses.not_run(habit, found[0], error)) from None
                 self.report(habit.submission)
                 count = len(commands)
                 break
@@ -244,14 +248,25 @@ class Scheduler:
         self._pending = pending.rest(count)
         self._submitted += count
         for (snapshot, start, allocations, bases), plan in zip(parts, plans, strict=True):
-            if plan is None:
-                for shape, _, _, values in commands[start : start + snapshot.length]:
-                    shape.run(self.stream, values)
-                self.report(unplanned(snapshot.shapes[: snapshot.length]))
-            else:
-                plan.run(self.stream, commands, start, allocations, bases)
-                self.report(plan.submission)
+            reached, stop = start, start + snapshot.length
+            try:
+                if plan is None:
+                    for reached in range(start, stop):
+                        commands[reached][0].run(self.stream, commands[reached][3])
+                    self.report(unplanned(snapshot.shapes[: snapshot.length]))
+                else:
+                    plan.run(self.stream, commands, start, allocations, bases)
+                    self.report(plan.submission)
+            except AllocationError as error:
+                lost = [start + k for k in losses.not_run(plan, allocations, error)] if plan else range(reached, stop)
+                self._drop_pending()  # they may need what was not computed
+                raise losses.error_for(error, commands, [*lost, *range(stop, len(commands))]) from None
         return count
+
+    def _drop_pending(self) -> Pending:
+        pending, self._pending = self._pending, Pending()
+        self._submitted += len(pending.commands)
+        return pending
 
     def _run_as_written(self, command: Command) -> None:
         command[0].run(self.stream, command[3])
@@ -260,19 +275,22 @@ class Scheduler:
 
     def _run_one_by_one(self, failure: Exception | None = None, refused: Mapping[int, Exception] = {}) -> None:
         """Run all that can run. A kernel that cannot be loaded is the user's error; any other failure is ours."""
-        pending, self._pending = self._pending, Pending()
-        self._submitted += (count := len(pending.commands))
+        pending = self._drop_pending()
+        count = len(pending.commands)
         if failure is not None and count > 1:
             self.report(Submission(0, refusals=(Refusal(0, count - 1, Reason.INTERNAL_ERROR, repr(failure)),)))
-        errors = [refused[position] for position in sorted(refused)]
+        errors = dict(sorted(refused.items()))
         for position, command in enumerate(pending.commands):
             try:
                 if position not in refused:
                     self._run_as_written(command)
             except (CompileError, LocalMemoryError) as error:
-                errors.append(error)
+                errors[position] = error
+            except AllocationError as error:
+                raise losses.error_for(error, pending.commands, {*errors, *range(position, count)}) from None
         if errors:
-            raise errors[0]
+            (first := next(iter(errors.values()))).add_note(losses.describe(pending.commands, errors))
+            raise first
         if self.stream.heeds_discards:
             self._forget_final_discards(pending, count)
         if failure is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kfuse.errors import LaunchError
+from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.builtin import copy_kernel, fill_kernel
 from kfuse.frontends.kernel import Kernel
 from kfuse.scheduler.commands import Command, Value
@@ -26,7 +27,7 @@ _WIDEST_WORD = 8
 
 def read(view: View) -> NDArray[Any]:
     allocation, (start, stop) = view.start.allocation, view.span
-    span = np.empty(stop - start, np.uint8)
+    span = _on_the_host(np.empty, stop - start, np.uint8)
     with allocation.owner.lock:
         peers = allocation.owner.peers
         if peers.recording is not None:
@@ -44,16 +45,23 @@ def read(view: View) -> NDArray[Any]:
     if not span.size:
         return np.empty(view.shape, view.dtype)
     elements = np.ndarray(view.shape, view.dtype, span, view.start.offset - start, view.strides)
-    return elements if elements.flags.c_contiguous else elements.copy()
+    return elements if elements.flags.c_contiguous else _on_the_host(elements.copy)
 
 
 def upload(scheduler: Scheduler, data: NDArray[Any]) -> tuple[View, Claim]:
     """Return a new row-major array. No pending command knows it, so nothing is submitted."""
     view, claim = allocate(scheduler, data.shape, data.dtype)
     if data.size:
-        flat = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        flat = _on_the_host(np.ascontiguousarray, data).reshape(-1).view(np.uint8)
         scheduler.stream.upload(view.start.allocation.address(), flat)
     return view, claim
+
+
+def _on_the_host(make: Callable[..., NDArray[Any]], *arguments: Any) -> NDArray[Any]:
+    try:
+        return make(*arguments)
+    except MemoryError as error:
+        raise DeviceError(f"out of memory on the host: {error}") from None
 
 
 def check_alike(target: View | NDArray[Any], source: View | NDArray[Any]) -> None:

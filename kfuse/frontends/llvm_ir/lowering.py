@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from kfuse.errors import CompileError
+from kfuse.frontends import limits
 from kfuse.frontends.llvm_ir import arithmetic, libdevice, refusals, selection, warp
 from kfuse.frontends.normalize.attributes import drop_hints, mark_for_inlining
 from kfuse.frontends.ptx import lift_assembly
@@ -26,6 +27,7 @@ def lower_kernel(
     `reflects_flush` and `precise` choose among libdevice's variants. `linked_later` may stay undefined.
     """
     refusals.check_interface(module, symbol)
+    limits.check_sizes(module)
     flushes = (module.entry.attribute("denormal-fp-math-f32") or "").startswith("preserve-sign")
     _widen_booleans(module)
     _widen_scopes(module)

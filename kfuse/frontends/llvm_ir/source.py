@@ -103,7 +103,7 @@ def _dimensions(function: Function, attribute: str) -> Dim3 | None:
     text = function.attribute(attribute)
     if text is None:
         return None
-    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*){0,2}", text):
+    if not re.fullmatch(r"[1-9]\d{0,9}(,[1-9]\d{0,9}){0,2}", text):
         raise CompileError(f'{function.name} has "{attribute}"="{text}", which is not one to three positive sizes')
     x, y, z, *_ = [*map(int, text.split(",")), 1, 1]
     return x, y, z

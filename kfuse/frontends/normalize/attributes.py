@@ -2,10 +2,14 @@
 
 import re
 
+import networkx as nx
+
+from kfuse.errors import CompileError
+from kfuse.frontends.limits import INLINED_INSTRUCTIONS
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.model import Function, Instruction, Module
 from kfuse.ir.reader import FAST_MATH_FLAGS, POISON_FLAGS
-from kfuse.ir.values import Literal, Symbol, Value, undefined
+from kfuse.ir.values import Literal, Value, undefined
 
 _HINTS = (
     "llvm.assume",
@@ -47,25 +51,23 @@ def drop_hints(function: Function) -> None:
 
 def mark_for_inlining(module: Module) -> None:
     """Make every function but the entry internal, and have LLVM inline those that cannot call themselves."""
-    callees = {name: _callees(function) for name, function in module.functions.items()}
-    for function in module.functions.values():
-        if function.blocks and not function.is_kernel:
-            function.linkage = "internal"
-            function.attributes = ("convergent", "noinline" if _is_recursive(function, callees) else "alwaysinline")
+    calls: nx.DiGraph[str] = nx.DiGraph()
+    calls.add_nodes_from(module.functions)
+    for name, function in module.functions.items():
+        calls.add_edges_from((name, call.callee_name) for call in function.instructions() if call.callee_name in calls)
+    inlined_sizes: dict[str, int] = {}
+    for cycle in nx.strongly_connected_components(calls):  # callees come first
+        for name in cycle:
+            function, is_recursive = module.functions[name], len(cycle) > 1 or calls.has_edge(name, name)
+            size = sum(1 + inlined_sizes.get(each.callee_name, 0) for each in function.instructions())
+            if size > INLINED_INSTRUCTIONS:
+                excess = f"more than {INLINED_INSTRUCTIONS:,} instructions once its calls are inlined"
+                raise CompileError(f"{name} has {excess}, which is the limit: use loops, or several kernels")
+            if function.blocks and not function.is_kernel:
+                function.linkage = "internal"
+                function.attributes = ("convergent", "noinline" if is_recursive else "alwaysinline")
+                inlined_sizes[name] = 0 if is_recursive else size
     module.entry.linkage = ""
-
-
-def _callees(function: Function) -> set[str]:
-    return {call.callee.name for call in function.instructions() if isinstance(call.callee, Symbol)}
-
-
-def _is_recursive(function: Function, callees: dict[str, set[str]]) -> bool:
-    reached, pending = set[str](), [function.name]
-    while pending:
-        new = callees.get(pending.pop(), set()) - reached
-        reached |= new
-        pending += new
-    return function.name in reached
 
 
 def _how_passed(attributes: tuple[str, ...], *, by_value: bool) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ def _write(image: Image, start: int, value: Value) -> None:
             _write(image, start + offset, part)
         return
     symbol, number = _evaluate(value)
+    if symbol is None and number == 0:
+        return
     if symbol is None:
         image.data[start : start + of.size] = (number % (1 << 8 * of.size)).to_bytes(of.size, "little")
     elif of.size == 8:

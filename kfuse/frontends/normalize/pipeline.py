@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from kfuse.errors import CompileError
+from kfuse.frontends import limits
 from kfuse.frontends.kernel import Body, Field, Variable
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.normalize.attributes import mark_for_inlining, strip_assumptions
@@ -66,6 +67,7 @@ PIPELINE: tuple[Callable[[Draft], None], ...] = (
 
 def normalize(module: Module, variables: dict[str, Variable], declared_pointers: Mapping[int, bool]) -> Body:
     """Return the body of a module's one kernel. The module is used up, and `variables` gains those that it mentions."""
+    limits.check_sizes(module)
     name = module.entry.name
     draft = Draft(module, [Field(i) for i in range(len(module.entry.parameters))], variables, dict(declared_pointers))
     for position, step in enumerate(PIPELINE):

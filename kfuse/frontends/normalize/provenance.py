@@ -69,7 +69,7 @@ class Provenance:
         return origin if isinstance(origin, Based) else None
 
     def _solve(self) -> bool:
-        """Iterate to a fixed point, or return False on finding a new root, which outdates what is known."""
+        """Iterate to a fixed point, or return False on finding a new root that outdates what is known."""
         self._origins = dict(self._given)
         changed = True
         while changed:
@@ -81,7 +81,8 @@ class Provenance:
                     continue
                 if instruction.opcode in CHOICES and result not in self._choices and self._joins_roots(instruction):
                     self._choices.add(result)
-                    return False
+                    if old is not None:
+                        return False
                 new = self._transfer(instruction)
                 if new is not None and new != old:
                     self._origins[result], changed = new if old is None else MIXED, True

@@ -1,12 +1,20 @@
 """`__device__` and `__constant__` variables become inputs, so that they alias and fuse like any other array."""
 
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 
+import networkx as nx
+
 from kfuse.errors import CompileError
+from kfuse.frontends import limits
 from kfuse.frontends.kernel import Variable
 from kfuse.frontends.normalize.draft import Draft
-from kfuse.frontends.normalize.initializers import image_of
+from kfuse.frontends.normalize.initializers import Image, image_of
 from kfuse.ir import model
+from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Module
 from kfuse.ir.rewriting import prologue, substitute
 from kfuse.ir.types import CONSTANT, GLOBAL, PTR, SHARED, Pointer, Type
@@ -51,22 +59,24 @@ def classify_variables(draft: Draft) -> None:
         if variable.space != SHARED and variable.initializer is not None:
             variable.constant = not is_open_to_the_host(variable)
             variable.externally_initialized = not variable.constant
-    for variable in [variable for variable in module.variables.values() if _needs_linking(variable, module)]:
+    for variable in _in_need_of_linking(module):
         variable.constant, variable.externally_initialized = False, True
     if any(variable.space == CONSTANT and not variable.constant for variable in module.variables.values()):
         _move_constant_memory_to_global(module)
 
 
-def _needs_linking(constant: model.Variable, module: Module) -> bool:
-    """Whether a constant leads to a variable that will leave the module, or to itself, which NVPTX cannot emit."""
-    reached, pending = set[model.Variable](), [constant]
-    while pending:
-        initializer = pending.pop().initializer
-        names = [leaf.name for leaf in leaves(initializer) if isinstance(leaf, Symbol)] if initializer else []
-        targets = {module.variables[name] for name in names if name in module.variables} - reached
-        reached |= targets
-        pending += targets
-    return constant in reached or any(target.externally_initialized for target in reached)
+def _in_need_of_linking(module: Module) -> set[model.Variable]:
+    """Return those that lead to a variable that will leave the module, or to themselves, which NVPTX cannot emit."""
+    holds: nx.DiGraph[model.Variable] = nx.DiGraph()
+    for holder in module.variables.values():
+        values = leaves(holder.initializer) if holder.initializer else ()
+        names = (value.name for value in values if isinstance(value, Symbol))
+        holds.add_edges_from((holder, module.variables[name]) for name in names if name in module.variables)
+    found: set[model.Variable] = set()
+    for cycle in nx.strongly_connected_components(holds):  # each comes after all that it leads to
+        if any(to in cycle or to in found or to.externally_initialized for holder in cycle for to in holds[holder]):
+            found |= cycle
+    return found
 
 
 def _move_constant_memory_to_global(module: Module) -> None:
@@ -98,50 +108,65 @@ def bind_variables(draft: Draft) -> None:
         mentioned = (value for user in function.instructions() for value in user.operands if isinstance(value, Symbol))
         for name in dict.fromkeys(symbol.name for symbol in mentioned if symbol.name in module.variables):
             users.setdefault(name, []).append(function)
-    for name, functions in users.items():
-        variable = module.variables[name]
-        if variable.space != SHARED and (variable.initializer is None or not variable.constant):
-            _bind(draft, variable, [function for function in functions if function is not draft.entry])
+    bound = [variable for variable in map(module.variables.__getitem__, users) if _is_bound(variable)]
+    addresses: dict[Function, dict[Value, Value]] = {}
+    with ExitStack() as stack:
+        start_of = functools.cache(lambda function: stack.enter_context(prologue(function)))
+        for variable in bound:
+            callees = [function for function in users[variable.name] if not function.is_kernel]
+            for function, address in _bind(draft, variable, callees, start_of):
+                in_its_space = start_of(function).cast("addrspacecast", address, variable.symbol.type)
+                addresses.setdefault(function, {})[variable.symbol] = in_its_space
+    for function, replaced in addresses.items():
+        substitute(function, replaced)
     draft.module = module.reachable_from(draft.entry.name)
 
 
-def _bind(draft: Draft, variable: model.Variable, callees: list[Function]) -> None:
-    # Functions that were not inlined cannot see the kernel's parameters, so the address is left in shared memory.
-    mailbox = model.Variable(f"{variable.name}.address", PTR, undefined(PTR), SHARED, linkage="internal", align=8)
-    with prologue(draft.entry) as builder:
-        address = draft.add_input(
-            PTR, builder.fresh(variable.name), shared_variable(draft.module, draft.variables, variable.name)
-        )
-        in_its_space = builder.cast("addrspacecast", address, variable.symbol.type)
-        if callees:
-            draft.module.add(mailbox)
-            builder.store(address, mailbox.symbol)
-    substitute(draft.entry, {variable.symbol: in_its_space})
-    for function in callees:
-        with prologue(function) as builder:
-            in_its_space = builder.cast("addrspacecast", builder.load(PTR, mailbox.symbol), variable.symbol.type)
-        substitute(function, {variable.symbol: in_its_space})
+def _is_bound(variable: model.Variable) -> bool:
+    return variable.space != SHARED and (variable.initializer is None or not variable.constant)
+
+
+def _bind(
+    draft: Draft, variable: model.Variable, callees: list[Function], start_of: Callable[[Function], Builder]
+) -> Iterator[tuple[Function, Value]]:
+    """Yield the variable's address in the entry and in each callee."""
+    builder, source = start_of(draft.entry), shared_variable(draft.module, draft.variables, variable.name)
+    yield draft.entry, (address := draft.add_input(PTR, builder.fresh(variable.name), source))
+    if callees:  # they cannot see the kernel's parameters, so the address is left in shared memory
+        mailbox = model.Variable(f"{variable.name}.address", PTR, undefined(PTR), SHARED, linkage="internal", align=8)
+        draft.module.add(mailbox)
+        builder.store(address, mailbox.symbol)
+        yield from ((function, start_of(function).load(PTR, mailbox.symbol)) for function in callees)
 
 
 def shared_variable(module: Module, table: dict[str, Variable], name: str) -> Variable:
     """Return the program's one `Variable` of this name. None is entered unless all that it points to can be."""
     new: dict[str, Variable] = {}
-
-    def find(name: str, holder: str) -> Variable:
-        if known := table.get(name) or new.get(name):
-            return known
-        if name not in module.variables:
-            raise CompileError(
-                f"the variable {holder} holds the address of the function {name}, which kfuse cannot share between "
-                "kernels; choose the function inside the kernel"
-            )
-        if (initializer := module.variables[name].initializer) is None:
-            raise CompileError(f"the variable {name} is declared but not defined; define it in the same program")
-        image = image_of(initializer)
-        new[name] = Variable(name, bytes(image.data))
-        new[name].pointers += [(start, find(target, name), offset) for start, target, offset in image.addresses]
-        return new[name]
-
-    found = find(name, name)
+    addresses: dict[str, list[tuple[int, str, int]]] = {}
+    pending = [(name, name)]
+    while pending:
+        target, holder = pending.pop()
+        if target not in table and target not in new:
+            image = _image(module, target, holder)
+            new[target], addresses[target] = Variable(target, bytes(image.data)), image.addresses
+            pending += [(following, target) for _, following, _ in image.addresses]
+    known = ChainMap(new, table)
+    for variable in new.values():
+        variable.pointers += [(start, known[target], offset) for start, target, offset in addresses[variable.name]]
     table.update(new)
-    return found
+    return table[name]
+
+
+def _image(module: Module, name: str, holder: str) -> Image:
+    if name not in module.variables:
+        raise CompileError(
+            f"the variable {holder} holds the address of the function {name}, which kfuse cannot share between "
+            "kernels; choose the function inside the kernel"
+        )
+    if (initializer := module.variables[name].initializer) is None:
+        raise CompileError(f"the variable {name} is declared but not defined; define it in the same program")
+    limits.check_variable(module.variables[name])
+    try:
+        return image_of(initializer)
+    except MemoryError:
+        raise CompileError(f"out of memory: the host cannot hold the variable {name}") from None

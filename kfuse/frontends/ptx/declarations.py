@@ -6,12 +6,12 @@ from dataclasses import replace
 from kfuse.frontends.ptx.constants import read_constant, read_count, read_integer
 from kfuse.frontends.ptx.datatypes import OPAQUE_TYPES, TYPES
 from kfuse.frontends.ptx.syntax import Declaration, Number, Reference
-from kfuse.frontends.ptx.tokens import Tokens
+from kfuse.frontends.ptx.tokens import DEEPEST, Tokens
 
 SPACES = frozenset({".reg", ".param", ".local", ".shared", ".global", ".const", ".tex"})
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _BYTE_MASKS = {0xFF << 8 * byte: byte for byte in range(8)}
-_LARGEST, _LARGEST_INITIALIZED = 2**48, 2**31
+_LARGEST, _LARGEST_INITIALIZED = 2**48, 2**28
 
 Elements = dict[int, Number | Reference]
 
@@ -76,6 +76,8 @@ def _declarator(tokens: Tokens, common: Declaration) -> Declaration:
     while tokens.accept("["):
         declaration.dimensions += (0 if tokens.peek() == "]" else read_integer(tokens),)
         tokens.expect("]")
+        if len(declaration.dimensions) > DEEPEST:
+            raise tokens.error(f"{declaration.name} has more than {DEEPEST} dimensions")
     if min(declaration.dimensions, default=0) < 0 or declaration.size > _LARGEST:
         raise tokens.error(f"{declaration.name} has an impossible size")
     if tokens.accept("="):
@@ -95,7 +97,7 @@ def _initialize(tokens: Tokens, declaration: Declaration) -> None:
     if declaration.dimensions[:1] == (0,):
         declaration.dimensions = (length, *declaration.dimensions[1:])
     if declaration.size > _LARGEST_INITIALIZED:
-        raise tokens.error(f"{declaration.name} is too large to have an initialiser")
+        raise tokens.error(f"{declaration.name} has an initialiser, and more than {_LARGEST_INITIALIZED >> 20} MiB")
 
 
 def _elements(tokens: Tokens, shape: tuple[int, ...], start: int, elements: Elements) -> int:

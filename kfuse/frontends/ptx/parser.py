@@ -41,7 +41,6 @@ _FUNCTION_DIRECTIVES = {  # the most numbers that each takes
     ".abi_preserve_control": 1,
 }
 _USED_BYTES = re.compile(r'"used_bytes_mask (0x[0-9a-fA-F]{1,8}|[1-9][0-9]{0,9})"')
-_DEEPEST_SCOPE = 200
 
 
 def parse_ptx(text: str, file: str | None = None) -> PtxModule:
@@ -60,7 +59,7 @@ def parse_ptx(text: str, file: str | None = None) -> PtxModule:
 def parse_statements(text: str, file: str) -> Scope:
     """Return the tree of a piece of a function's body."""
     with _reading(text, file) as tokens:
-        return _scope(tokens, END, depth=0)
+        return _scope(tokens, END)
 
 
 @contextmanager
@@ -69,7 +68,7 @@ def _reading(text: str, file: str | None) -> Iterator[Tokens]:
     try:
         yield tokens
     except RecursionError:
-        raise tokens.error("brackets are nested too deeply") from None
+        raise tokens.error("an expression is nested too deeply") from None
 
 
 def _module_statement(tokens: Tokens, module: PtxModule) -> None:
@@ -134,7 +133,7 @@ def _function(tokens: Tokens) -> PtxFunction:
     function = _signature(tokens, is_kernel)
     if not tokens.accept(";"):
         tokens.expect("{")
-        function.body = _scope(tokens, "}", depth=0)
+        function.body = _scope(tokens, "}")
     return function
 
 
@@ -158,9 +157,7 @@ def _parameters(tokens: Tokens) -> list[Declaration]:
     return tokens.until(")", lambda: read_parameter(tokens)) if tokens.accept("(") else []
 
 
-def _scope(tokens: Tokens, closer: str, depth: int) -> Scope:
-    if depth > _DEEPEST_SCOPE:  # the lifter recurses as deeply
-        raise tokens.error("brackets are nested too deeply")
+def _scope(tokens: Tokens, closer: str) -> Scope:
     statements: list[Statement] = []
     used_bytes: int | None = None
     while tokens.peek() != closer:
@@ -174,7 +171,7 @@ def _scope(tokens: Tokens, closer: str, depth: int) -> Scope:
             used_bytes = int(found[1], 0)
             _skip_annotation(tokens)
         elif tokens.accept("{"):
-            statements.append(_scope(tokens, "}", depth + 1))
+            statements.append(_scope(tokens, "}"))
         elif tokens.peek() in SPACES or tokens.peek() == ".extern":
             is_extern = tokens.accept(".extern")
             statements += read_declarations(tokens, is_extern=is_extern)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from dataclasses import dataclass, field
@@ -187,7 +188,7 @@ class PtxModule:
     variables: dict[str, Declaration] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def kernels(self) -> dict[str, PtxFunction]:
         return {name: function for name, function in self.functions.items() if function.is_kernel and function.body}
 

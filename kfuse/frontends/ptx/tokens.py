@@ -23,6 +23,8 @@ _TOKEN = re.compile(
 )
 _NAME = re.compile(r"[A-Za-z_$]|%.")
 END = ""
+DEEPEST = 200  # the parser and the lifter recurse as deeply
+_NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 class Tokens:
@@ -31,7 +33,7 @@ class Tokens:
         self._texts: list[str] = []
         self._lines: list[int] = []
         self._position = 0
-        line = 1
+        line, depth = 1, 0
         for token in _TOKEN.findall(text):
             if token == "\n":
                 line += 1
@@ -40,6 +42,8 @@ class Tokens:
                     raise error_at(file, line, "this comment never ends")
                 line += token.count("\n")
             elif not token.startswith("//"):
+                if (depth := max(depth + _NESTING.get(token, 0), 0)) > DEEPEST:
+                    raise error_at(file, line, f"brackets are nested too deeply: the limit is {DEEPEST}")
                 self._texts.append(token)
                 self._lines.append(line)
         self._texts += [END, END]

@@ -1,0 +1,52 @@
+"""Refuses what takes a few characters to write, and more time or memory to compile than anybody has."""
+
+from kfuse.errors import CompileError
+from kfuse.ir.model import Module, Variable
+from kfuse.ir.tokens import WIDEST
+from kfuse.ir.types import Array, Int, Struct, Type, Vector, lay_out
+
+PARAMETER_BYTES = 32_764  # the assembler's own limit
+VALUE_BYTES = 65_536
+VARIABLE_BYTES = 4 << 30
+INLINED_INSTRUCTIONS = 2_000_000
+
+
+def check_sizes(module: Module) -> None:
+    """The module holds one kernel and what that reaches."""
+    kernel = module.entry
+    for variable in module.variables.values():
+        check_variable(variable)
+    values: set[Type] = set()
+    for function in module.functions.values():
+        values |= {function.return_type, *(each.byval or each.type for each in function.parameters)}
+        values |= {each.type for each in function.instructions()}
+        values |= {operand.type for each in function.instructions() for operand in each.operands}
+    if problems := sorted(filter(None, map(_problem_with, values))):
+        raise CompileError(f"{kernel.name} has {problems[0]}: keep the data in memory, and pass a pointer")
+    if (size := lay_out(each.byval or each.type for each in kernel.parameters)[1]) > PARAMETER_BYTES:
+        excess = f"{size:,} bytes of parameters, and the limit is {PARAMETER_BYTES:,}"
+        raise CompileError(f"{kernel.name} has {excess}: pass a pointer")
+
+
+def check_variable(variable: Variable) -> None:
+    if variable.type.size > VARIABLE_BYTES:
+        excess = f"{variable.type.size:,} bytes, and the limit is {VARIABLE_BYTES >> 30} GiB"
+        raise CompileError(f"the variable {variable.name} has {excess}: pass an array instead")
+
+
+def _problem_with(of: Type) -> str | None:
+    if isinstance(of, Struct | Array):
+        members = of.fields if isinstance(of, Struct) else (of.element,)
+        if max(of.size, _scalars(of)) > VALUE_BYTES:
+            return f"a value of type {of!s:.60}, and the limit is {VALUE_BYTES:,} bytes"
+        return next(filter(None, map(_problem_with, members)), None)
+    if isinstance(of, Vector | Int) and 8 * of.size > WIDEST:
+        return f"a value of type {of}, and the limit is {WIDEST:,} bits"
+    return None
+
+
+def _scalars(of: Type) -> int:
+    """An empty struct has no bytes, but takes as long to compile as any other member."""
+    if isinstance(of, Array):
+        return max(of.count * _scalars(of.element), 1)
+    return max(sum(map(_scalars, of.fields)), 1) if isinstance(of, Struct) else 1
