@@ -35,7 +35,10 @@ class _Form:
         return next((mode for mode in rounding.MODES if mode in self.modifiers), "rn")
 
     def flushed(self, value: Term) -> Term:
-        applies = "ftz" in self.modifiers and (self.operation != "cvt" or value.type == F32)
+        # A conversion flushes only a `float`, and the assembler drops `.ftz` from one that gives a half.
+        applies = "ftz" in self.modifiers and (
+            self.operation != "cvt" or (value.type == F32 and self.types[0] != "f16")
+        )
         return rounding.flush(value) if applies else value
 
     def finished(self, result: Term) -> Term:
@@ -181,11 +184,11 @@ def _to_float(form: _Form, register: Term, to: Type) -> Term:
 def _to_tf32(form: _Form, value: Term) -> Term:
     """TF32 is a `float` whose 13 lowest bits are zero."""
     bits, half = value.bits, 1 << 12
-    if "rna" in form.modifiers:
-        bits += half
-    elif form.mode == "rn":
-        bits += (bits >> 13 & 1) + (half - 1)
+    if "rna" in form.modifiers:  # the assembler's own code, which only cuts a NaN short, even to an infinity
+        bits = bits.unless(abs(value) < math.inf, bits + half)
+    else:
+        bits = (bits + (bits >> 13 & 1) + (half - 1) if form.mode == "rn" else bits).unless(value.is_nan, 0x7FFF_FFFF)
     bits &= -2 * half
     if "satfinite" in form.modifiers:
         bits = bits.unless((bits & 0x7FFF_FFFF).equals(0x7F80_0000), bits - 2 * half)
-    return form.finished(bits.unless(value.is_nan, 0x7FFF_E000).cast("bitcast", F32))
+    return form.finished(bits.cast("bitcast", F32))

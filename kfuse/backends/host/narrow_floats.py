@@ -1,26 +1,47 @@
 """half and bfloat where the host has no instruction for them."""
 
+import functools
 from collections.abc import Callable
 
 from kfuse.backends.host import rounding
 from kfuse.backends.host.code import Code, Term
 from kfuse.ir.model import Instruction, Module
-from kfuse.ir.types import BF16, F16, F32, F64, I16, I32, Type, Vector, scalar_type
-from kfuse.ir.values import Value, undefined
+from kfuse.ir.types import BF16, F16, F32, F64, I1, I16, I32, Int, Struct, Type, Vector, scalar_type
+from kfuse.ir.values import FALSE, Value, undefined
 
 
 def emulate_narrow_float(code: Code, instruction: Instruction) -> Value | None:
     """Emit an operation that LLVM would round twice, by way of `float`, or call a function for. Else return None."""
+    if instruction.predicate == "fadd" and scalar_type(instruction.type) == BF16:
+        return _add_atomically(code, instruction)
     compute = _emulation(instruction)
     if compute is None:
         return None
-    if not isinstance(instruction.type, Vector):
-        return compute(*map(code.term, instruction.operands))
-    result: Value = undefined(instruction.type)
-    for lane in range(instruction.type.count):
-        operands = [code.term(code.extract(vector, lane)) for vector in instruction.operands]
-        result = code.insert(result, compute(*operands), lane)
+    return _lane_by_lane(code, compute, instruction.type, instruction.operands)
+
+
+def _lane_by_lane(code: Code, compute: Callable[..., Term], returns: Type, operands: list[Value]) -> Value:
+    if not isinstance(returns, Vector):
+        return compute(*map(code.term, operands))
+    result: Value = undefined(returns)
+    for lane in range(returns.count):
+        result = code.insert(result, compute(*(code.term(code.extract(each, lane)) for each in operands)), lane)
     return result
+
+
+def _add_atomically(code: Code, update: Instruction) -> Value:
+    """LLVM's own loop keeps the old value as a `float`. That changes some, and then its swap never succeeds."""
+    (address, addend), of, word = update.operands, update.type, Int(8 * update.type.size)
+    old, done = code.variable(word, 0), code.variable(I1, FALSE)
+    old.value = code.emit(Instruction("load", word, operands=[address], align=of.size, ordering="monotonic"))
+    with code.repeat(lambda: ~done.value):
+        add = functools.partial(rounding.compute, "add", "rn")
+        new = code.cast("bitcast", _lane_by_lane(code, add, of, [old.value.cast("bitcast", of), addend]), word)
+        swap = Instruction("cmpxchg", Struct((word, I1)), operands=[address, old.value, new], align=of.size)
+        swap.ordering = f"{update.ordering} monotonic"
+        outcome = code.emit(swap)
+        old.value, done.value = code.extract(outcome, 0), code.extract(outcome, 1)
+    return old.value.cast("bitcast", of)
 
 
 def _emulation(instruction: Instruction) -> Callable[..., Term] | None:
@@ -37,7 +58,8 @@ def _emulation(instruction: Instruction) -> Callable[..., Term] | None:
 
 
 def build_conversions(module: Module) -> None:
-    """Define the functions that LLVM expects of a C compiler's runtime library."""
+    """Define the functions that LLVM expects of a C compiler's runtime library, and those that `rounding` calls."""
+    rounding.build_directed_doubles(module)
 
     def define(name: str, source: Type, convert: Callable[[Term], Term], target: Type) -> None:
         code = Code.define(module, name, target, value=source)

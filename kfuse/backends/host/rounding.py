@@ -6,13 +6,14 @@ rounding, in any mode, to a format at least two bits shorter then gives what one
 
 from collections.abc import Callable
 
-from kfuse.backends.host.code import Term
-from kfuse.ir.model import Instruction
+from kfuse.backends.host.code import Code, Term
+from kfuse.ir.model import Instruction, Module
 from kfuse.ir.types import BF16, F16, F32, F64, I32, I64, VOID, Type
 from kfuse.ir.values import integer
 
 MODES = ("rn", "rz", "rm", "rp")
 _LLVM_MODES = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}
+_DIRECTED = "kfuse.directed."
 _FRACTION_BITS: dict[Type, int] = {F16: 10, BF16: 7, F32: 23, F64: 52}
 
 
@@ -90,7 +91,7 @@ def compute(operation: str, mode: str, *operands: Term) -> Term:
     if mode == "rn" and of in (F32, F64):
         return _OPERATIONS[operation](*operands)
     if of == F64:
-        return _in_hardware_mode(operation, mode, operands)
+        return operands[0].code.run(F64, _DIRECTED + operation, integer(I32, _LLVM_MODES[mode]), *operands)
     wide = [operand.to(F64) for operand in operands]
     match operation:
         case "add":
@@ -112,16 +113,24 @@ def _sum(a: Term, b: Term, to: Type, mode: str) -> Term:
     return convert(_redirect(total, error < 0, error > 0, "odd"), to, mode)
 
 
-def _in_hardware_mode(operation: str, mode: str, operands: tuple[Term, ...]) -> Term:
-    """Switch the processor's mode. Volatile accesses hold the operation between the switches, and stop folding."""
-    code = operands[0].code
+def build_directed_doubles(module: Module) -> None:
+    """Define `kfuse.directed.add` and the like, which switch the processor's mode for one operation.
 
-    def through_memory(value: Term) -> Term:
-        slot = code.alloca(F64)
-        code.emit(Instruction("store", operands=[value, slot], flags=("volatile",), align=8))
-        return code.term(code.emit(Instruction("load", F64, operands=[slot], flags=("volatile",), align=8)))
+    They must stay out of line: LLVM would move a kernel's other arithmetic between the switches.
+    """
+    for name, operation in _OPERATIONS.items():
+        operands = dict.fromkeys("abc"[: operation.__code__.co_argcount], F64)
+        code = Code.define(module, _DIRECTED + name, F64, mode=I32, **operands)
+        mode, *arguments = code.arguments
+        code.call(VOID, "llvm.set.rounding", mode)
+        result = _through_memory(operation(*map(_through_memory, arguments)))
+        code.call(VOID, "llvm.set.rounding", integer(I32, _LLVM_MODES["rn"]))
+        code.ret(result)
 
-    code.call(VOID, "llvm.set.rounding", integer(I32, _LLVM_MODES[mode]))
-    result = through_memory(_OPERATIONS[operation](*map(through_memory, operands)))
-    code.call(VOID, "llvm.set.rounding", integer(I32, _LLVM_MODES["rn"]))
-    return result
+
+def _through_memory(value: Term) -> Term:
+    """Volatile accesses hold an operation between the switches."""
+    code = value.code
+    slot = code.alloca(F64)
+    code.emit(Instruction("store", operands=[value, slot], flags=("volatile",), align=8))
+    return code.term(code.emit(Instruction("load", F64, operands=[slot], flags=("volatile",), align=8)))

@@ -127,13 +127,19 @@ def _accumulate(op: Operation, product: Value, addend: Value) -> Value:
 
 
 def _with_carry(op: Operation, opcode: str, left: Value, right: Value) -> Value:
-    """Add or subtract in twice the width, where the first bit beyond the result is the carry or the borrow."""
-    builder, wide = op.builder, op.type.doubled.ir
+    """Add or subtract in twice the width, where the first bit beyond the result is the carry or the borrow.
+
+    A GPU subtracts by adding the complement, so its flag is set when nothing is borrowed. The manual says otherwise,
+    which shows only in a chain that both adds and subtracts.
+    """
+    builder, wide, inverts = op.builder, op.type.doubled.ir, int(opcode == "sub")
     total = builder.binary(opcode, builder.resize(left, wide), builder.resize(right, wide))
     if op.opcode.endswith("c"):
-        total = builder.binary(opcode, total, builder.resize(builder.load(I1, op.frame.carry), wide))
+        incoming = builder.binary("xor", builder.load(I1, op.frame.carry), inverts)
+        total = builder.binary(opcode, total, builder.resize(incoming, wide))
     if op.has("cc"):
-        builder.store(builder.resize(builder.binary("lshr", total, op.type.bits), I1), op.frame.carry)
+        outgoing = builder.resize(builder.binary("lshr", total, op.type.bits), I1)
+        builder.store(builder.binary("xor", outgoing, inverts), op.frame.carry)
     return builder.resize(total, op.type.ir)
 
 
