@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextlib
+import gc
 import hashlib
 import itertools
 import multiprocessing
@@ -41,15 +42,17 @@ class Failed(NamedTuple):
 
 def work(device, seeds, parent):
     """Run rounds until one fails or the parent ends the process. It hears of each program first, in case of a crash."""
+    gc.set_threshold(100_000)  # the default spends a tenth of the time collecting
     for seed in seeds:
-        passed, queue = set(), kfuse.Queue(device)
+        passed = set()
 
-        def test(program, seed=seed, passed=passed, queue=queue):
+        def test(program, seed=seed, passed=passed):
             if program in passed:
                 return
             parent.send(program)
             try:
-                reports = check(queue, program)
+                with kfuse.Queue(device) as queue:  # a used one plans by its history, so a failure might not repeat
+                    reports = check(queue, program)
             except Exception:
                 parent.send(Failed(seed, program, traceback.format_exc(-4)))
                 raise

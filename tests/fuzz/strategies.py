@@ -12,7 +12,7 @@ from fuzz.programs import Buffer, Copy, Discard, Fill, Kernel, Launch, Program, 
 
 LANGUAGES = ("cuda", "llvm", "numba")
 MOST_LAUNCHES = 12
-_LAUNCHES = (2, 2, 2, 2, 3, 3, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7, 8, 10, MOST_LAUNCHES)
+_LAUNCHES = (2,) * 8 + (3,) * 8 + (4,) * 4 + (5, 5, 6, 7, 8, 10, MOST_LAUNCHES)
 _EXTENTS = {
     1: [(8, 1, 2, 5, 31, 64, 100, 129, 256, 515, 1024, 1031, 4100)],
     2: [(2, 1, 3, 8, 17, 33), (8, 1, 3, 16, 33, 64, 70, 132)],

@@ -23,15 +23,15 @@ def test_fused_equals_unfused(device, count, seed):
 
     def test(program):
         failed.append(program)
-        fused.append(has_fused(check(queue, program)))
+        with kfuse.Queue(device) as queue:
+            fused.append(has_fused(check(queue, program)))
         failed.pop()
 
-    with kfuse.Queue(device) as queue:
-        try:
-            run_round(seed, count, test)
-        except Exception as error:
-            error.add_note(as_test(failed[-1]) if failed else "The generator itself failed.")
-            raise
+    try:
+        run_round(seed, count, test)
+    except Exception as error:
+        error.add_note(as_test(failed[-1]) if failed else "The generator itself failed.")
+        raise
     assert any(fused)
 
 
