@@ -1,10 +1,13 @@
 """A launch that planning proves to write outside its allocation is refused, and nothing else is."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 import kfuse
-from harness import cuda, each
+from harness import cuda, each, environment_with_kfuse
 from kfuse.scheduler.imports import wrap
 from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 
@@ -105,3 +108,23 @@ def test_another_librarys_array_may_be_a_view_of_more(k):
     with kfuse.Queue("cpu") as queue, queue.fusion():
         each(queue, k["put"], 100, wrap(queue._scheduler, whole.ctypes.data, (10,), None, whole.dtype, whole), 0)
     assert whole.tolist() == [7] * 100
+
+
+PUT = """
+import sys, numpy as np, kfuse
+put, queue = kfuse.Program.from_cuda("__global__ void put(int* x) { x[threadIdx.x] = 1; }")["put"], kfuse.Queue("cpu")
+try:
+    with queue.fusion():
+        queue.launch(put, 1, 32, queue.zeros(int(sys.argv[1]), np.int32))
+except kfuse.LaunchError as error:
+    print(error)
+"""
+
+
+def test_a_plan_from_the_disk_cache_is_compared_too(tmp_path):
+    def run(size):
+        environment = environment_with_kfuse() | {"KFUSE_CACHE_DIR": str(tmp_path), "KFUSE_CACHE_MB": "64"}
+        return subprocess.check_output([sys.executable, "-c", PUT, str(size)], env=environment, text=True)
+
+    assert run(32) == ""
+    assert "thread 31 of put would write x[31]" in run(31)
