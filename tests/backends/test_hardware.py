@@ -11,7 +11,7 @@ import kfuse
 from backends.hardware.cases import GROUPS
 from backends.hardware.comparison import key, load, mismatches, save, wrong_rows
 from backends.hardware.kernels import cases, lifted, ptx_of, run_lifted, run_original
-from backends.hardware.values import column
+from backends.hardware.values import column, decoded
 from kfuse.backends import nvptx
 from kfuse.frontends.ptx.instructions.rules import form_of
 from kfuse.frontends.ptx.instructions.table import TABLE
@@ -19,7 +19,6 @@ from kfuse.frontends.ptx.instructions.table import TABLE
 FOLDER = os.environ.get("KFUSE_HARDWARE_RESULTS")
 """Where a run with a GPU saves the hardware's results, and one without finds them."""
 
-ON_THE_HOST = [name for name in GROUPS if not name.startswith("float8")]  # it refuses those
 NEWER_TYPES = {"f32x2", "e2m3x2", "e3m2x2", "ue8m0x2"}  # they came with sm_100
 NO_SUCH_FORM = {  # a rule lists these, but the assembler refuses them
     "_move": {"f16", "bf16", "f16x2", "bf16x2"},
@@ -42,7 +41,7 @@ def test_kfuse_computes_what_the_hardware_does(name):
     if FOLDER:
         save(Path(FOLDER, f"{name}.npz.xz"), group, expected)
     kernel, problems = lifted(group), []
-    for device in ("cuda", "cpu") if name in ON_THE_HOST else ("cuda",):
+    for device in ("cuda", "cpu"):
         try:
             actual = run_lifted(group, kernel, device)
         except kfuse.Error as error:  # the other device still has its say
@@ -60,7 +59,7 @@ def saved_results():
 
 
 @pytest.mark.skipif(not FOLDER, reason="needs KFUSE_HARDWARE_RESULTS")
-@pytest.mark.parametrize("name", ON_THE_HOST)
+@pytest.mark.parametrize("name", GROUPS)
 def test_cpu_computes_the_saved_results(name):
     group, saved = GROUPS[name], saved_results()
     actual = run_lifted(group, lifted(group), "cpu")
@@ -75,10 +74,6 @@ def test_cases_assemble_and_the_hosts_agree(name):
     nvptx.assemble(ptx_of(group), "check", "sm_90")
     kernel = lifted(group)
     nvptx.build(kernel.body.listing, "sm_90")
-    if name not in ON_THE_HOST:
-        with pytest.raises(kfuse.CompileError, match="cannot emulate"):
-            run_lifted(group, kernel, "cpu")
-        return
     expected, actual = (run_lifted(group, kernel, device) for device in ("cpu", "sim"))
     assert expected.any()
     fail_on(mismatches("sim", group, actual, expected))
@@ -108,6 +103,20 @@ def test_an_atomic_sum_of_bfloats_is_their_sum(kind):
     code = "st.global.$B [%global], $a; $op [%global], $b; ld.global.$B d, [%global];"
     group = cases(f"red.global.add.noftz.{kind}", "T T T", code) + cases(f"add.rn.{kind}", "T T T")
     assert wrong_rows(group[0], *on_cpu(*group), emulated=False).size == 0
+
+
+@pytest.mark.parametrize(("name", "fraction_bits", "bias", "finite"), [("e4m3", 3, 7, 127), ("e5m2", 2, 15, 124)])
+def test_8_bit_floats_are_the_nearest_finite_ones(name, fraction_bits, bias, finite):
+    exponent, fraction = np.divmod(np.arange(finite), 1 << fraction_bits)
+    sizes = (fraction / 2**fraction_bits + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    narrowed, widened = on_cpu(
+        *cases(f"cvt.rn.satfinite.{name}x2.f32", "T S S"), *cases(f"cvt.rn.f16x2.{name}x2", "T S")
+    )
+    np.testing.assert_array_equal(decoded(widened, "f16")[[range(finite), range(128, 128 + finite)]], [sizes, -sizes])
+    assert np.isnan(decoded(widened, "f16")[127])
+    for x, code in zip(decoded(column("f32", 0), "f32"), (narrowed >> 8).tolist(), strict=True):
+        nearest = min(range(finite), key=lambda each: (abs(sizes[each] - min(abs(x), sizes[-1])), each % 2))
+        assert code == (0x7F if np.isnan(x) else nearest + 128 * np.signbit(x))
 
 
 def test_every_rule_has_a_case_for_each_opcode():

@@ -109,7 +109,7 @@ def test_endless_recursion_is_an_error(host):
     [
         ('call void asm sideeffect "cp.async.wait_all;", ""()', "", "cp.async.wait_all"),
         ("call void @llvm.nvvm.cp.async.commit.group()", "", "commit.group"),
-        ('%r = call i16 asm "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", "=h,f"(float 1.0)', "", "e4m3x2"),
+        ('%r = call i16 asm "cvt.rn.satfinite.e2m3x2.f32 $0, $1, $1;", "=h,f"(float 1.0)', "", "e2m3x2"),
         ("call void @free(ptr null)", "declare void @free(ptr)", "free"),
         ("call void @f()", f"define void @f() {{ {BARRIER} call void @f()\n ret void }}", "barrier"),
     ],

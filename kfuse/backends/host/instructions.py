@@ -5,20 +5,21 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kfuse.backends.host import approximations, rounding
+from kfuse.backends.host import approximations, narrow_floats, rounding
 from kfuse.backends.host.code import Code, Term
 from kfuse.errors import CompileError
 from kfuse.ir.model import Instruction
-from kfuse.ir.types import BF16, F16, F32, F64, I64, Int, Type
+from kfuse.ir.types import BF16, F16, F32, F64, I8, I64, Int, Type
 from kfuse.ir.values import Value
 
 _ONE_INSTRUCTION = re.compile(r"\s*([\w.]+)\s+\$0((?:\s*,\s*\$\d+)+)\s*;\s*")
 _FLOATS: dict[str, Type] = {"f16": F16, "bf16": BF16, "f32": F32, "f64": F64}
-_TYPE = re.compile(r"(?:b?f16|f32)(?:x2)?|f64|tf32|[su](?:8|16|32|64)")
+_TYPE = re.compile(r"(?:b?f16|f32)(?:x2)?|f64|tf32|e4m3x2|e5m2x2|[su](?:8|16|32|64)")
 _TO_WHOLE = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
 _MODIFIERS = frozenset(
     {*rounding.MODES, *_TO_WHOLE, "rna", "approx", "full", "ftz", "sat", "relu", "satfinite", "NaN", "xorsign", "abs"}
 )
+_FLOAT8_PAIRS = ("e4m3x2", "e5m2x2")
 _LARGEST_FINITE = {F16: 0x7BFF, BF16: 0x7F7F}
 
 
@@ -148,6 +149,15 @@ def _extreme(form: _Form, inputs: tuple[Term, ...]) -> Term:
 
 def _convert(form: _Form, registers: list[Term], returns: Type) -> Term | None:
     target, source = form.types
+    if target in _FLOAT8_PAIRS and source.removesuffix("x2") in _FLOATS:
+        pair = registers if source == "f32" else [registers[0].bits >> 16, registers[0]]
+        lanes = (form.finished(_widened(_as_float(each, _FLOATS[source.removesuffix("x2")]))) for each in pair)
+        high, low = (narrow_floats.to_float8(lane, target[:-2]) for lane in lanes)
+        return _packed(high, low, returns)
+    if source in _FLOAT8_PAIRS and target == "f16x2":
+        halves = (narrow_floats.from_float8((registers[0] >> start).to(I8), source[:-2]) for start in (8, 0))
+        high, low = map(form.finished, halves)
+        return _packed(high, low, returns)
     if source.endswith("x2") or source == "tf32":
         return None
     if target == "tf32":

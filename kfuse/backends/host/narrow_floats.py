@@ -1,13 +1,16 @@
-"""half and bfloat where the host has no instruction for them."""
+"""half, bfloat and 8-bit floats, where the host has no instruction for them."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from kfuse.backends.host import rounding
 from kfuse.backends.host.code import Code, Term
 from kfuse.ir.model import Instruction, Module
-from kfuse.ir.types import BF16, F16, F32, F64, I1, I16, I32, Int, Struct, Type, Vector, scalar_type
+from kfuse.ir.types import BF16, F16, F32, F64, I1, I8, I16, I32, Int, Struct, Type, Vector, scalar_type
 from kfuse.ir.values import FALSE, Value, undefined
+
+_FLOAT8 = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344)}  # the bits of the fraction, the bias, the largest number
 
 
 def emulate_narrow_float(code: Code, instruction: Instruction) -> Value | None:
@@ -58,8 +61,7 @@ def _emulation(instruction: Instruction) -> Callable[..., Term] | None:
 
 
 def build_conversions(module: Module) -> None:
-    """Define the functions that LLVM expects of a C compiler's runtime library, and those that `rounding` calls."""
-    rounding.build_directed_doubles(module)
+    """Define the functions that LLVM expects of a C compiler's runtime library."""
 
     def define(name: str, source: Type, convert: Callable[[Term], Term], target: Type) -> None:
         code = Code.define(module, name, target, value=source)
@@ -89,6 +91,25 @@ def _half_bits(value: Term) -> Term:
     subnormal = (size + 0.5).bits & 0x7FF  # the last bit of 0.5 is worth that of a subnormal half
     bits = subnormal.where(size < 2.0**-14, normal) | value.bits >> 16 & 0x8000
     return bits.unless(value.is_nan, 0x7FFF).to(I16)
+
+
+def to_float8(value: Term, name: str) -> Term:
+    """Return the bits of the nearest finite number in the format `e4m3` or `e5m2`."""
+    fraction_bits, bias, largest = _FLOAT8[name]
+    size = abs(value).apply("minimumnum", largest)
+    normal = _drop_bits(size.bits - ((127 - bias) << 23), 23 - fraction_bits)
+    subnormal = (size + 2.0 ** (24 - bias - fraction_bits)).bits & 0xFF  # as in `_half_bits`
+    bits = subnormal.where(size < 2.0 ** (1 - bias), normal) | value.bits >> 24 & 0x80
+    return bits.unless(value.is_nan, 0x7F).to(I8)
+
+
+def from_float8(byte: Term, name: str) -> Term:
+    """Return a half. `e5m2` is the upper byte of one; `e4m3` has no infinity, and one NaN of each sign."""
+    bits = byte.to(I16)
+    if name == "e5m2":
+        return (bits << 8).cast("bitcast", F16)
+    scaled = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).cast("bitcast", F16).to(F32) * 2.0 ** (15 - 7)
+    return scaled.unless((bits & 0x7F).equals(0x7F), math.nan).to(F16)
 
 
 def _from_half(value: Term) -> Term:

@@ -14,6 +14,7 @@ from kfuse.backends.host.intrinsics import CHECK, NOW, PRINT, stack_pointer
 from kfuse.backends.host.narrow_floats import build_conversions
 from kfuse.backends.host.printf import VPRINTF
 from kfuse.backends.host.records import Fault, Record, Worker, launch_of
+from kfuse.backends.host.rounding import build_directed_doubles
 from kfuse.backends.host.scheduler import SCHEDULE, build_scheduler
 from kfuse.ir import jit
 from kfuse.ir.model import Instruction, Module
@@ -52,7 +53,7 @@ def _load(name: str, *builders: Callable[[Module], object]) -> dict[str, int]:
 
 @_once
 def _core() -> dict[str, int]:
-    core = _load("core", _build_work, _build_now, build_conversions)
+    core = _load("core", _build_work, _build_now, build_conversions, build_directed_doubles)
     return core | {PRINT: ctypes.cast(VPRINTF, ctypes.c_void_p).value or 0}
 
 
