@@ -109,11 +109,15 @@ def time_size(language: str, kernels: int, steps: int) -> None:
     print(middle - start, end - start, peak)
 
 
+def least_of_three(call: str) -> list[float]:
+    return [min(figures) for figures in zip(*(in_new_process(call) for _ in range(3)), strict=True)]
+
+
 def size() -> str:
     lines = ["ten times the source: CPU seconds to normalised IR | to a cubin | peak MiB"]
     for language in SHAPES:
         for what, sizes in {"kernels": ((10, 5), (100, 5)), "length": ((1, 50), (1, 500))}.items():
-            usual, large = (in_new_process(f"time_size({language!r}, *{each})") for each in sizes)
+            usual, large = (least_of_three(f"time_size({language!r}, *{each})") for each in sizes)
             figures = (f"{one:.4g} -> {ten:.4g} ({ten / one:.1f} x)" for one, ten in zip(usual, large, strict=True))
             lines.append(f"{'':10} {language:4} {what:7}  {' | '.join(figures)}")
     return "\n".join(lines)

@@ -60,6 +60,14 @@ def test_ir_beyond_a_limit_is_refused(body, outside, limit):
         _ = llvm_kernel("ptr %p", body, outside).body
 
 
+@pytest.mark.parametrize("character", [r"\00", r"\0A", r"\22"])
+@pytest.mark.parametrize("place", ["parameter", "function", "variable"])
+def test_an_attribute_that_llvm_cannot_print_is_refused(place, character):
+    at = collections.defaultdict(str, {place: f'"a{character}b"'})
+    with pytest.raises(kfuse.CompileError, match="attribute whose name"):
+        llvm_kernel(f"ptr {at['parameter']} %p", "", f"@g = global i8 0 {at['variable']}", at["function"])
+
+
 def test_code_at_the_limits_of_nesting_runs():
     store = f"ld.param.u64 %rd1, [p]; st.u32 [%rd1], {'(' * 99}42{')' * 99};"
     ptx = ptx_kernel(".param .u64 p", "{" * 100 + store + "}" * 100)

@@ -77,6 +77,8 @@ def _printed(source: str | bytes, file: str | None) -> str:
     if (triple := _TRIPLE.search(printed)) and not triple[1].startswith("nvptx64"):
         message = f"{what} is for {triple[1]}, not {NVPTX_TRIPLE}; with clang, pass --cuda-device-only"
         raise CompileError(message, file=file)
+    if any(line.count('"') % 2 for line in printed.split("\n")):  # LLVM escapes every string but these
+        raise CompileError(f"{what} has an attribute whose name holds a quote, a line break or a zero byte", file=file)
     return printed
 
 
