@@ -24,6 +24,7 @@ from kfuse.scheduler import release
 from kfuse.scheduler.binding import Binder, BinderMaker, binder_for, decline
 from kfuse.scheduler.commands import ADDRESS, Command, Facts, Fields, Value
 from kfuse.scheduler.memory import Pointer
+from kfuse.scheduler.naming import arrays_as_written
 from kfuse.scheduler.traits import traits_of
 from kfuse.scheduler.variables import locate
 from kfuse.workers import WorkerKilledError
@@ -84,7 +85,9 @@ class Shape:
 
     @functools.cached_property
     def call(self) -> Call:
-        return self.compiled.call(self.grid, self.block, self.shared_bytes)
+        call, kernel = self.compiled.call(self.grid, self.block, self.shared_bytes), self.launcher.kernel
+        arrays = functools.partial(arrays_as_written, kernel, self.compiled.fields)
+        return call._replace(members=(kernel.name,), arrays=arrays)
 
     @functools.cached_property
     def _chain(self) -> Chain:

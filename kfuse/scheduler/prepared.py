@@ -19,7 +19,7 @@ from kfuse.scheduler.blueprints import Blueprint, FusedCall
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
-from kfuse.scheduler.naming import arrays_as_written, arrays_of_members
+from kfuse.scheduler.naming import arrays_of_members
 from kfuse.scheduler.report import KernelReport, Submission
 
 
@@ -144,9 +144,7 @@ def _fused(fused: FusedCall, compiled: Compiled, members: Sequence[Launch]) -> _
 def _as_written(position: int, batch: Batch, shapes: Sequence[Shape]) -> _Kernel:
     inputs = enumerate(batch.launches[position].inputs)
     arguments = tuple(value if isinstance(value, Address) else Scalar(position, index) for index, value in inputs)
-    shape, kernel = shapes[position], batch.launches[position].kernel
-    arrays = functools.partial(arrays_as_written, kernel, shape.compiled.fields)
-    return _Kernel(shape.compiled, shape.call._replace(members=(kernel.name,), arrays=arrays), arguments)
+    return _Kernel(shapes[position].compiled, shapes[position].call, arguments)
 
 
 def _segments(kernels: list[_Kernel], batch: Batch, device: Device) -> Iterable[Segment]:

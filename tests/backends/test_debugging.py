@@ -49,7 +49,7 @@ def sim_queue():
 def test_a_stray_read_names_its_array_however_far_it_goes(sim_queue, k, index):
     at, table, out = sim_queue.array(np.int32([0, 1, index])), *(sim_queue.zeros(10, np.int32) for _ in range(2))
     message = rf"take, thread \(2, 0, 0\).* table\[{index}\] of take, .* 40 bytes, which holds table\[0\] to table\[9\]"
-    with pytest.raises(kfuse.DeviceError, match=message), sim_queue.fusion():
+    with pytest.raises(kfuse.DeviceError, match=message):
         each(sim_queue, k["take"], 3, table, at, out)
 
 
