@@ -114,6 +114,11 @@ class Kernel:
         """The fields that are plain data, which are those that `repr` shows."""
         return {each.name: getattr(self, each.name) for each in fields(Kernel) if each.repr}
 
+    def input_name(self, index: int) -> str:
+        """Return what the author calls an input of the body."""
+        source = self.body.inputs[index]
+        return self.parameters[source.argument].name if isinstance(source, Field) else source.name
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self._program is None:
             raise UnsupportedError(f"the kernel {self.name} belongs to no Program: pickle what it was made from")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kfuse.frontends.kernel import Field, Kernel
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Access
 from kfuse.fusion.analysis.launches import footprint_of
@@ -35,7 +34,7 @@ def explain_overrun(launch: Launch, room: dict[int, range]) -> str | None:
     """Name a thread that certainly writes outside the offsets that `room` allows in some buffers, if there is one."""
     for access, base, (buffer, start, stop) in _certain_writes(launch):
         if (allowed := room.get(buffer)) is not None and (start < allowed.start or stop > allowed.stop):
-            size, array = access.site.size, input_name(launch.kernel, access.site.origin)
+            size, array = access.site.size, launch.kernel.input_name(access.site.origin)
             low, high = allowed.start - base, allowed.stop - base - size
             thread, offset = _witness(launch, access, low, high)
             if offset is None:
@@ -43,12 +42,6 @@ def explain_overrun(launch: Launch, room: dict[int, range]) -> str | None:
             extent = describe_room(array, size, -low, len(allowed))
             return f"{thread} of {launch.kernel.name} would write {array}[{offset // size}], {extent}"
     return None
-
-
-def input_name(kernel: Kernel, index: int) -> str:
-    """Return what the author calls an input of the body."""
-    source = kernel.body.inputs[index]
-    return kernel.parameters[source.argument].name if isinstance(source, Field) else source.name
 
 
 def describe_room(array: str, itemsize: int, offset: int, nbytes: int) -> str:

@@ -4,7 +4,6 @@ import itertools
 
 import islpy as isl
 
-from kfuse.frontends.kernel import Field
 from kfuse.fusion import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch
@@ -58,6 +57,4 @@ def _verb(touch: Touch) -> str:
 
 def _array_name(touch: Touch, member: Member) -> str:
     assert touch.access is not None
-    kernel = member.launch.kernel
-    source = kernel.body.inputs[touch.access.site.origin]
-    return kernel.parameters[source.argument].name if isinstance(source, Field) else source.name
+    return member.launch.kernel.input_name(touch.access.site.origin)

@@ -6,7 +6,6 @@ from kfuse.backends.device import NamedArray
 from kfuse.frontends.kernel import Kernel
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import summary_of
-from kfuse.fusion.bounds import input_name
 from kfuse.fusion.emission.writer import Argument
 from kfuse.fusion.launch import Address, Launch
 
@@ -29,6 +28,4 @@ def _named(kernel: Kernel, index: int, place: int, shift: int) -> NamedArray:
     with sets.LOCK:
         sites = [site for site in summary_of(kernel).sites if site.origin == index]
     itemsize = min((site.size for site in sites if not site.instruction.callee), default=1)
-    return NamedArray(
-        kernel.name, input_name(kernel, index), place, shift, itemsize, any(site.writes for site in sites)
-    )
+    return NamedArray(kernel.name, kernel.input_name(index), place, shift, itemsize, any(site.writes for site in sites))

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from kfuse.backends.device import Bytes, Call, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import VerificationError
-from kfuse.frontends.kernel import Field
 from kfuse.fusion import sets
 from kfuse.fusion.allowances import Allowances, allowances_for
 from kfuse.fusion.launch import Address, Buffer
@@ -101,8 +100,7 @@ class VerifiedPlan(ReadyPlan):
         uses = ((launch.kernel, index, value) for launch in launches for index, value in enumerate(launch.inputs))
         kernel, index, pointer = [use for use in uses if isinstance(use[2], Address) and use[2].buffer == buffer][-1]
         assert isinstance(pointer, Address)
-        source = kernel.body.inputs[index]
-        array = kernel.parameters[source.argument].name if isinstance(source, Field) else source.name
+        array = kernel.input_name(index)
         names = " + ".join(launch.kernel.name for launch in launches)
         return f"fusing {names} changes byte {offset - pointer.offset} of {kernel.name}'s {array}"
 

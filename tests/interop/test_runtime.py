@@ -292,3 +292,9 @@ def test_the_clock_stands_still_while_kfuse_prepares(monkeypatch):
     clock.stopped_in(lambda: (spend(10), clock.stopped_in(spend)(100)))()
     spend(2)
     assert clock.now() == 3
+
+
+def test_source_text_runs_with_the_cache_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("KFUSE_CACHE_MB")
+    assert [kfuse.run_cuda("int main() { return 7; }", device="cpu").status for _ in range(2)] == [7, 7]

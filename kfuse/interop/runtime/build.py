@@ -79,8 +79,8 @@ class Build:
         """Stands for the tools, and for the text that the device's and the host's compiler would each read."""
         texts = []
         for side in ([], ["-Xcompiler=-U__CUDA_ARCH__"]):
-            self._run([*command, *side, "-E", "-o", "text"], "compile")
-            texts.append(self._folder.joinpath("text").read_bytes().replace(os.fsencode(self._folder), b""))
+            self._run([*command, *side, "-E", "-o", "preprocessed.ii"], "compile")
+            texts.append(self._folder.joinpath("preprocessed.ii").read_bytes().replace(os.fsencode(self._folder), b""))
         tools = [installation.stamp(each) for each in (self._nvcc, self._compiler)], installation.packages()
         settings = sorted(item for item in os.environ.items() if item[0].startswith("NVCC_"))
         return digest(command, self._name, tools, settings, [hashlib.sha256(text).hexdigest() for text in texts])
