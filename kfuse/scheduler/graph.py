@@ -80,6 +80,7 @@ class Graph:
         scheduler = self._scheduler
         with scheduler.lock:
             if scheduler.peers.recordings and (outer := scheduler.peers.recording):
+                outer.require_room(_count(times) * max(replays.recording.length, 1))
                 return replays.record_into(outer, self._values(_count(times), params))
             if not params and times.__class__ is int and times == 1:
                 return replays.run(params, 1)

@@ -44,7 +44,7 @@ class Segment:
         addresses = [each for each in distinct if isinstance(each, Address)]
         scalars = [each for each in distinct if isinstance(each, Scalar)]
         constants = [each for each in distinct if isinstance(each, Constant)]
-        self._places = [(each.buffer.number, each.offset) for each in addresses]
+        self.places = [(each.buffer.number, each.offset) for each in addresses]
         self._scalars = [(each.launch, each.input) for each in scalars]
         self._constants = [each.value.to_bytes(each.type.size, "little", signed=True) for each in constants] + [b""]
 
@@ -59,7 +59,7 @@ class Segment:
     ) -> bytes:
         """Return the packed arguments. What they point to is allocated now, if it has not been."""
         values: list[Any] = []
-        for buffer, offset in self._places:
+        for buffer, offset in self.places:
             values.append(allocations[buffer].address() + bases[buffer] + offset)
         for position, index in self._scalars:
             values.append(commands[start + position][3][index])

@@ -62,7 +62,7 @@ class Recording:
 
     def add(self, commands: list[Command], build: Build, arguments: Sequence[Any], after: list[int]) -> Event:
         self.catch_up()
-        self._require_room(1)
+        self.require_room(1)
         names = self._declare([each for each in arguments if isinstance(each, Param)])
         call = _Call(build, list(map(_frozen, arguments)), names) if names else None
         self._hold(_allocations_in(arguments))  # an empty grid gives no command, until a Param changes it
@@ -71,7 +71,7 @@ class Recording:
         return self._append(_Entry(commands, call, after, self._fuses_now()))
 
     def add_captured(self, commands: list[Command]) -> None:
-        self._require_room(1)
+        self.require_room(1)
         self._append(_Entry(commands, None, [], self._fuses_now()))
 
     def catch_up(self) -> None:
@@ -80,14 +80,14 @@ class Recording:
 
     def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
         self.catch_up()
-        self._require_room(len(views))
+        self.require_room(len(views))
         self._declare([each for each in given if isinstance(each, Param)])
         for view, spelling in zip(views, given, strict=True):
             self._discards.append((len(self._entries), view, spelling.name if isinstance(spelling, Param) else ""))
 
     def splice(self, other: Pending) -> None:
         """Add one replay of another graph. What that did not fuse stays unfused."""
-        self._require_room(len(other.commands) + len(other.discards))
+        self.require_room(len(other.commands) + len(other.discards))
         start = len(self._entries)
         after: dict[int, list[int]] = {}
         for earlier, later in other.orderings:
@@ -145,7 +145,7 @@ class Recording:
         for call in (entry.call for entry in self._entries if entry.call and not entry.call.names.isdisjoint(values)):
             self._repeat(call, values)
 
-    def _require_room(self, calls: int) -> None:
+    def require_room(self, calls: int) -> None:
         if len(self._entries) + len(self._discards) + calls > MOST_RECORDED:
             advice = "record one step, and repeat it with graph.replay(n)"
             raise LaunchError(f"a graph holds at most {MOST_RECORDED:,} launches and discards: {advice}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
-from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError
+from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError, VerificationError
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.scheduler import losses
 from kfuse.scheduler.commands import Command, Pending
@@ -247,6 +247,7 @@ class Scheduler:
         count = parts[-1][1] + parts[-1][0].length
         self._pending = pending.rest(count)
         self._submitted += count
+        differences = []
         for (snapshot, start, allocations, bases), plan in zip(parts, plans, strict=True):
             reached, stop = start, start + snapshot.length
             try:
@@ -257,10 +258,14 @@ class Scheduler:
                 else:
                     plan.run(self.stream, commands, start, allocations, bases)
                     self.report(plan.submission)
+            except VerificationError as difference:  # its plan has run, and the later ones are still owed
+                differences.append(difference)
             except AllocationError as error:
                 lost = [start + k for k in losses.not_run(plan, allocations, error)] if plan else range(reached, stop)
                 self._drop_pending()  # they may need what was not computed
                 raise losses.error_for(error, commands, [*lost, *range(stop, len(commands))]) from None
+        if differences:
+            raise differences[0]
         return count
 
     def _drop_pending(self) -> Pending:

@@ -298,3 +298,8 @@ def test_source_text_runs_with_the_cache_on(tmp_path, monkeypatch):
     monkeypatch.setenv("KFUSE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("KFUSE_CACHE_MB")
     assert [kfuse.run_cuda("int main() { return 7; }", device="cpu").status for _ in range(2)] == [7, 7]
+
+
+def test_a_source_saved_as_utf_16_runs(tmp_path):
+    (source := tmp_path / "app.cu").write_text("int main() { return 7; }  // é", encoding="utf-16")
+    assert kfuse.run_cuda(source, device="cpu").status == 7

@@ -313,3 +313,14 @@ def test_what_was_recorded_before_an_exception_can_be_replayed(queue, launch, x,
         y.numpy()
     graph.replay()
     assert_array_equal(y.numpy(), 2 * host)
+
+
+def test_too_many_replays_in_a_recording_are_refused_at_once_and_leave_nothing(queue, launch, x, host):
+    with queue.record() as step:
+        launch("scale", x, 2.0, x)
+    with queue.record() as outer:
+        with pytest.raises(kfuse.LaunchError, match="at most"):
+            step.replay(10**12)
+        step.replay()
+    outer.replay()
+    assert_array_equal(x.numpy(), 2 * host)

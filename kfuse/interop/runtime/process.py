@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfuse.errors import CompileError, Error, LaunchError
-from kfuse.frontends import sources
+from kfuse.frontends import saved_headers, sources
 from kfuse.scheduler.report import Report
 
 JOB, OUTCOME = "job", "outcome"
@@ -70,7 +70,9 @@ def run_cuda(
         raise LaunchError(f"input must be str or bytes, not {type(input).__name__}")
     arguments, words = _words(args, "args", LaunchError), _words(options, "options", CompileError)
     with private_folder() as folder:
-        job = Job(*_locate(source_or_path, folder), arguments, words, device, fuse, shows_warnings=False)
+        source, name = _locate(source_or_path, folder)
+        source = saved_headers.for_nvcc(source, words, folder / "decoded")
+        job = Job(source, name, arguments, words, device, fuse, shows_warnings=False)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with started(job, folder, **pipes) as child:
             output, errors = (each.decode(errors="replace") for each in child.communicate(os.fsencode(input)))
