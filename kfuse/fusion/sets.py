@@ -15,6 +15,7 @@ IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.di
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Simplified = TypeVar("Simplified", isl.Set, isl.PwAff)
 
 LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
@@ -240,6 +241,16 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
     return {number(form.get_div(k).get_denominator_val()) for form in forms for k in range(form.dim(DIV))}
 
 
+def gist(of: Simplified, context: isl.Set) -> Simplified:
+    """Return what is equal within `context`, and simpler if isl manages: some divisions trip its own assertion."""
+    try:
+        return of.gist(context)
+    except isl.Error as error:
+        if "dim == bmap_total" not in str(error):
+            raise
+        return of
+
+
 def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     """Return a function that is equal on `domain`: a linear one, defined everywhere, if there is one.
 
@@ -247,7 +258,7 @@ def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     odd ones from the function's graph without a word.
     """
     if (form := as_linear(function)) is None:
-        function = function.gist(domain).coalesce()
+        function = gist(function, domain).coalesce()
         form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
     return linear(*form) if form else function.floor()
 

@@ -1,5 +1,7 @@
 """One round: hypothesis draws programs from one palette, and shrinks the first that fails."""
 
+import traceback
+
 import hypothesis
 
 from fuzz.strategies import Palette, programs
@@ -20,6 +22,10 @@ def run_round(seed, count, test):
     )
     @hypothesis.given(programs(Palette(seed)))
     def each(program):
-        test(program)
+        try:
+            return test(program)
+        except Exception:
+            failure = traceback.format_exc()
+        raise AssertionError(failure)  # as text, since hypothesis compares what frames hold, and isl's objects refuse
 
     each()

@@ -12,7 +12,6 @@ from fuzz.programs import Buffer, Copy, Discard, Fill, Kernel, Launch, Program, 
 
 LANGUAGES = ("cuda", "llvm", "numba")
 MOST_LAUNCHES = 12
-_LAUNCHES = (2,) * 8 + (3,) * 8 + (4,) * 4 + (5, 5, 6, 7, 8, 10, MOST_LAUNCHES)
 _EXTENTS = {
     1: [(8, 1, 2, 5, 31, 64, 100, 129, 256, 515, 1024, 1031, 4100)],
     2: [(2, 1, 3, 8, 17, 33), (8, 1, 3, 16, 33, 64, 70, 132)],
@@ -47,6 +46,13 @@ def programs(draw, palette):
     return _Builder(draw, palette).program()
 
 
+@st.composite
+def _together(draw, make):
+    """Mark the choices that `make` draws as a unit, which shrinking can delete."""
+    draw(st.none())
+    return make()
+
+
 class _Builder:
     def __init__(self, draw, palette):
         self._draw, self._palette = draw, palette
@@ -66,18 +72,27 @@ class _Builder:
         return Buffer(dtype, self._pick(("data", "empty", "empty", "zeros")), dropped=self._pick((False, True)))
 
     def program(self):
-        recorded, count = not self._usually(), self._pick(_LAUNCHES)
-        while (left := count - sum(not isinstance(each, Discard | Read) for each in self._steps)) > 0:
-            self._command(has_room_to_fill=left > 1)
-            if not self._usually(5):
-                self._add(Discard(self._operand(self._pick(range(1, len(self._buffers))), self._shape)))
-            if not recorded and not self._usually(15) and self._state.holds(self._latest):
-                self._add(Read(self._latest))
+        recorded = not self._usually()
+        while self._draw(_together(lambda: self._grow(may_read=not recorded))):
+            pass
         program = Program(tuple(self._buffers), tuple(self._steps), recorded=recorded)
         for _ in range(self._pick((1, 2) if recorded else (0,) * 7 + (1,))):
             longer = dataclasses.replace(program, runs=(*program.runs, self._run()))
             program = longer if rules.is_valid(longer) else program
         return program
+
+    def _grow(self, *, may_read):
+        """Add a command, or return False at the program's end."""
+        count = sum(not isinstance(each, Discard | Read) for each in self._steps)
+        goes_on = self._pick((False, True, True))  # drawn even if unused, so that all commands are laid out alike
+        if count >= MOST_LAUNCHES or (count >= 2 and not goes_on):
+            return False
+        self._command(has_room_to_fill=count + 1 < MOST_LAUNCHES)
+        if not self._usually(5):
+            self._add(Discard(self._operand(self._pick(range(1, len(self._buffers))), self._shape)))
+        if may_read and not self._usually(15) and self._state.holds(self._latest):
+            self._add(Read(self._latest))
+        return True
 
     def _run(self):
         kept = [number for number, each in enumerate(self._buffers[:-1]) if not each.dropped]

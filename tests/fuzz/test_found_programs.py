@@ -27,3 +27,15 @@ def test_a_simplified_function_is_an_integer_everywhere():
         half = sets.simplify(isl.PwAff("{ [i] -> [floor(i / 2)] }"), isl.Set("{ [i] : i % 2 = 0 and 0 <= i < 9 }"))
         assert sets.value_at(half, [6]) == 3
         assert half.as_map().domain().is_equal(sets.universe(1))
+
+
+def test_a_placement_that_isl_cannot_simplify_is_no_internal_error(queue):
+    shape, types = (33, 3), ("float32", "float32")
+    clamped = Kernel("clamped", "numba", 2, *types, guard="flat")
+    given, padded = View(0, shape), View(3, shape, offset=1, padding=1)
+    steps = (
+        Launch(clamped, (64, 1), padded, (given, given)),
+        Launch(Kernel("unary", "llvm", 2, *types), (64, 1), View(1, shape, offset=2, padding=4), (padded,)),
+        Launch(clamped, (3, 5), View(2, shape), (View(1, shape, 49, (2, -2), 4), given)),
+    )
+    check(queue, Program((Buffer("float32"),) * 4, steps))

@@ -7,7 +7,7 @@ import kfuse
 from fuzz import rules, running
 from fuzz.families import FAMILIES, GUARDS
 from fuzz.features import has_fused
-from fuzz.programs import Buffer, Discard, Kernel, Launch, Program, View, as_test
+from fuzz.programs import Buffer, Discard, Kernel, Launch, Program, View, as_test, views_of
 from fuzz.rounds import run_round
 from fuzz.running import check
 from fuzz.strategies import LANGUAGES
@@ -74,3 +74,16 @@ def test_a_wrong_fusion_is_noticed_and_printed_as_a_test(monkeypatch):
     exec(as_test(dataclasses.replace(program, steps=(program.steps[0], other))), scope)
     with pytest.raises(AssertionError, match="changes with fusion"):
         scope["test_found_program"](kfuse.Queue("sim"))
+
+
+def test_a_failure_shrinks_to_two_launches():
+    failed = []
+
+    def test(program):
+        if any(step < 0 for each in program.steps for view in views_of(each) for step in view.steps):
+            failed.append(program)
+            raise ValueError("a reversed view")
+
+    with pytest.raises(AssertionError, match="a reversed view"):
+        run_round(0, 100, test)
+    assert len(failed[-1].steps) == 2

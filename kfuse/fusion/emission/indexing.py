@@ -52,7 +52,7 @@ class Indexer:
         box = sets.bounds(where)
         if len(box) == 1 and sets.box(box).is_subset(where):
             return self._in_range(*box[0])
-        return self._condition(self._build.expr_from_set(_as_parameters(where.gist(self.context))))
+        return self._condition(self._build.expr_from_set(_as_parameters(sets.gist(where, self.context))))
 
     def _in_range(self, low: int, high: int) -> Value:
         """Spell the commonest guard the same way for every size, so that launches can share their code."""
