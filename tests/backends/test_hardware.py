@@ -55,10 +55,9 @@ def test_kfuse_computes_what_the_hardware_does(name):
 
 @functools.cache
 def saved_results():
-    return load(Path(FOLDER))
+    return load(Path(FOLDER or Path(__file__).parent / "hardware" / "h200"))
 
 
-@pytest.mark.skipif(not FOLDER, reason="needs KFUSE_HARDWARE_RESULTS")
 @pytest.mark.parametrize("name", GROUPS)
 def test_cpu_computes_the_saved_results(name):
     group, saved = GROUPS[name], saved_results()

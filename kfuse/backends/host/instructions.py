@@ -1,5 +1,6 @@
 """Emulates the PTX instructions that reach a back end as inline assembly, for want of an equivalent in LLVM."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -110,13 +111,29 @@ def _calculate(form: _Form, registers: list[Term], returns: Type) -> Term | None
 def _operation(form: _Form) -> Callable[..., Term] | None:
     if "approx" in form.modifiers and (approximate := _APPROXIMATIONS.get(form.operation)):
         if form.types == ("f64",) and "ftz" in form.modifiers:  # these see, and give, only the upper word
-            return lambda x: _upper_word(approximate(_upper_word(x).unless(x.is_nan, x)))
+            return lambda x: _upper_word(approximate(_upper_word(x)))
         return lambda *inputs: approximate(*map(_widened, inputs)).to(inputs[0].type)
+    if form.operation in _DOUBLED and "ftz" in form.modifiers and form.types != ("f64",):
+        compute = functools.partial(rounding.compute, form.operation, form.mode)
+        return lambda *inputs: rounding.flush_if_tiny(compute(*inputs), compute(*_DOUBLED[form.operation](*inputs)))
     if form.operation in rounding.ROUNDED_OPERATIONS:
         return lambda *inputs: rounding.compute(form.operation, form.mode, *inputs)
     if form.operation in ("min", "max"):
         return lambda *inputs: _extreme(form, inputs)
     return {"abs": Term.__abs__, "neg": Term.__neg__}.get(form.operation)
+
+
+def _twice(value: Term) -> Term:
+    return rounding.compute("add", "rn", value, value)
+
+
+_DOUBLED: dict[str, Callable[..., tuple[Term, ...]]] = {
+    "mul": lambda a, b: (_twice(a), b),
+    "div": lambda a, b: (_twice(a), b),
+    "fma": lambda a, b, c: (_twice(a), b, _twice(c)),
+    "rcp": lambda a: (a * 0.5,),
+}
+"""The operands that give twice the result, for the operations whose subnormal results can be inexact."""
 
 
 def _upper_word(value: Term) -> Term:
@@ -186,7 +203,10 @@ def _source_float(form: _Form, register: Term) -> Term:
 def _to_float(form: _Form, register: Term, to: Type) -> Term:
     source = form.types[1]
     if source in _FLOATS:
-        return form.finished(rounding.convert(_source_float(form, register), to, form.mode))
+        result = rounding.convert(value := _source_float(form, register), to, form.mode)
+        if "ftz" in form.modifiers and (value.type, to) == (F64, F32):
+            result = rounding.flush_if_tiny(result, rounding.convert(_twice(value), to, form.mode))
+        return form.finished(result)
     whole = register.to(Int(int(source[1:])))
     return form.finished(rounding.from_integer(whole, to, form.mode, signed=source[0] == "s"))
 

@@ -28,6 +28,16 @@ def flush(value: Term) -> Term:
     return bits.unless(is_tiny, bits & sign).cast("bitcast", value.type)
 
 
+def flush_if_tiny(result: Term, doubled: Term) -> Term:
+    """A GPU flushes what would be subnormal if rounded to full precision, which twice the result is.
+
+    Such a value may still round up to the smallest normal number, on the coarser grid of the subnormal ones.
+    """
+    sign = sign_bit(result.type)
+    is_tiny = (doubled.bits & (sign - 1)) < 2 << _FRACTION_BITS[result.type]
+    return result.bits.unless(is_tiny, result.bits & sign).cast("bitcast", result.type)
+
+
 def _redirect(nearest: Term, too_high: Term, too_low: Term, mode: str) -> Term:
     """Return the result in `mode`, given the nearest one and on which side of the exact value that lies."""
     bits = nearest.bits
