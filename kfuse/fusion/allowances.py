@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kfuse.fusion import sets
-from kfuse.fusion.analysis.summary import Code, Site, summary_of
+from kfuse.fusion.analysis.summary import Site, summary_of, uses_an_atomics_result
 from kfuse.fusion.launch import Batch, Buffer
+from kfuse.fusion.legality import COMMUTING_ATOMICS
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.touches import Touch, touches_of
 from kfuse.ir.types import Float, scalars_in
 from kfuse.memos import memoized
-
-_COMMUTING = ("add", "sub", "and", "or", "xor", "min", "max", "umin", "umax")
 
 Span = tuple[int, int]
 """The first byte and the last."""
@@ -34,7 +33,7 @@ def allowances_for(batch: Batch, positions: tuple[int, ...]) -> Allowances | Non
     summaries = [summary_of(batch.launches[position].kernel) for position in positions]
     writes = [(k, touch) for k in positions for touch in touches_of(batch.launches[k]) if touch.writes]
     codes = [summary.code for summary in summaries if summary.code and not summary.prints]
-    if len(codes) < len(summaries) or any(map(_uses_an_atomics_result, codes)):
+    if len(codes) < len(summaries) or any(uses_an_atomics_result(code.flow, code.flow.home) for code in codes):
         return None
     liveness = _liveness(batch)
     by_buffer: dict[Buffer, dict[Touch, bool]] = collections.defaultdict(dict)
@@ -66,9 +65,4 @@ def _open_spans(are_dead: dict[Touch, bool]) -> Iterable[Span]:
 
 
 def _depends_on_order(site: Site) -> bool:
-    return site.is_atomic and site.instruction.predicate not in _COMMUTING
-
-
-def _uses_an_atomics_result(code: Code) -> bool:
-    results = {each.result for each in code.flow.home if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
-    return any(value in results for instruction in code.flow.home for value in instruction.uses())
+    return site.is_atomic and site.instruction.predicate not in COMMUTING_ATOMICS

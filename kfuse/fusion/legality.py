@@ -24,7 +24,7 @@ from kfuse.fusion.witness import explain
 from kfuse.ir.types import Int
 from kfuse.memos import memoized
 
-_COMMUTING_ATOMICS = frozenset({"add", "sub", "and", "or", "xor", "min", "max", "umin", "umax"})
+COMMUTING_ATOMICS = frozenset({"add", "sub", "and", "or", "xor", "min", "max", "umin", "umax"})
 
 
 def check_member(placement: Placement, host: Host, private: Collection[Buffer] = ()) -> Objection | None:
@@ -159,4 +159,4 @@ def _commute(first: Touch, second: Touch) -> bool:
     """Whether these are one integer atomic whose order cannot show. A map never uses what one returns in a loop."""
     assert first.access is not None
     atomic = first.access.site.instruction
-    return first is second and atomic.predicate in _COMMUTING_ATOMICS and isinstance(atomic.type, Int)
+    return first is second and atomic.predicate in COMMUTING_ATOMICS and isinstance(atomic.type, Int)

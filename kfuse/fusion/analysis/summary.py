@@ -3,7 +3,7 @@
 import enum
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kfuse.errors import CompileError
@@ -151,8 +151,11 @@ def _obstacle(flow: ControlFlow, effects: dict[Instruction, Effect]) -> str:
 
 def _may_spin(flow: ControlFlow) -> bool:
     """Whether a loop uses what an atomic returns. It may be waiting for a thread that fusion would run after it."""
-    in_loops = [instruction for instruction, label in flow.home.items() if flow.loop_of(label)]
-    results = {each.result for each in in_loops if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
+    return uses_an_atomics_result(flow, (each for each, label in flow.home.items() if flow.loop_of(label)))
+
+
+def uses_an_atomics_result(flow: ControlFlow, among: Iterable[Instruction]) -> bool:
+    results = {each.result for each in among if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
     return any(value in results for instruction in flow.home for value in instruction.uses())
 
 
