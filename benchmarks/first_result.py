@@ -39,7 +39,7 @@ def through_kfuse(workload: Workload, device: str | None) -> dict[str, Any]:
     module = None
     if workload.file.suffix == ".py":  # importing it compiles nothing
         module = runpy.run_path(str(workload.file))
-        importlib.import_module("kfuse.interop.numba_catching")
+        importlib.import_module("kfuse.interop.numba.catching")
     queue.wait()
 
     start = time.perf_counter()

@@ -15,8 +15,8 @@ from numpy.testing import assert_array_equal
 import kfuse
 from frontends.numba_support import require_numbas_back_end, run
 from kfuse.frontends.numba import Untakeable
-from kfuse.interop.numba_arguments import form_of
-from kfuse.interop.numba_launches import specialization_for
+from kfuse.interop.numba.arguments import form_of
+from kfuse.interop.numba.launches import specialization_for
 
 PARTICLE = np.dtype([("tag", np.int8), ("mass", np.float64), ("at", np.float32, 3)], align=True)
 Step = collections.namedtuple("Step", "source factor")

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 import kfuse
 from frontends.numba_support import require_numbas_back_end, run
 from kfuse.frontends.numba import Untakeable, compiler, source
-from kfuse.interop.numba_launches import specialization_for
+from kfuse.interop.numba.launches import specialization_for
 
 WEIGHTS = np.array([1, 2, 1], np.float32)
 ADD = 'extern "C" __global__ void add(float* x, float* y) { int i = blockIdx.x * 64 + threadIdx.x; y[i] += x[i]; }'
@@ -83,7 +83,7 @@ PRINT_IR = """
 import sys, numpy as np, kfuse
 assert "numba" not in sys.modules
 from numba import cuda
-from kfuse.interop.numba_launches import specialization_for
+from kfuse.interop.numba.launches import specialization_for
 from kfuse.ir.printer import print_module
 
 def make():

@@ -32,14 +32,14 @@ def watch(*call: Any) -> Any:
 @functools.cache
 def _install() -> None:
     """Put the real entries in the place of these."""
-    from kfuse.interop import numba_launches
+    from kfuse.interop.numba import launches
 
     try:
-        from kfuse.interop import numba_arrays, numba_catching, numba_fallback
+        from kfuse.interop.numba import arrays, catching, fallback
     except ImportError as error:  # Numba's launches then run as they always did, and its arrays are like any other
-        hooks.LAUNCHES["numba"] = numba_launches.launch
+        hooks.LAUNCHES["numba"] = launches.launch
         warnings.warn(f"kfuse cannot catch Numba's launches: {error}", RuntimeWarning, stacklevel=2)
     else:
-        numba_arrays.install()
-        numba_catching.install()
-        hooks.WATCHED_ARRAYS["numba"], hooks.LAUNCHES["numba"] = numba_arrays.watch, numba_fallback.launch
+        arrays.install()
+        catching.install()
+        hooks.WATCHED_ARRAYS["numba"], hooks.LAUNCHES["numba"] = arrays.watch, fallback.launch

@@ -9,7 +9,7 @@ from numba import cuda
 from numpy.typing import NDArray
 
 from kfuse.errors import LaunchError
-from kfuse.interop import numba_private as private
+from kfuse.interop.numba import private
 from kfuse.scheduler import transfers
 from kfuse.scheduler.array import Array, element_type
 from kfuse.scheduler.memory import View, allocate

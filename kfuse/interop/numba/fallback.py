@@ -11,8 +11,7 @@ from numba import cuda
 from kfuse.backends.driver import current_gpu
 from kfuse.frontends.numba import Untakeable, name_of
 from kfuse.frontends.numba.compiler import supply_row_stack
-from kfuse.interop import numba_launches, numba_streams
-from kfuse.interop import numba_private as private
+from kfuse.interop.numba import launches, private, streams
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.launcher import dimensions
@@ -33,7 +32,7 @@ def launch(
 ) -> Event | None:
     """What `queue.launch` does with a Numba kernel."""
     try:
-        return numba_launches.launch(scheduler, dispatcher, grid, block, shared_bytes, args, after)
+        return launches.launch(scheduler, dispatcher, grid, block, shared_bytes, args, after)
     except Untakeable as refusal:
         if scheduler.device.ordinal is None:
             raise without_a_gpu(scheduler, refusal) from refusal.__cause__
@@ -75,7 +74,7 @@ def run_through_numba(
         return given
 
     def run(stream: int, taken: Sequence[Any]) -> None:
-        with numba_streams.unwatched(), contextlib.nullcontext() if current_gpu() == ordinal else cuda.gpus[ordinal]:
+        with streams.unwatched(), contextlib.nullcontext() if current_gpu() == ordinal else cuda.gpus[ordinal]:
             arguments, own = for_numba(args, taken), stream if is_recorded else configuration.stream_handle
             order(scheduler, stream, own)  # Numba takes host arrays only on some streams, so it keeps the user's
             try:

@@ -12,9 +12,9 @@ from kfuse.scheduler.recording import Recording
 
 
 def launch(*arguments: Any) -> Any:
-    from kfuse.interop import cupy_kernels
+    from kfuse.interop.cupy import kernels
 
-    return cupy_kernels.launch(*arguments)
+    return kernels.launch(*arguments)
 
 
 def start_capture(recording: Recording) -> Capture | None:
@@ -22,7 +22,7 @@ def start_capture(recording: Recording) -> Capture | None:
         return None
     if sys.modules.get("cupy") is None:
         return _NotImportedYet()
-    from kfuse.interop.cupy_capture import CupyCapture
+    from kfuse.interop.cupy.capture import CupyCapture
 
     return CupyCapture(recording, device)
 

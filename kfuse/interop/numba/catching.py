@@ -8,12 +8,10 @@ import numpy as np
 
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.numba import Untakeable, name_of
-from kfuse.interop import numba_launches
-from kfuse.interop import numba_private as private
-from kfuse.interop import numba_streams as streams
-from kfuse.interop.numba_arrays import NOTE
-from kfuse.interop.numba_fallback import run_through_numba, without_a_gpu
-from kfuse.interop.numba_host import HostArrays
+from kfuse.interop.numba import launches, private, streams
+from kfuse.interop.numba.arrays import NOTE
+from kfuse.interop.numba.fallback import run_through_numba, without_a_gpu
+from kfuse.interop.numba.host_arrays import HostArrays
 from kfuse.scheduler import hooks
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.loans import Loans
@@ -74,7 +72,7 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
         if configuration.pre_launch_callbacks:
             raise Untakeable.because(name_of(dispatcher), "it has callbacks that run before each launch")
         grid, block, shared_bytes = configuration.griddim, configuration.blockdim, configuration.sharedmem
-        numba_launches.launch(scheduler, dispatcher, grid, block, shared_bytes, plain, NO_EVENTS)
+        launches.launch(scheduler, dispatcher, grid, block, shared_bytes, plain, NO_EVENTS)
     except (CompileError, LaunchError) as error:
         if type(error) is CompileError and _compiles(scheduler, dispatcher, plain):
             raise  # it belongs to an earlier launch, which this one has forced out
@@ -93,7 +91,7 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
 
 def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
     try:
-        numba_launches.specialization_for(dispatcher, Loans(scheduler).take(tuple(defaults(args))))
+        launches.specialization_for(dispatcher, Loans(scheduler).take(tuple(defaults(args))))
     except CompileError:
         return False
     return True

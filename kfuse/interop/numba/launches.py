@@ -8,8 +8,8 @@ from typing import Any
 
 from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, name_of, on_recompiling, specialize
 from kfuse.frontends.numba.forms import Form
-from kfuse.interop.numba_arguments import Nesting, form_of, pack_shared_bytes, put_together, take_apart, values_of
-from kfuse.interop.numba_binding import binder_for
+from kfuse.interop.numba.arguments import Nesting, form_of, pack_shared_bytes, put_together, take_apart, values_of
+from kfuse.interop.numba.binding import binder_for
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.launcher import Shape, launcher_for

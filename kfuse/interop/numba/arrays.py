@@ -11,8 +11,7 @@ import numpy as np
 from numba import cuda
 
 from kfuse.backends.driver import gpu_count
-from kfuse.interop import numba_private as private
-from kfuse.interop import numba_streams as streams
+from kfuse.interop.numba import private, streams
 from kfuse.scheduler import hooks, imports
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM

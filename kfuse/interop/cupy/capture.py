@@ -13,9 +13,9 @@ from kfuse.backends.cuda import CudaDevice
 from kfuse.backends.cuda_capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode, as_kernel
 from kfuse.errors import DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel
-from kfuse.interop import cupy_private
-from kfuse.interop.cupy_kernels import as_cupy_stream, lift
-from kfuse.interop.cupy_memory import CupyMemory
+from kfuse.interop.cupy import private
+from kfuse.interop.cupy.kernels import as_cupy_stream, lift
+from kfuse.interop.cupy.memory import CupyMemory
 from kfuse.scheduler import hooks, transfers
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import launcher_for
@@ -39,7 +39,7 @@ class _Argument:
 
 class CupyCapture:
     def __init__(self, recording: Recording, device: CudaDevice) -> None:
-        cupy_private.watch_compilations()
+        private.watch_compilations()
         self._recording, self._scheduler = recording, recording.scheduler
         self._memory, self._stream = CupyMemory(self._scheduler), CapturingStream(device.context)
         self._is_capturing = False
@@ -108,7 +108,7 @@ class CupyCapture:
     def _translate(self, node: KernelNode | FillNode | CopyNode | None) -> list[Command] | str:
         """Return the commands that do what a node does, or why there are none."""
         if isinstance(node, KernelNode) and node.arguments is not None:
-            kernel = lift(cupy_private.source_of_module(node.module), node.name)
+            kernel = lift(private.source_of_module(node.module), node.name)
             if not isinstance(kernel, Kernel):
                 return kernel
             if [each.size for each in kernel.parameters] == list(map(len, node.arguments)):
@@ -129,7 +129,7 @@ class CupyCapture:
 
     def _as_it_is(self, graph: Graph, node: KernelNode | FillNode | CopyNode | None, why: str) -> list[Command]:
         words = _words(node.arguments) if isinstance(node, KernelNode) and node.arguments is not None else None
-        self._recording.keepers += [*cupy_private.fft_plans(), *self._memory.owners(words)]
+        self._recording.keepers += [*private.fft_plans(), *self._memory.owners(words)]
         name, grid, block = (node.name, node.grid, node.block) if isinstance(node, KernelNode) else ("node", 1, 1)
         work = as_kernel(graph, name, f"it runs as CuPy captured it, since {why}")
         return launcher_for(work, self._scheduler).shape(grid, block, 0).commands([])

@@ -12,8 +12,8 @@ import numpy as np
 from kfuse.errors import CompileError, LaunchError, UnknownKernelError
 from kfuse.frontends.kernel import Kernel, Variable
 from kfuse.frontends.program import Program
-from kfuse.interop import cupy_private
-from kfuse.interop.cupy_private import Source
+from kfuse.interop.cupy import private
+from kfuse.interop.cupy.private import Source
 from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, pointer_to
 from kfuse.scheduler.event import Event
@@ -26,8 +26,8 @@ from kfuse.workers import WorkerKilledError
 @functools.lru_cache(maxsize=1024)
 def lift(source: Source | None, name: str) -> Kernel | str:
     """Return a kernel, or why CuPy must run it."""
-    if not cupy_private.is_supported():
-        return f"kfuse reads the kernels of CuPy {cupy_private.SUPPORTED_RELEASE}, and this is {cupy.__version__}"
+    if not private.is_supported():
+        return f"kfuse reads the kernels of CuPy {private.SUPPORTED_RELEASE}, and this is {cupy.__version__}"
     if source is None:
         return "its source is not at hand, or needs CuPy's own way of compiling"
     try:
@@ -47,7 +47,7 @@ def _program(source: Source) -> Program:
 
 @functools.lru_cache(maxsize=1024)
 def _lift_raw(kernel: Any) -> Kernel | str:
-    source = cupy_private.source_of_raw_kernel(kernel)
+    source = private.source_of_raw_kernel(kernel)
     lifted = lift(source, kernel.name)
     if source is not None and isinstance(lifted, str):
         _program(source)[kernel.name]  # raises the user's own mistakes
@@ -80,7 +80,7 @@ def launch(
 
 def _for_cupy(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """CuPy checks nothing, and would pass a Python number as 64 bits. Where the signature is known, kfuse converts."""
-    if (source := cupy_private.source_of_raw_kernel(kernel)) is not None:
+    if (source := private.source_of_raw_kernel(kernel)) is not None:
         values = convert_arguments(_program(source)[kernel.name], arguments)
         encoded = (each if isinstance(each, bytes) else each.encode() for each in values)
         return tuple(np.frombuffer(each, f"V{len(each)}") for each in encoded)

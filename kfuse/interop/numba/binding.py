@@ -13,7 +13,7 @@ import numpy as np
 
 from kfuse.frontends.kernel import Field, Kernel
 from kfuse.frontends.numba.forms import ArrayForm, Form, NumberForm, TupleForm
-from kfuse.interop.numba_arguments import PYTHON_NUMBERS, geometry, pack_shared_bytes, packers
+from kfuse.interop.numba.arguments import PYTHON_NUMBERS, geometry, pack_shared_bytes, packers
 from kfuse.scheduler.binding import Binder, decline
 from kfuse.scheduler.commands import ADDRESS
 
