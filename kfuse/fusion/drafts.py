@@ -42,14 +42,15 @@ class Draft:
     """The batch's buffers, if the group numbers its own."""
 
     def emit(self, block_threads: int | None = None) -> FusedKernel:
-        """Return the kernel. Its `Scalar` arguments name launches by their position in the batch."""
+        """Return the kernel. Its arguments and temporaries name launches by their position in the batch."""
         target = (
             self.target
             if self.group.host.threads
             else replace(self.target, block_threads=block_threads or self.target.block_threads)
         )
         kernel = _emit(self.group, self.dead, target)
-        return replace(kernel, arguments=tuple(map(self._in_batch, kernel.arguments)))
+        eliminated = tuple(each._replace(launch=self.positions[each.launch]) for each in kernel.eliminated)
+        return replace(kernel, arguments=tuple(map(self._in_batch, kernel.arguments)), eliminated=eliminated)
 
     def _in_batch(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):

@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import networkx as nx
+
 from kfuse.backends.device import Device
 from kfuse.cache import Shelf, digest
 from kfuse.frontends.listing import Listing
 from kfuse.fusion import sets
 from kfuse.fusion.bounds import Written, written_extents
+from kfuse.fusion.emission.temporaries import Eliminated
 from kfuse.fusion.emission.writer import Argument, Constant, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer
 from kfuse.fusion.plan import Plan, plan_as_written, plan_fusion
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.ir.types import Int
-from kfuse.scheduler.dependencies import build_command_graph
+from kfuse.scheduler.dependencies import build_command_graph, without_shortcuts
 from kfuse.scheduler.snapshots import Snapshot
 
 
@@ -24,6 +27,7 @@ class FusedCall(NamedTuple):
     block_threads: int
     shared_bytes: int
     arguments: tuple[Argument, ...]
+    eliminated: tuple[Eliminated, ...]
 
 
 class Blueprint(NamedTuple):
@@ -34,13 +38,14 @@ class Blueprint(NamedTuple):
     """The code of the fused kernels. Many steps may share one."""
     edges: tuple[tuple[int, int], ...]
     refusals: tuple[Refusal, ...]
-    eliminated_bytes: int
+    dependencies: tuple[tuple[int, int], ...]
+    """The edges of the command graph, which join launches and not steps."""
     written: tuple[Written, ...]
     """Those of the launches that follow too, since a store may be dropped for their sake."""
 
 
 _BLUEPRINTS: Shelf[Blueprint] = Shelf(
-    "plan", Blueprint, FusedCall, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason, Written
+    "plan", Blueprint, FusedCall, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason, Written
 )
 
 
@@ -53,24 +58,27 @@ def name_by_content(snapshot: Snapshot, device: Device) -> str:
 
 
 def blueprint_for(name: str, batch: Batch, device: Device, *, fuses: bool) -> Blueprint:
-    def plan() -> Plan:
+    def make() -> Blueprint:
         with sets.LOCK:
             commands = build_command_graph(batch)
-            return plan_fusion(batch, commands, device.target, device.assess) if fuses else plan_as_written(commands)
+            plan = plan_fusion(batch, commands, device.target, device.assess) if fuses else plan_as_written(commands)
+        return _blueprint_of(plan, batch, commands)
 
-    return _BLUEPRINTS.fetch(name, lambda: _blueprint_of(plan(), batch))
+    return _BLUEPRINTS.fetch(name, make)
 
 
-def _blueprint_of(plan: Plan, batch: Batch) -> Blueprint:
+def _blueprint_of(plan: Plan, batch: Batch, commands: "nx.DiGraph[int]") -> Blueprint:
     listings: dict[Listing, int] = {}
     steps: list[tuple[tuple[int, ...], FusedCall | None]] = []
     for step in plan.steps:
         call = None
         if fused := step.fused:
             listing = listings.setdefault(Listing.of(fused.module), len(listings))
-            call = FusedCall(listing, fused.blocks, fused.block_threads, fused.shared_bytes, fused.arguments)
+            call = FusedCall(
+                listing, fused.blocks, fused.block_threads, fused.shared_bytes, fused.arguments, fused.eliminated
+            )
         steps.append((step.positions, call))
-    eliminated = sum(step.fused.eliminated_bytes for step in plan.steps if step.fused)
+    dependencies = tuple(sorted(without_shortcuts(commands.edges)))
     with sets.LOCK:
         written = written_extents(batch.launches + batch.following)
-    return Blueprint(tuple(steps), tuple(listings), plan.edges, plan.refusals, eliminated, written)
+    return Blueprint(tuple(steps), tuple(listings), plan.edges, plan.refusals, dependencies, written)

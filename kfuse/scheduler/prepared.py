@@ -20,7 +20,7 @@ from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.naming import arrays_of_members
-from kfuse.scheduler.report import KernelReport, Submission
+from kfuse.scheduler.report import KernelReport, Submission, Temporary
 
 
 class _Kernel(NamedTuple):
@@ -104,7 +104,11 @@ def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], d
         KernelReport.of(kernel.compiled, kernel.call, positions, names)
         for (positions, _), kernel in zip(plan.steps, kernels, strict=True)
     )
-    submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, plan.eliminated_bytes)
+    temporaries = tuple(
+        Temporary(position, names[position], batch.launches[position].kernel.input_name(index), nbytes)
+        for position, index, nbytes in sorted(each for _, fused in plan.steps if fused for each in fused.eliminated)
+    )
+    submission = Submission(len(names), tuple(reports), plan.edges, plan.refusals, temporaries, plan.dependencies)
     return ReadyPlan(tuple(_segments(kernels, batch, device)), submission, batch, name, plan.written)
 
 

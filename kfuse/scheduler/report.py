@@ -49,6 +49,16 @@ class KernelReport:
         )
 
 
+@dataclass(frozen=True)
+class Temporary:
+    """Bytes that never reached memory, named by the first launch that writes them and its kernel's parameter."""
+
+    position: int
+    kernel: str
+    parameter: str
+    nbytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Submission:
     """One batch, with positions that count from its own start. Every run of a plan shares one."""
@@ -57,7 +67,12 @@ class Submission:
     kernels: tuple[KernelReport, ...] = ()
     edges: tuple[tuple[int, int], ...] = ()
     refusals: tuple[Refusal, ...] = ()
-    eliminated_bytes: int = 0
+    temporaries: tuple[Temporary, ...] = ()
+    dependencies: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def eliminated_bytes(self) -> int:
+        return sum(each.nbytes for each in self.temporaries)
 
 
 class Report:

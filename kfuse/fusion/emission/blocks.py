@@ -99,7 +99,7 @@ class _BlockKernel:
 
         in_memory = {use.key for use in self._stores if use.touch.buffer not in self._tiles}
         shared_bytes = max([self._phases.shared_bytes, *(tile.start + tile.size for tile in self._tiles.values())])
-        return writer.finish(sets.volume(self._blocks), shared_bytes, (touch for _, touch in self._dead - in_memory))
+        return writer.finish(sets.volume(self._blocks), shared_bytes, self._dead - in_memory)
 
     def _write_instance(self, instance: Instance, outer: RegionWriter, indexer: Indexer) -> None:
         body = outer.body(instance, indexer, self._phases.variables[instance.index])

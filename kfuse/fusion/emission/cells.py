@@ -68,7 +68,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
         regions.append(edge)
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    return writer.finish(blocks, 0, (touch for _, touch in dead - in_memory))
+    return writer.finish(blocks, 0, dead - in_memory)
 
 
 def _waits_for_edges(group: Group, target: Target) -> bool:

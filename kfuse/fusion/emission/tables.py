@@ -70,10 +70,8 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
 
     module = llvm.run_passes(module, "always_inliner", "global_dead_code_eliminate")
     dump(module.entry.name, "fuse.2-side_by_side.ll", module)
-    shared_bytes, eliminated = (
-        max(each.shared_bytes for each in kernels),
-        sum(each.eliminated_bytes for each in kernels),
-    )
+    shared_bytes = max(each.shared_bytes for each in kernels)
+    eliminated = tuple(sorted(each for kernel in kernels for each in kernel.eliminated))
     return FusedKernel(module, blocks, kernels[0].block_threads, shared_bytes, tuple(arguments), eliminated)
 
 

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.temporaries import Eliminated, list_eliminated
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import Member
-from kfuse.fusion.touches import Touch, spanned_bytes
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
@@ -51,7 +52,7 @@ class FusedKernel:
     shared_bytes: int
     arguments: tuple[Argument, ...]
     """One for each scalar in the parameters."""
-    eliminated_bytes: int
+    eliminated: tuple[Eliminated, ...]
 
 
 def new_kernel(name: str, block_threads: int) -> Module:
@@ -169,7 +170,7 @@ class KernelWriter:
             body.map_uses(lambda value: moved.get(value, value) if isinstance(value, Symbol) else value)
         return body
 
-    def finish(self, blocks: int, shared_bytes: int, eliminated: Iterable[Touch]) -> FusedKernel:
+    def finish(self, blocks: int, shared_bytes: int, eliminated: Iterable[MemberTouch]) -> FusedKernel:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
         dump(self._function.name, "fuse.0-merge.ll", self._module)
@@ -179,7 +180,7 @@ class KernelWriter:
         kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
         dump(kernel.name, "fuse.1-clean_up.ll", module)
-        return FusedKernel(module, blocks, self._block_threads, shared_bytes, arguments, spanned_bytes(eliminated))
+        return FusedKernel(module, blocks, self._block_threads, shared_bytes, arguments, list_eliminated(eliminated))
 
     def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:
         key = type(argument), argument
