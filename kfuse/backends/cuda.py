@@ -24,7 +24,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.module_variables import variables_reached
 from kfuse.frontends.ptx import parse_ptx
-from kfuse.fusion.emission.writer import NAME_PREFIX
+from kfuse.fusion.emission.naming import NAME_PREFIX
 from kfuse.fusion.target import GPU
 from kfuse.ir.model import Module
 

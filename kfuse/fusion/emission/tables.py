@@ -8,15 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from kfuse.fusion.analysis.effects import thread_id
-from kfuse.fusion.emission.writer import (
-    NAME_PREFIX,
-    SHARED_ARENA,
-    Argument,
-    Constant,
-    FusedKernel,
-    kernel_name,
-    new_kernel,
-)
+from kfuse.fusion.emission.writer import SHARED_ARENA, Argument, Constant, FusedKernel, new_kernel
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
@@ -40,8 +32,8 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
     kinds: dict[str, list[FusedKernel]] = {}
     for kernel in kernels:
         kinds.setdefault(texts[kernel.module], []).append(kernel)
-    names = (rows[0].module.entry.name.removeprefix(NAME_PREFIX) for rows in kinds.values())
-    module = new_kernel(kernel_name(names), kernels[0].block_threads)
+    names = tuple(name for kernel in kernels for name in kernel.member_names)
+    module = new_kernel(names, kernels[0].block_threads)
     (entry,) = module.functions.values()
 
     # Each kind's rows are preceded by the block at which the kind ends.
@@ -72,7 +64,7 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
     dump(module.entry.name, "fuse.2-side_by_side.ll", module)
     shared_bytes = max(each.shared_bytes for each in kernels)
     eliminated = tuple(sorted(each for kernel in kernels for each in kernel.eliminated))
-    return FusedKernel(module, blocks, kernels[0].block_threads, shared_bytes, tuple(arguments), eliminated)
+    return FusedKernel(module, names, blocks, kernels[0].block_threads, shared_bytes, tuple(arguments), eliminated)
 
 
 def _find_row(builder: Builder, rows: Value, count: int, stride: int, block: Value) -> Value:

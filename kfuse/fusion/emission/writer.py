@@ -1,12 +1,12 @@
 """The fused kernel's module: its parameters, the constants that it links, and its annotations."""
 
 import collections
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.naming import kernel_name
 from kfuse.fusion.emission.temporaries import Eliminated, list_eliminated
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import Member
@@ -20,8 +20,6 @@ from kfuse.ir.values import Expression, Literal, Local, Symbol, Value, integer
 BUFFER_ALIGNMENT = 16
 SHARED_ALIGNMENT = 128
 SHARED_ARENA = "kfuse_shared"
-NAME_PREFIX = "fused"
-_LONGEST_NAME = 80
 _CLEAN_UP = ("sroa", "instruction_combine", "simplify_cfg", "aggressive_dce", "global_dead_code_eliminate")
 
 
@@ -47,6 +45,7 @@ class FusedKernel:
     """A kernel for a one-dimensional grid."""
 
     module: Module
+    member_names: tuple[str, ...]
     blocks: int
     block_threads: int
     shared_bytes: int
@@ -55,15 +54,10 @@ class FusedKernel:
     eliminated: tuple[Eliminated, ...]
 
 
-def new_kernel(name: str, block_threads: int) -> Module:
+def new_kernel(member_names: Iterable[str], block_threads: int) -> Module:
     """Return a module with one empty kernel, whose only annotation is a true bound on its blocks."""
-    bounds = (f'"nvvm.maxntid"="{block_threads}"',)
+    name, bounds = kernel_name(member_names), (f'"nvvm.maxntid"="{block_threads}"',)
     return Module({name: Function(name, convention=KERNEL_CONVENTION, attributes=bounds)})
-
-
-def kernel_name(parts: Iterable[str]) -> str:
-    names = dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_") for part in parts)
-    return "_".join([NAME_PREFIX, *names])[:_LONGEST_NAME]
 
 
 class _Origin(NamedTuple):
@@ -96,7 +90,7 @@ class KernelWriter:
     def __init__(self, members: Sequence[Member], block_threads: int, crossing: Collection[Buffer | None] = ()) -> None:
         """`crossing` are the buffers through which threads of a block hand each other data."""
         self._members, self._block_threads, self._crossing = members, block_threads, crossing
-        self._module = new_kernel(kernel_name(member.name for member in members), block_threads)
+        self._module = new_kernel((member.name for member in members), block_threads)
         (self._function,) = self._module.functions.values()
         self.builder = Builder(self._function)
         self._parameters: dict[tuple[type, Argument], Local] = {}  # tuples of different classes compare equal
@@ -180,7 +174,8 @@ class KernelWriter:
         kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
         dump(kernel.name, "fuse.1-clean_up.ll", module)
-        return FusedKernel(module, blocks, self._block_threads, shared_bytes, arguments, list_eliminated(eliminated))
+        names, temporaries = tuple(member.name for member in self._members), list_eliminated(eliminated)
+        return FusedKernel(module, names, blocks, self._block_threads, shared_bytes, arguments, temporaries)
 
     def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:
         key = type(argument), argument
