@@ -1,6 +1,7 @@
 """The ways to run a workload. Each returns its first results and the time of a step, or None if it cannot take part."""
 
 import importlib.util
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,15 +14,23 @@ from check import kernels_of
 from timing import Action, call, gpu_seconds, host_seconds
 from workloads import View, Workload
 
-IN_PLACE_FORMULAS = {"fdtd", "lbm"}  # JAX's arrays cannot be assigned to
-UNROLLED_FORMULAS = {"fdtd"}  # a tracing compiler would take minutes over its hundred steps
-INTERPOLATING_FORMULAS = {"particles"}  # torch has no interp
+NOT_FOR_XLA = {"fdtd", "lbm"}  # their formulas assign to arrays
+NOT_FOR_TORCH = {"fdtd", "particles"}  # tracing a hundred steps would take minutes, and torch has no interp
+ELEMENTWISE = {"chain", "adam", "options"}  # cupy.fuse takes these
+RECORDED_FORMULAS = ELEMENTWISE | {"harris", "layernorm"}
 
 
 class Outcome(NamedTuple):
     results: dict[str, np.ndarray]
     seconds: float
-    kernels: int | None = None
+    first_seconds: float | None = None
+    """The time to its first result, compiling included."""
+    report: kfuse.Report | None = None
+
+    def figures(self) -> dict[str, float]:
+        first = {"first_seconds": self.first_seconds} if self.first_seconds else {}
+        counts = {"launches": self.report.launches, "kernels": len(self.report.kernels)} if self.report else {}
+        return {"seconds": self.seconds} | first | counts
 
 
 @dataclass
@@ -31,6 +40,14 @@ class Bench:
     queue: kfuse.Queue
     stream: int | None
     """None on the CPU."""
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.stream is not None
+
+    def has(self, package: str) -> bool:
+        """Whether a peer that needs a GPU and this package can run."""
+        return self.is_on_gpu and installed(package)
 
     def seconds(self, step: Action, reset: Action = lambda: None, stream: int | None = None) -> float:
         if self.stream is None:
@@ -87,22 +104,35 @@ class Launches:
         return {name: self.arrays[name].numpy() for name in self.workload.outputs}
 
 
-def through_kfuse(bench: Bench, fuse: bool) -> Outcome:
+def in_a_region(bench: Bench) -> Outcome:
+    start = time.perf_counter()
+    kernels_of(bench.workload.file)
+    reading = time.perf_counter() - start
     launches = Launches(bench)
-    kernels = len(launches.step(fuse).kernels)
-    return Outcome(launches.results(), bench.seconds(lambda: launches.step(fuse), launches.reset), kernels)
+    bench.queue.wait()
+    start = time.perf_counter()
+    report = launches.step(True)
+    bench.queue.wait()
+    first = reading + time.perf_counter() - start
+    return Outcome(launches.results(), bench.seconds(lambda: launches.step(True), launches.reset), first, report)
 
 
-def by_replay(bench: Bench) -> Outcome:
+def unfused(bench: Bench) -> Outcome:
+    launches = Launches(bench)
+    launches.step(False)
+    return Outcome(launches.results(), bench.seconds(lambda: launches.step(False), launches.reset))
+
+
+def replayed(bench: Bench) -> Outcome:
     launches = Launches(bench)
     with bench.queue.record() as graph:
         launches.launch_all()
     graph.replay()
-    return Outcome(launches.results(), bench.seconds(graph.replay, launches.reset), len(graph.report.kernels))
+    return Outcome(launches.results(), bench.seconds(graph.replay, launches.reset), report=graph.report)
 
 
 def cuda_graph(bench: Bench) -> Outcome | None:
-    if bench.stream is None:
+    if not bench.is_on_gpu:
         return None
     launches = Launches(bench)
     launches.step(False)  # compiles and allocates, which a capture must not
@@ -121,18 +151,22 @@ def installed(package: str) -> bool:
 
 
 def torch_compile(bench: Bench) -> Outcome | None:
-    if bench.stream is None or bench.name in UNROLLED_FORMULAS | INTERPOLATING_FORMULAS or not installed("torch"):
+    if not bench.has("torch") or bench.name in NOT_FOR_TORCH:
         return None
     import torch
 
     inputs = {name: torch.from_numpy(data).cuda() for name, data in bench.workload.inputs.items()}
+    start = time.perf_counter()
     step = torch.compile(lambda arrays: bench.workload.formula(torch, arrays), dynamic=False)
-    results = {name: tensor.cpu().numpy() for name, tensor in step(inputs).items()}
-    return Outcome(results, bench.seconds(lambda: step(inputs), stream=0))
+    outputs = step(inputs)
+    torch.cuda.synchronize()
+    first = time.perf_counter() - start
+    results = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+    return Outcome(results, bench.seconds(lambda: step(inputs), stream=0), first)
 
 
 def xla(bench: Bench) -> Outcome | None:
-    if bench.stream is None or bench.name in IN_PLACE_FORMULAS or not installed("jax"):
+    if not bench.has("jax") or bench.name in NOT_FOR_XLA:
         return None
     import jax
 
@@ -148,14 +182,57 @@ def xla(bench: Bench) -> Outcome | None:
         return Outcome(results, host_seconds(step, lambda: None, lambda: jax.block_until_ready(latest), steps=50))
 
 
-def array_library(bench: Bench) -> Outcome | None:
-    """The formula as it stands, in CuPy on a GPU and in NumPy on the CPU."""
-    if bench.stream is not None and not installed("cupy"):
-        return None
-    xp = np if bench.stream is None else importlib.import_module("cupy")
-    inputs = {name: xp.asarray(data) for name, data in bench.workload.inputs.items()}
-    results = {name: to_host(array) for name, array in bench.workload.formula(xp, inputs).items()}
+def numpy_formula(bench: Bench) -> Outcome | None:
+    return None if bench.is_on_gpu else formula_as_it_stands(bench, np)
+
+
+def cupy_formula(bench: Bench) -> Outcome | None:
+    return formula_as_it_stands(bench, importlib.import_module("cupy")) if bench.has("cupy") else None
+
+
+def formula_as_it_stands(bench: Bench, xp: Any) -> Outcome:
+    inputs = inputs_in(xp, bench)
+    results = on_host(bench.workload.formula(xp, inputs))
     return Outcome(results, bench.seconds(lambda: bench.workload.formula(xp, inputs), stream=0))
+
+
+def cupy_fuse(bench: Bench) -> Outcome | None:
+    if not bench.has("cupy") or bench.name not in ELEMENTWISE:
+        return None
+    import cupy
+
+    workload, inputs = bench.workload, inputs_in(cupy, bench)
+
+    @cupy.fuse(kernel_name=bench.name)
+    def step(*arrays: Any) -> tuple[Any, ...]:
+        outputs = workload.formula(cupy, dict(zip(inputs, arrays, strict=True)))
+        return tuple(outputs[name] for name in workload.outputs)
+
+    results = on_host(dict(zip(workload.outputs, step(*inputs.values()), strict=True)))
+    return Outcome(results, bench.seconds(lambda: step(*inputs.values()), stream=0))
+
+
+def recorded_cupy(bench: Bench) -> Outcome | None:
+    """The formula in CuPy, recorded and fused by kfuse."""
+    if not bench.has("cupy") or bench.name not in RECORDED_FORMULAS:
+        return None
+    import cupy
+
+    inputs = inputs_in(cupy, bench)
+    start = time.perf_counter()
+    with kfuse.Queue(bench.queue.device).record() as graph:
+        outputs = bench.workload.formula(cupy, inputs)
+    graph.replay().wait()
+    first = time.perf_counter() - start
+    return Outcome(on_host(outputs), bench.seconds(graph.replay, stream=0), first, graph.report)
+
+
+def inputs_in(xp: Any, bench: Bench) -> dict[str, Any]:
+    return {name: xp.asarray(data) for name, data in bench.workload.inputs.items()}
+
+
+def on_host(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
+    return {name: to_host(array) for name, array in arrays.items()}
 
 
 def to_host(array: Any) -> np.ndarray:
@@ -164,7 +241,7 @@ def to_host(array: Any) -> np.ndarray:
 
 def numba_launches(bench: Bench) -> Outcome | None:
     """Numba's kernels as Numba itself launches them, on its own arrays."""
-    if bench.stream is None or bench.workload.file.suffix != ".py":
+    if not bench.is_on_gpu or bench.workload.file.suffix != ".py":
         return None
     from numba import cuda
 
@@ -194,7 +271,7 @@ def numba_launches(bench: Bench) -> Outcome | None:
 
 
 def numba_by_hand(bench: Bench) -> Outcome | None:
-    if bench.stream is not None or not installed("numba"):
+    if bench.is_on_gpu or not installed("numba"):
         return None
     from by_hand import LOOPS
 
@@ -217,7 +294,10 @@ PEERS: dict[str, Callable[[Bench], Outcome | None]] = {
     "graph": cuda_graph,
     "torch.compile": torch_compile,
     "xla": xla,
-    "formula": array_library,
+    "numpy": numpy_formula,
+    "recorded": recorded_cupy,  # before CuPy has compiled the same kernels for itself
+    "cupy": cupy_formula,
+    "cupy.fuse": cupy_fuse,
     "numba": numba_by_hand,
     "numba.cuda": numba_launches,
 }

@@ -3,10 +3,10 @@
 The clock runs from reading the kernels' source until the device has finished one fused step. Before it starts, the
 libraries are imported, the queue is made and the arrays are on the device. Making a queue also starts a worker process,
 and on a GPU loads the launch loop while the driver makes its context.
+
+As a script, it is that new process: `first_result.py kfuse|torch WORKLOAD DEVICE` prints its figures as JSON.
 """
 
-import argparse
-import functools
 import hashlib
 import importlib
 import json
@@ -23,14 +23,16 @@ import numpy as np
 
 import kfuse
 from check import SUMMED_BY_FLOAT_ATOMICS
-from contenders import INTERPOLATING_FORMULAS, UNROLLED_FORMULAS, bind
+from contenders import NOT_FOR_TORCH, bind
 from workloads import WORKLOADS, Workload
 
 SIZE = 1 << 22
 """Large enough for the plans of a full-sized run, and quick to fill with random numbers."""
+CACHES = ("KFUSE_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+CORES_FOR_EACH = 4
 
 
-def through_kfuse(workload: Workload, device: str | None) -> dict[str, Any]:
+def through_kfuse(workload: Workload, device: str) -> dict[str, Any]:
     queue = kfuse.Queue(device)
     arrays = {name: queue.array(data) for name, data in workload.inputs.items()}
     for name, layout in workload.fresh.items():
@@ -52,16 +54,14 @@ def through_kfuse(workload: Workload, device: str | None) -> dict[str, Any]:
     seconds = time.perf_counter() - start
 
     results = b"".join(arrays[name].numpy().tobytes() for name in sorted({*workload.outputs} - SUMMED_BY_FLOAT_ATOMICS))
-    stats = kfuse.stats()
-    bits = hashlib.sha256(results).hexdigest()
-    return {"seconds": seconds, "bits": bits, "compiles": stats.compiles, "disk_hits": stats.disk_hits}
+    return {"seconds": seconds, "bits": hashlib.sha256(results).hexdigest(), "compiles": kfuse.stats().compiles}
 
 
-def through_torch(workload: Workload, device: str | None) -> dict[str, Any]:
+def through_torch(workload: Workload, device: str) -> dict[str, Any]:
     import torch._dynamo
     import torch._inductor.compile_fx
 
-    where = "cuda" if kfuse.Queue(device).device.startswith("cuda") else "cpu"
+    where = "cuda" if device.startswith("cuda") else "cpu"
     synchronize = getattr(torch, where).synchronize
     inputs = {name: torch.from_numpy(data).to(where) for name, data in workload.inputs.items()}
     synchronize()
@@ -74,53 +74,39 @@ def through_torch(workload: Workload, device: str | None) -> dict[str, Any]:
 CONTENDERS = {"kfuse": through_kfuse, "torch": through_torch}
 
 
-def in_new_process(contender: str, name: str, arguments: argparse.Namespace, folder: str) -> dict[str, Any]:
-    caches = ("KFUSE_CACHE_DIR", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    environment = os.environ | {cache: f"{folder}/{name}/{cache}" for cache in caches} | {"KFUSE_CACHE_MB": ""}
-    command = [sys.executable, __file__, name, "--once", contender, "--size", str(arguments.size)]
-    command += ["--device", arguments.device] if arguments.device else []
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+def caches_in(folder: str) -> dict[str, str]:
+    """Return the environment in which every compiler keeps its cache in this folder."""
+    return {cache: f"{folder}/{cache}" for cache in CACHES} | {"KFUSE_CACHE_MB": ""}
 
 
-def compare(arguments: argparse.Namespace, folder: str) -> bool:
-    """Print a line for each workload, and return whether every warm run compiled nothing and gave the same bits."""
-    names = arguments.names or list(WORKLOADS)
-    peers = [name for name in names if arguments.torch and name not in UNROLLED_FORMULAS | INTERPOLATING_FORMULAS]
+def in_new_processes(contender: str, names: list[str], device: str, folder: str) -> dict[str, dict[str, Any]]:
+    def run(name: str) -> dict[str, Any]:
+        command, caches = [sys.executable, __file__, contender, name, device], caches_in(f"{folder}/{name}")
+        return json.loads(subprocess.check_output(command, env=os.environ | caches))
 
-    def run_all(contender: str, names: list[str]) -> dict[str, dict[str, Any]]:
-        run = functools.partial(in_new_process, contender, arguments=arguments, folder=folder)
-        with ThreadPoolExecutor(arguments.jobs) as pool:
-            return dict(zip(names, pool.map(run, names), strict=True))
-
-    colds, warms, torches = run_all("kfuse", names), run_all("kfuse", names), run_all("torch", peers)
-    for name, cold, warm in zip(names, colds.values(), warms.values(), strict=True):
-        line = f"{name:10} cold {cold['seconds']:6.3f} s  warm {warm['seconds']:6.4f} s"
-        line += f" ({warm['seconds'] / cold['seconds']:.3f} of cold)"
-        if peer := torches.get(name):
-            line += f"  torch.compile {peer['seconds']:5.2f} s (cold is {cold['seconds'] / peer['seconds']:.2f} of it)"
-        bits = "the same bits" if warm["bits"] == cold["bits"] else "OTHER BITS"
-        print(f"{line}  warm: {warm['compiles']} compiles, {warm['disk_hits']} disk hits, {bits}")
-    return all(warms[name]["bits"] == colds[name]["bits"] and not warms[name]["compiles"] for name in names)
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // CORES_FOR_EACH)) as pool:
+        return dict(zip(names, pool.map(run, names), strict=True))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument("--device", help="by default the GPU, or else the CPU")
-    parser.add_argument("--size", type=int, default=SIZE)
-    parser.add_argument("--jobs", type=int, default=max(1, len(os.sched_getaffinity(0)) // 3), help="side by side")
-    parser.add_argument("--torch", action="store_true", help="also time torch.compile with empty caches")
-    parser.add_argument("--once", choices=CONTENDERS, help="time one workload in this process, and print JSON")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(WORKLOADS):
-        parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    if arguments.once:
-        workload = WORKLOADS[arguments.names[0]](np.random.default_rng(0), arguments.size)
-        print(json.dumps(CONTENDERS[arguments.once](workload, arguments.device)))
-        return
+def faults(cold: dict[str, Any], warm: dict[str, Any]) -> list[str]:
+    found = ["the warm run gives other bits"] if warm["bits"] != cold["bits"] else []
+    return found + ([f"the warm run compiles {warm['compiles']} kernels"] if warm["compiles"] else [])
+
+
+def measure(names: list[str], device: str, *, with_torch: bool) -> dict[str, dict[str, Any]]:
+    for_torch = [name for name in names if with_torch and name not in NOT_FOR_TORCH]
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not compare(arguments, folder))
+        colds, warms = (in_new_processes("kfuse", names, device, folder) for _ in range(2))
+        torches = in_new_processes("torch", for_torch, device, folder)
+    results = {
+        name: {"cold": cold["seconds"], "warm": warms[name]["seconds"], "faults": faults(cold, warms[name])}
+        for name, cold in colds.items()
+    }
+    for name, torch in torches.items():
+        results[name]["torch.compile"] = torch["seconds"]
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    contender, name, device = sys.argv[1:]
+    print(json.dumps(CONTENDERS[contender](WORKLOADS[name](np.random.default_rng(0), SIZE), device)))

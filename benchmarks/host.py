@@ -1,12 +1,13 @@
 """Measures what kfuse costs on the host: launches, replays, planning, and integers that keep changing.
 
-Each case runs in a process of its own, so that it starts with empty caches.
+Each case runs in a process of its own, so that it starts with empty caches. As a script, this is that process:
+`host.py CASE DEVICE` prints the figures of one case as JSON. Times are in seconds.
 """
 
-import argparse
 import ctypes
 import functools
 import itertools
+import json
 import os
 import resource
 import statistics
@@ -24,6 +25,8 @@ from contenders import Bench, Launches, installed
 from timing import call
 from workloads import GPU_SIZE, KERNELS, WORKLOADS
 
+Figures = dict[str, float]
+
 SMALL = 1024
 SWEEP = """extern "C" __global__ void sweep(float* rows, int row, int n) {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -39,7 +42,7 @@ def seconds(queue: kfuse.Queue, action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def microseconds(queue: kfuse.Queue, *contenders: Callable[[], object], steps: int = 200) -> list[float]:
+def in_turns(queue: kfuse.Queue, *contenders: Callable[[], object], steps: int = 200) -> list[float]:
     """Return the median time of each. They take turns, since the speed of a shared host drifts."""
 
     def batch(step: Callable[[], object]) -> None:
@@ -47,7 +50,7 @@ def microseconds(queue: kfuse.Queue, *contenders: Callable[[], object], steps: i
             step()
 
     rounds = [[seconds(queue, functools.partial(batch, step)) for step in contenders] for _ in range(31)]
-    return [1e6 * statistics.median(times) / steps for times in zip(*rounds, strict=True)]
+    return [statistics.median(times) / steps for times in zip(*rounds, strict=True)]
 
 
 class Chain:
@@ -72,7 +75,8 @@ class Chain:
             self.launch(n, factor, self.queue.empty(n, np.float32))
 
 
-def block(queue: kfuse.Queue) -> str:
+def block(queue: kfuse.Queue) -> Figures:
+    """A launch in a repeated region, with temporaries that are discarded or with a new one, and by a `RawKernel`."""
     bench = Bench("chain", WORKLOADS["chain"](np.random.default_rng(0), SMALL), queue, None)
     launches, chain = Launches(bench), Chain(queue, SMALL)
     contenders = [lambda: launches.step(True), lambda: chain.step(SMALL)]
@@ -81,12 +85,12 @@ def block(queue: kfuse.Queue) -> str:
 
         scale, x = cupy.RawKernel((KERNELS / "chain.cu").read_text(), "scale"), cupy.ones(SMALL, np.float32)
         contenders.append(lambda: [scale((4,), (256,), (x, np.float32(1), x, np.int32(SMALL))) for _ in launches.calls])
-    kept, fresh, *raw = (each / len(launches.calls) for each in microseconds(queue, *contenders))
-    line = f"{kept:.2f} us a launch with discarded temporaries, {fresh:.2f} with a new one"
-    return line + "".join(f"; a RawKernel launch {t:.2f} ({kept / t:.2f} x, {fresh / t:.2f} x)" for t in raw)
+    times = (each / len(launches.calls) for each in in_turns(queue, *contenders))
+    return dict(zip(("discarded", "new", "raw_kernel"), times, strict=False))
 
 
-def replay(queue: kfuse.Queue) -> str:
+def replay(queue: kfuse.Queue) -> Figures:
+    """A replay of one kernel, one with a new float, and a bare `cuLaunchKernel`."""
     chain = Chain(queue, SMALL)
     with queue.record() as graph:
         chain.launch(SMALL, kfuse.Param("factor", 1.5), queue.empty(SMALL, np.float32))
@@ -99,15 +103,13 @@ def replay(queue: kfuse.Queue) -> str:
         extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(packed), 2, ctypes.addressof(size), 0)
         address = ctypes.addressof(extra)
         contenders.append(lambda: cu.cuLaunchKernel(idle, 1, 1, 1, 256, 1, 1, 0, stream, 0, address))
-    plain, rebound, *bare = microseconds(queue, *contenders)
-    line = f"{plain:.2f} us, {rebound:.2f} with a new float"
-    return line + "".join(f"; a bare cuLaunchKernel {t:.2f} ({plain / t:.2f} x)" for t in bare)
+    return dict(zip(("plain", "new_float", "bare"), in_turns(queue, *contenders), strict=False))
 
 
-def caught(queue: kfuse.Queue) -> str:
+def caught(queue: kfuse.Queue) -> Figures:
     """Numba's own spelling, on its own arrays. Its launch is timed before kfuse has hooked into it, and after."""
     if not installed("numba"):
-        return "needs Numba"
+        return {}
     from numba import cuda
 
     @cuda.jit
@@ -131,16 +133,15 @@ def caught(queue: kfuse.Queue) -> str:
     on_gpu, factor = queue.device.startswith("cuda"), np.float32(0.5)
     x, y, z, t = map(cuda.to_device if on_gpu else queue.array, np.ones((4, SMALL), np.float32))
     if not on_gpu:
-        return f"{microseconds(queue, in_region)[0] / 6:.2f} us a launch"
+        return {"inside": in_turns(queue, in_region)[0] / 6}
     vars(np).setdefault("row_stack", np.vstack)  # Numba asks NumPy 2.5 for it
-    unhooked = microseconds(queue, launches, steps=30)[0] / 6
-    inside, outside = (each / 6 for each in microseconds(queue, in_region, launches, steps=100))
-    own = f"Numba's own {unhooked:.1f} ({inside / unhooked:.2f} x), and {outside:.1f} once kfuse watches it"
-    return f"{inside:.2f} us a launch; {own}"
+    unhooked = in_turns(queue, launches, steps=30)[0] / 6
+    inside, outside = (each / 6 for each in in_turns(queue, in_region, launches, steps=100))
+    return {"inside": inside, "outside": outside, "numba": unhooked}
 
 
-def planning(queue: kfuse.Queue) -> str:
-    """Launches in no repeating order, of which no two are the same."""
+def irregular_region(queue: kfuse.Queue) -> Callable[[int], None]:
+    """Return what makes that many launches in no repeating order, of which no two are the same."""
 
     def plan(count: int) -> None:
         rng, arrays = np.random.default_rng(count), [queue.zeros(SMALL, np.float32) for _ in range(count + 2)]
@@ -152,38 +153,50 @@ def planning(queue: kfuse.Queue) -> str:
                     queue.launch(add, 4, 256, arrays[k + 1], arrays[k], arrays[k + 2], SMALL)
 
     sweep, add = kfuse.Program.from_cuda(SWEEP)["sweep"], kfuse.Program.from_file(KERNELS / "chain.cu")["add"]
-    plan(40)
-    few, many = (seconds(queue, lambda count=count: plan(count)) for count in (100, 1000))
-    peaks = []
-    for count in (101, 1010):
+    plan(40)  # starts the compilers
+    return plan
+
+
+def planning(queue: kfuse.Queue) -> Figures:
+    plan = irregular_region(queue)
+    return {str(count): seconds(queue, functools.partial(plan, count)) for count in (100, 1000)}
+
+
+def planning_memory(queue: kfuse.Queue) -> Figures:
+    """The most bytes that Python holds for the planning."""
+    plan, peaks = irregular_region(queue), {}
+    for count in (100, 1000):
         tracemalloc.start()
         plan(count)
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        peaks[str(count)] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    return f"100 launches {few:.2f} s, 1,000 {many:.2f} s ({many / few:.1f} x); memory {peaks[1] / peaks[0]:.1f} x"
+    return peaks
 
 
-def compiles(queue: kfuse.Queue) -> str:
+def compiles(queue: kfuse.Queue) -> Figures:
+    """How many kernels 1,000 steps of chain with new floats compile, and how many fdtd's 600 launches do."""
     chain = Chain(queue, SMALL)
     for step in range(1000):
         chain.step(SMALL, 1 + step / 1000)
     of_chain = kfuse.stats().compiles
     fdtd = Launches(Bench("fdtd", WORKLOADS["fdtd"](np.random.default_rng(0), GPU_SIZE), queue, None))
     before = kfuse.stats().compiles
-    first = seconds(queue, lambda: fdtd.step(True))
-    return f"1,000 steps of chain {of_chain}; fdtd {kfuse.stats().compiles - before}, in {first:.2f} s"
+    fdtd.step(True)
+    return {"chain": of_chain, "fdtd": kfuse.stats().compiles - before}
 
 
-def sizes(queue: kfuse.Queue) -> str:
+def sizes(queue: kfuse.Queue) -> Figures:
+    """300 steps of new sizes. The fused run is first, so that it pays for every compile."""
+
     def run(fuse: bool) -> float:
         chain = Chain(queue, 200_000)
         return seconds(queue, lambda: [chain.step(10_000 + 611 * step, fuse=fuse) for step in range(300)])
 
-    fused = run(True)  # first, so that it pays for every compile
-    return f"300 new sizes {fused:.2f} s, unfused with its kernels compiled {run(False):.2f} s"
+    return {"fused": run(True), "unfused": run(False)}
 
 
-def counter(queue: kfuse.Queue) -> str:
+def counter(queue: kfuse.Queue) -> Figures:
+    """100,000 dependent launches that take their step number, and the KiB that 300,000 more take."""
     steps, width = 100_000, 32
     sweep, rows = kfuse.Program.from_cuda(SWEEP)["sweep"], queue.zeros((steps + 1, width), np.float32)
 
@@ -203,29 +216,18 @@ def counter(queue: kfuse.Queue) -> str:
     outside, first, before = min(seconds(queue, loop) for _ in range(3)), seconds(queue, in_region), memory()
     inside = min(seconds(queue, in_region) for _ in range(3))
     host, device = (after - start for after, start in zip(memory(), before, strict=True))
-    times = f"{outside:.3f} s outside a region, {inside:.3f} s inside ({first:.3f} s the first time)"
-    return f"100,000 launches {times}; 300,000 more took {host} KiB on the host and {device} KiB on the device"
+    return {"outside": outside, "first": first, "inside": inside, "host_kib": host, "device_kib": device}
 
 
-CASES = {case.__name__: case for case in (block, replay, caught, planning, compiles, sizes, counter)}
+TIMED_CASES = {case.__name__: case for case in (block, replay, caught, planning, compiles, sizes, counter)}
+CASES = TIMED_CASES | {"planning_memory": planning_memory}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
-    parser.add_argument("--device", help="by default the GPU, or else the CPU")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    os.environ["KFUSE_CACHE_MB"] = "0"  # the cases count compiles and time planning
-    if len(arguments.names) == 1:
-        (name,) = arguments.names
-        print(f"{name:10}", CASES[name](kfuse.Queue(arguments.device)), flush=True)
-        return
-    device = ["--device", arguments.device] if arguments.device else []
-    runs = [subprocess.run([sys.executable, __file__, name, *device]) for name in arguments.names or CASES]
-    sys.exit(any(run.returncode for run in runs))
+def in_new_process(case: str, device: str) -> Figures:
+    return json.loads(subprocess.check_output([sys.executable, __file__, case, device]))
 
 
 if __name__ == "__main__":
-    main()
+    os.environ["KFUSE_CACHE_MB"] = "0"  # the cases count compiles and time planning
+    case, device = sys.argv[1:]
+    print(json.dumps(CASES[case](kfuse.Queue(device))))

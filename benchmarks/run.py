@@ -1,83 +1,115 @@
-"""Times the workloads unfused, fused, replayed, as a CUDA graph and with the installed peers, and checks each result.
+"""Runs the whole benchmark: kfuse beside each installed peer, with every result checked.
 
-Each cell is the median time of a step in microseconds, and its ratio to the floor.
+It prints tables and which targets hold, and writes results.json and chart.svg. It fails if a result is wrong.
 """
 
 import argparse
-import importlib
+import importlib.metadata
+import json
 import os
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+import first_result
+import host
 import kfuse
-from check import SUMMED_BY_FLOAT_ATOMICS
-from contenders import PEERS, Bench, Outcome, by_replay, installed, through_kfuse, to_host
+import steps
+import tables
+from contenders import PEERS, Bench, installed
 from kfuse.backends.registry import find_device
 from timing import call, cpu_bandwidth, gpu_bandwidth
 from workloads import CPU_SIZE, GPU_SIZE, WORKLOADS
 
-
-def faults(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
-    """Fused must equal unfused bit for bit, and everyone must agree with the formula in double precision."""
-    unfused = outcomes["unfused"].results
-    found = [
-        f"{contender} changes {name}"
-        for contender in ("fused", "replay")
-        for name in sorted(unfused.keys() - SUMMED_BY_FLOAT_ATOMICS)
-        if outcomes[contender].results[name].tobytes() != unfused[name].tobytes()
-    ]
-    xp = importlib.import_module("cupy") if bench.stream is not None and installed("cupy") else np
-    inputs = bench.workload.inputs
-    wide = {
-        name: xp.asarray(data).astype(float if data.dtype.kind == "f" else data.dtype) for name, data in inputs.items()
-    }
-    for name, want in bench.workload.formula(xp, wide).items():
-        for contender, outcome in outcomes.items():
-            error = xp.linalg.norm(xp.asarray(outcome.results[name]).astype(float) - want)
-            if not to_host(error <= 1e-4 * xp.linalg.norm(want)):
-                found.append(f"{contender} has {name} wrong")
-    return found
+PARTS = ("steps", "host", "first_result")
+PACKAGES = ("llvmlite", "islpy", "numpy", "cuda-bindings", "torch", "jax", "cupy-cuda13x", "numba", "numba-cuda")
 
 
-def measure(bench: Bench, peers: list[str], bandwidth: float) -> list[str]:
-    outcomes = {"unfused": through_kfuse(bench, False), "fused": through_kfuse(bench, True), "replay": by_replay(bench)}
-    outcomes |= {peer: outcome for peer in peers if (outcome := PEERS[peer](bench))}
-    floor = bench.workload.floor_bytes / bandwidth
-    found = faults(bench, outcomes)
-    cells = (f"{name} {1e6 * each.seconds:.1f} ({each.seconds / floor:.3f})" for name, each in outcomes.items())
-    kernels = f"{outcomes['unfused'].kernels} -> {outcomes['fused'].kernels}"
-    print(
-        f"{bench.name:10} {kernels:10} floor {1e6 * floor:.1f}", *cells, "; ".join(found) or "ok", sep="  ", flush=True
-    )
-    return found
+def versions() -> dict[str, str]:
+    found = {each.name.replace("_", "-").lower(): each.version for each in importlib.metadata.distributions()}
+    return {name: found[name] for name in PACKAGES if name in found}
 
 
-def main() -> None:
+def time_steps(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    stream = int(call(cu.cuStreamCreate, 0)) if options.device.startswith("cuda") else None
+    results["size"] = size = options.size or (CPU_SIZE if stream is None else GPU_SIZE)
+    results["bytes_per_second"] = bandwidth = cpu_bandwidth() if stream is None else gpu_bandwidth(stream)
+    for name in options.names:
+        print(f"timing {name}", file=sys.stderr)
+        workload = WORKLOADS[name](np.random.default_rng(size), size)
+        bench = Bench(name, workload, kfuse.Queue(options.device, stream=stream), stream)
+        results["steps"][name] = steps.measure(bench, options.peers, bandwidth)
+
+
+def time_all(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    if "host" in options.parts:
+        for case in host.TIMED_CASES:
+            print(f"timing the host: {case}", file=sys.stderr)
+            results["host"][case] = host.in_new_process(case, options.device)
+    with ThreadPoolExecutor(1) as pool:  # counting memory is slow, and first results are timed side by side anyway
+        memory = "host" in options.parts and pool.submit(host.in_new_process, "planning_memory", options.device)
+        if "first_result" in options.parts:
+            print("timing first results", file=sys.stderr)
+            with_torch = "torch.compile" in options.peers and installed("torch")
+            results["first_result"] = first_result.measure(options.names, options.device, with_torch=with_torch)
+        if memory:
+            results["host"]["planning_memory"] = memory.result()
+    if "steps" in options.parts:  # last, since the peers' threads and memory stay in this process
+        time_steps(options, results)
+
+
+def save(results: dict[str, Any], folder: Path) -> None:
+    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    print(tables.as_text(results))
+    if results["steps"] and installed("matplotlib"):
+        import chart
+
+        chart.draw(results, folder / "chart.svg")
+    elif results["steps"]:
+        print("There is no chart, since matplotlib is not installed.", file=sys.stderr)
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all")
     parser.add_argument("--device", help="by default the GPU, or else the CPU")
-    parser.add_argument("--size", type=int)
+    parser.add_argument("--size", type=int, help="about how many elements an array has")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(WORKLOADS):
+    parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="by default %(default)s")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
+    options.names = options.names or list(WORKLOADS)
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {options.out}: {error.strerror}")
+    return options
 
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    device = find_device(arguments.device)
-    stream = None if device.ordinal is None else int(call(cu.cuStreamCreate, 0))
-    size = arguments.size or (CPU_SIZE if stream is None else GPU_SIZE)
-    bandwidth = cpu_bandwidth() if stream is None else gpu_bandwidth(stream)
-    print(f"{device.description}: copies {bandwidth / 1e9:.0f} GB/s; size {size}; microseconds (ratio to the floor)")
 
-    found = []
-    for name in arguments.names or WORKLOADS:
-        workload = WORKLOADS[name](np.random.default_rng(size), size)
-        found += measure(
-            Bench(name, workload, kfuse.Queue(device.name, stream=stream), stream), arguments.peers, bandwidth
-        )
-    sys.exit(bool(found))
+def main() -> None:
+    options = parse_options()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        os.environ |= first_result.caches_in(caches)
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        try:
+            device = find_device(options.device)
+        except kfuse.Error as error:
+            sys.exit(str(error))
+        options.device = device.name
+        results = {"device": device.name, "hardware": device.description, "cores": len(os.sched_getaffinity(0))}
+        results |= {"versions": versions(), **{part: {} for part in PARTS}}
+        try:
+            time_all(options, results)
+        finally:  # an interrupted run keeps what it has measured
+            save(results, options.out)
+    sys.exit(any(each["faults"] for part in ("steps", "first_result") for each in results[part].values()))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,53 @@
+"""Times a step of one workload through kfuse and through each peer, and checks every result."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from check import SUMMED_BY_FLOAT_ATOMICS
+from contenders import PEERS, Bench, Outcome, in_a_region, installed, replayed, to_host, unfused
+
+TOLERANCE = 1e-4
+
+
+def faults(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
+    """Fused must equal unfused bit for bit, and everyone must agree with the formula in double precision."""
+    plain = outcomes["unfused"].results
+    found = [
+        f"{contender} changes {name}"
+        for contender in ("region", "replay")
+        for name in sorted(plain.keys() - SUMMED_BY_FLOAT_ATOMICS)
+        if outcomes[contender].results[name].tobytes() != plain[name].tobytes()
+    ]
+    xp = importlib.import_module("cupy") if bench.is_on_gpu and installed("cupy") else np
+    inputs = bench.workload.inputs
+    wide = {
+        name: xp.asarray(data).astype(float if data.dtype.kind == "f" else data.dtype) for name, data in inputs.items()
+    }
+    for name, want in bench.workload.formula(xp, wide).items():
+        for contender, outcome in outcomes.items():
+            error = xp.linalg.norm(xp.asarray(outcome.results[name]).astype(float) - want)
+            if not to_host(error <= TOLERANCE * xp.linalg.norm(want)):
+                found.append(f"{contender} has {name} wrong")
+    return found
+
+
+def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
+    outcomes = {"region": in_a_region(bench)}  # first, so that its first result pays for all the compiling
+    outcomes |= {"replay": replayed(bench), "unfused": unfused(bench)}
+    failures = {}
+    for peer in peers:
+        try:
+            if (outcome := PEERS[peer](bench)) is not None:
+                outcomes[peer] = outcome
+        except Exception as error:  # one peer's failure must not cost the run
+            failures[peer] = f"{type(error).__name__}: {error}"[:300]
+            print(f"{peer} failed on {bench.name}: {failures[peer]}", file=sys.stderr)
+    return {
+        "floor": bench.workload.floor_bytes / bandwidth,
+        "contenders": {name: outcome.figures() for name, outcome in outcomes.items()},
+        "faults": faults(bench, outcomes),
+        "failures": failures,
+    }

@@ -1,0 +1,107 @@
+"""The speed targets. Each is a ratio within one run, and is judged only if the run measured both of its sides."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+Results = dict[str, Any]
+
+OVER_THE_FLOOR = {
+    "chain": 1.02,
+    "adam": 1.02,
+    "options": 1.15,
+    "particles": 1.07,
+    "cg": 1.06,
+    "layernorm": 1.05,
+    "lbm": 1.35,
+}
+FASTER_THAN = {"harris": ("torch.compile", 1.25), "fdtd": ("graph", 2.7), "tensors": ("graph", 15)}
+MEAN_FASTER_THAN = {"graph": 4.6, "torch.compile": 1.5}
+TITLES = {
+    "replay": "kfuse",
+    "region": "kfuse, in a region",
+    "unfused": "Unfused",
+    "graph": "CUDA graph",
+    "torch.compile": "torch.compile",
+    "xla": "XLA",
+    "numpy": "NumPy",
+    "cupy": "CuPy",
+    "cupy.fuse": "cupy.fuse",
+    "numba": "Numba, fused by hand",
+    "numba.cuda": "Numba",
+}
+"""The contenders that tables and charts compare, in their order."""
+
+
+class Verdict(NamedTuple):
+    what: str
+    ratio: float
+    bound: float
+    is_upper: bool = True
+
+    @property
+    def holds(self) -> bool:
+        return self.ratio <= self.bound if self.is_upper else self.ratio >= self.bound
+
+
+def times_of(results: Results, contender: str) -> dict[str, float]:
+    """Return the time of a step for each workload that the contender ran."""
+    ran = {name: each["contenders"].get(contender) for name, each in results["steps"].items()}
+    return {name: figures["seconds"] for name, figures in ran.items() if figures}
+
+
+def speedups_over(results: Results, peer: str, ours: str = "replay") -> dict[str, float]:
+    own = times_of(results, ours)
+    return {name: seconds / own[name] for name, seconds in times_of(results, peer).items()}
+
+
+def verdicts(results: Results) -> list[Verdict]:
+    if results["device"].startswith("cuda"):
+        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results["first_result"])]
+    return list(_on_a_cpu(results)) if results["device"] == "cpu" else []
+
+
+def _on_a_gpu(results: Results) -> Iterator[Verdict]:
+    for name, seconds in times_of(results, "replay").items():
+        if name in OVER_THE_FLOOR:
+            yield Verdict(
+                f"{name}: time over the floor", seconds / results["steps"][name]["floor"], OVER_THE_FLOOR[name]
+            )
+    for name, (peer, bound) in FASTER_THAN.items():
+        if speedup := speedups_over(results, peer).get(name):
+            yield Verdict(f"{name}: speed-up over {TITLES[peer]}", speedup, bound, is_upper=False)
+    for peer, bound in MEAN_FASTER_THAN.items():
+        if speedups := speedups_over(results, peer):
+            what = f"Speed-up over {TITLES[peer]}, geometric mean of {len(speedups)}"
+            yield Verdict(what, statistics.geometric_mean(speedups.values()), bound, is_upper=False)
+
+
+def _host_cost(host: Results) -> Iterator[Verdict]:
+    if "raw_kernel" in (block := host.get("block", {})):
+        slower = max(block["discarded"], block["new"])
+        yield Verdict("A launch in a repeated region, over a `RawKernel`'s", slower / block["raw_kernel"], 0.75)
+    if replay := host.get("replay"):
+        yield Verdict("A replay, over a bare launch", replay["plain"] / replay["bare"], 2)
+    for case, what in (("planning", "time"), ("planning_memory", "memory")):
+        if figures := host.get(case):
+            yield Verdict(f"Planning ten times as many launches: {what}", figures["1000"] / figures["100"], 12)
+
+
+def _first_results(first: Results) -> Iterator[Verdict]:
+    with_torch = {name: each for name, each in first.items() if "torch.compile" in each}
+    yield from _worst(
+        "Cold first result, over torch.compile's", with_torch, lambda each: each["cold"] / each["torch.compile"], 0.5
+    )
+    yield from _worst("Warm first result, over the cold one", first, lambda each: each["warm"] / each["cold"], 0.1)
+
+
+def _on_a_cpu(results: Results) -> Iterator[Verdict]:
+    for name, speedup in speedups_over(results, "numba", "region").items():
+        yield Verdict(f"{name}: time over Numba's, fused by hand", 1 / speedup, 1.25)
+    yield from _worst("Fused time over unfused", speedups_over(results, "unfused", "region"), lambda each: 1 / each, 1)
+
+
+def _worst(what: str, figures: Results, ratio: Callable[[Any], float], bound: float) -> Iterator[Verdict]:
+    if figures:
+        name = max(figures, key=lambda name: ratio(figures[name]))
+        yield Verdict(f"{what}, at worst ({name})", ratio(figures[name]), bound)
