@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kfuse.cache import Shelf, digest
-from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
+from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable, interface_of
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.ptx_source import kernels_in_compiled
 from kfuse.frontends.recipe import Recipe
@@ -68,7 +68,7 @@ class CachedSource:
             self._adopt(code.images)
             return Body(code.listing, tuple(self._variables[x] if isinstance(x, str) else x for x in code.inputs))
 
-        return Kernel(**_SIGNATURES.fetch(key, lambda: fresh().signature), _normalize=body, original_ptx=self._ptx)
+        return Kernel(**_SIGNATURES.fetch(key, lambda: interface_of(fresh())), _normalize=body, original_ptx=self._ptx)
 
     def variable(self, name: str) -> Variable:
         if not isinstance(name, str):

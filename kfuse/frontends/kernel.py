@@ -4,7 +4,7 @@ import enum
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kfuse.errors import UnsupportedError
@@ -15,6 +15,8 @@ Dim3 = tuple[int, int, int]
 
 
 class Kind(enum.Enum):
+    """What a launch must pass for a parameter."""
+
     POINTER = "pointer"
     SIGNED = "signed integer"
     UNSIGNED = "unsigned integer"
@@ -28,14 +30,16 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter as the author declared it."""
+    """One parameter as the author declared it. `name`, `spelling` and `size` are public."""
 
     name: str
+    """The author's name where it can be found, and otherwise the one in the compiled code."""
     kind: Kind
     size: int
+    """In bytes."""
     align: int
     spelling: str
-    """The type in the author's language, for messages."""
+    """The type in the author's language, such as `float const*`."""
 
 
 @dataclass(eq=False)
@@ -79,21 +83,28 @@ class Body:
         return self.listing.module
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Kernel:
-    """A kernel of a `Program`, ready for `Queue.launch`."""
+    """A kernel of a `Program`, ready for `Queue.launch`. Get one with `program[name]`.
+
+    Only `name`, `symbol` and `parameters` are public. The other members, and the constructor, serve kfuse's own stages
+    and may change in any release. A kernel pickles with its program, and a copy of it is the kernel itself.
+    """
 
     name: str
     """The name in the source, such as `ns::scale<float>`."""
     symbol: str
+    """The name in the compiled code, which C++ mangles."""
     parameters: tuple[Parameter, ...]
+    """The parameters as declared, each with a `name`, the `spelling` of its type, and its `size` in bytes."""
     _normalize: Callable[[], Body] = field(repr=False)
     max_threads: int | None = None
+    """The most threads in a block that its launch bounds allow."""
     required_block: Dim3 | None = None
     original_ptx: str | None = field(default=None, repr=False)
     """What a GPU runs if the kernel cannot be lifted."""
-    per_device: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """What later stages have prepared for each device. It lives here so that it dies with the kernel."""
+    _per_device: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """What the scheduler has prepared for each device. It lives here so that it dies with the kernel."""
     _program: object = field(default=None, init=False, repr=False)
 
     @functools.cached_property
@@ -102,22 +113,24 @@ class Kernel:
         return self._normalize()
 
     @functools.cached_property
-    def twin(self) -> "Kernel":
+    def _twin(self) -> "Kernel":
         """The same kernel for kfuse's caches to hold, so that they do not keep the user's program alive."""
         if self._program is None:
             return self
         self._normalize = functools.cache(self._normalize)
-        return replace(self, per_device={})
-
-    @property
-    def signature(self) -> dict[str, Any]:
-        """The fields that are plain data, which are those that `repr` shows."""
-        return {each.name: getattr(self, each.name) for each in fields(Kernel) if each.repr}
+        return replace(self, _per_device={})
 
     def input_name(self, index: int) -> str:
         """Return what the author calls an input of the body."""
         source = self.body.inputs[index]
         return self.parameters[source.argument].name if isinstance(source, Field) else source.name
+
+    def __repr__(self) -> str:
+        return f"<kfuse.Kernel {self.name}({', '.join(each.name for each in self.parameters)})>"
+
+    def __dir__(self) -> list[str]:
+        """Offer only what is public for completion."""
+        return ["name", "parameters", "symbol"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._program is None:
@@ -129,3 +142,8 @@ class Kernel:
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def interface_of(kernel: Kernel) -> dict[str, Any]:
+    """Return all that a launch is checked against, as plain data for the caches and as keywords for `Kernel`."""
+    return {name: getattr(kernel, name) for name in ("name", "symbol", "parameters", "max_threads", "required_block")}

@@ -7,30 +7,34 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from kfuse.errors import CompileError, UnknownKernelError
+from kfuse.errors import CompileError
 from kfuse.frontends import saved_headers, sources
 from kfuse.frontends.cached_source import CachedSource, Source
 from kfuse.frontends.cuda_source import CudaSource
 from kfuse.frontends.identities import Identities
 from kfuse.frontends.kernel import Kernel, Variable
+from kfuse.frontends.kernel_table import KernelTable
 from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
-from kfuse.frontends.names import canonical, demangle, signature_of
 from kfuse.frontends.nvrtc import Unit
 from kfuse.frontends.ptx_source import PtxSource
 from kfuse.frontends.recipe import Recipe
 
 _EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")
-_PROGRAMS: Identities[Program] = Identities(most_kept=32)  # a worker drops its programs after each task
+_PROGRAMS: Identities[Program] = Identities(most_kept=32)  # a pool's worker, as in Dask, drops them after each task
 
 
 class Program:
-    """Kernels compiled from CUDA C++, LLVM IR or PTX. `program["name"]` gives one, ready for `Queue.launch`."""
+    """Kernels compiled from CUDA C++, LLVM IR or PTX. `program["name"]` gives one, ready for `Queue.launch`.
+
+    Make one with `from_cuda`, `from_ptx`, `from_llvm` or `from_file`, which raise `CompileError`; the constructor is
+    not public. A program belongs to no device. It pickles, and a copy of it is the program itself.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
+        if not isinstance(recipe, Recipe):
+            raise CompileError("make a Program with Program.from_cuda, from_ptx, from_llvm or from_file")
         self._recipe, self._source = recipe, CachedSource(recipe, _source_of)
-        self._kernels = _Kernels(self, self._source, recipe.instances)
-        self.log = recipe.log
-        """The compiler's warnings."""
+        self._kernels = KernelTable(self, self._source, recipe.instances)
         _PROGRAMS.add(recipe.identity, self)
 
     @classmethod
@@ -42,7 +46,11 @@ class Program:
         options: Iterable[str] = (),
         instantiate: Iterable[str] = (),
     ) -> Program:
-        """Compile CUDA C++. `headers` maps names to text; `instantiate` lists templates, such as `"scale<float>"`."""
+        """Compile CUDA C++ with NVRTC.
+
+        `headers` maps the names in `#include` lines to text, `options` are NVRTC's, and `instantiate` lists the
+        instances of templates that are wanted, such as `"scale<float>"`.
+        """
         return cls._compile(source, "<source>", headers, _strings(options, "options"), instantiate)
 
     @classmethod
@@ -83,10 +91,7 @@ class Program:
     def _compile(
         cls, source: object, file: str, headers: object, options: tuple[str, ...], instantiate: object
     ) -> Program:
-        if not isinstance(headers, Mapping | None):
-            raise CompileError(f"headers must map names to text, and not be a {type(headers).__name__}")
-        names = _strings(list(headers or ()), "the names of headers")
-        texts = {name: sources.decode((headers or {})[name], f"the header {name}", name) for name in names}
+        texts = {} if headers is None else _header_texts(headers)
         unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
         cuda = CudaSource(saved_headers.for_nvrtc(unit), _strings(instantiate, "instantiate"))
         return cls(Recipe("ptx", cuda.ptx, log=cuda.log, instances=cuda.instances, declaration_of=cuda.declaration))
@@ -96,6 +101,11 @@ class Program:
         """Every kernel, by its name in the source. An overloaded name is followed by its parameter types."""
         return self._kernels
 
+    @property
+    def log(self) -> str:
+        """The compiler's warnings, or an empty string."""
+        return self._recipe.log
+
     def __getitem__(self, name: str) -> Kernel:
         """Return a kernel by its name in the source, such as `ns::scale<float>`, or by its mangled name."""
         return self._kernels[name]
@@ -104,9 +114,11 @@ class Program:
         return self._source.variable(name)
 
     def __contains__(self, name: object) -> bool:
+        """Return whether `program[name]` finds a kernel."""
         return name in self._kernels
 
     def __iter__(self) -> Iterator[str]:
+        """Yield the keys of `kernels`."""
         return iter(self._kernels)
 
     def __repr__(self) -> str:
@@ -131,58 +143,6 @@ def _load_program(plain: Mapping[str, Any]) -> Program:
 _load_program.__module__ = "kfuse"
 
 
-class _Kernels(Mapping[str, Kernel]):
-    """Finds kernels under any of their names, and makes each when it is first asked for."""
-
-    def __init__(self, program: Program, source: Source, instances: Mapping[str, str]) -> None:
-        self._program, self._source = program, source
-        self._found: dict[str, Kernel] = {}
-        self._matches: dict[str, list[str]] = {}
-        self._names: dict[str, str] = {}
-        signatures = {symbol: signature_of(symbol) for symbol in source.symbols}
-        for symbol, signature in signatures.items():
-            for key in {symbol, canonical(signature.name), canonical(str(signature)), canonical(demangle(symbol))}:
-                self._matches.setdefault(key, []).append(symbol)
-        for symbol, signature in signatures.items():
-            unique = (name for name in (signature.name, str(signature)) if self._matches[canonical(name)] == [symbol])
-            self._names[symbol] = next(unique, symbol)
-        self._matches |= {canonical(name): [symbol] for name, symbol in instances.items() if symbol in signatures}
-
-    def __getitem__(self, name: str) -> Kernel:
-        if not isinstance(name, str):
-            raise UnknownKernelError(f"a kernel's name must be a str, not {type(name).__name__}; {self._listing()}")
-        if name not in self._found:
-            symbol = self._symbol(name)
-            if symbol not in self._found:
-                kernel = self._source.kernel(symbol, self._names[symbol])
-                kernel._program = self._program
-                self._found.setdefault(symbol, kernel)
-            self._found[name] = self._found[symbol]
-        return self._found[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names.values())
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._program, "kernels")
-
-    def _symbol(self, name: str) -> str:
-        matches = [name] if name in self._names else self._matches.get(canonical(name), [])
-        if len(matches) == 1:
-            return matches[0]
-        if matches:
-            overloads = ", ".join(repr(self._names[symbol]) for symbol in matches)
-            raise UnknownKernelError(f"the kernel {name!r} is overloaded; ask for one of {overloads}")
-        advice = f"; to compile a template, pass instantiate=[{name!r}]" if "<" in name else ""
-        raise UnknownKernelError(f"there is no kernel {name!r}; {self._listing()}{advice}")
-
-    def _listing(self) -> str:
-        return f"the program has {', '.join(self) or 'no kernels'}"
-
-
 def _text(source: object, what: str, file: str | None) -> str:
     text = sources.decode(source, what, file)
     if not text.strip():
@@ -192,7 +152,15 @@ def _text(source: object, what: str, file: str | None) -> str:
     return text
 
 
+def _header_texts(headers: object) -> dict[str, str]:
+    if not isinstance(headers, Mapping):
+        raise CompileError(f"headers must map names to text, and not be a {type(headers).__name__}")
+    names = _strings(list(headers), "the names of headers")
+    return {name: sources.decode(headers[name], f"the header {name}", name) for name in names}
+
+
 def _source_of(recipe: Recipe) -> Source:
+    """Start the front end that reads a recipe's code."""
     if recipe.language == "llvm":
         return LlvmSource(recipe.code, recipe.file)
     assert isinstance(recipe.code, str)

@@ -17,7 +17,7 @@ from kfuse.backends.cache import compile_cached
 from kfuse.backends.device import Call, Chain, Device, Executable, Stream
 from kfuse.cache import digest
 from kfuse.errors import CompileError, LaunchError
-from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable
+from kfuse.frontends.kernel import Dim3, Field, Kernel, Kind, Variable, interface_of
 from kfuse.frontends.listing import Listing
 from kfuse.ir import types
 from kfuse.scheduler import release
@@ -143,9 +143,9 @@ class Launcher:
     def digest(self) -> str:
         """Stands for all that a plan may learn of the kernel."""
         if self._listing is None:
-            return digest(self.kernel.signature, self._traits.constraint)
+            return digest(interface_of(self.kernel), self._traits.constraint)
         inputs = [each.name if isinstance(each, Variable) else each for each in self.kernel.body.inputs]
-        return digest(self.kernel.signature, self._listing.digest, inputs)
+        return digest(interface_of(self.kernel), self._listing.digest, inputs)
 
     @functools.cached_property
     def _compiled(self) -> Compiled:
@@ -265,9 +265,9 @@ def dimensions(given: Any, role: str, most: int = 3) -> Dim3:
 
 
 def launcher_for(kernel: Kernel, scheduler: Scheduler, make_binder: BinderMaker = binder_for) -> Launcher:
-    launcher: Launcher | None = kernel.per_device.get(scheduler.device)
+    launcher: Launcher | None = kernel._per_device.get(scheduler.device)
     if launcher is None:
-        launcher = kernel.per_device.setdefault(scheduler.device, Launcher(kernel.twin, scheduler, make_binder))
-        if kernel.twin is not kernel:
+        launcher = kernel._per_device.setdefault(scheduler.device, Launcher(kernel._twin, scheduler, make_binder))
+        if kernel._twin is not kernel:
             weakref.finalize(kernel, release.note_dropped, launcher).atexit = False
     return launcher

@@ -116,7 +116,7 @@ class Queue:
         """
         scheduler = self._scheduler
         try:
-            shape = kernel.per_device[scheduler.device].shapes[grid, block, shared_bytes, type(grid), type(block)]
+            shape = kernel._per_device[scheduler.device].shapes[grid, block, shared_bytes, type(grid), type(block)]
         except (AttributeError, KeyError, TypeError):
             pass
         else:

@@ -7,6 +7,7 @@ import pytest
 
 import kfuse
 from kfuse.frontends import cuda_source
+from kfuse.frontends.kernel import interface_of
 
 KERNEL = "\n__global__ void k(int* out) { *out = VALUE; }\n"
 
@@ -111,7 +112,7 @@ def test_warnings_instances_and_declared_types_are_kept():
     cold, warm = (kfuse.Program.from_cuda(source, instantiate=["t<float>"]) for _ in range(2))
     assert kfuse.stats().disk_hits > hits
     assert "unused" in warm.log
-    assert all(warm[name].signature == cold[name].signature for name in ("t<float>", "plain"))
+    assert all(interface_of(warm[name]) == interface_of(cold[name]) for name in ("t<float>", "plain"))
     assert warm["plain"].parameters[0].spelling == "unsigned int"
 
 

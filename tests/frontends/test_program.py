@@ -35,6 +35,21 @@ def test_kernels_are_listed_by_their_names_in_the_source(named):
     assert set(named.kernels) == expected | {"hidden", "nothing"}
 
 
+def test_a_kernel_shows_only_what_is_public(named):
+    kernel = named["ns::scale<float>"]
+    assert repr(kernel) == "<kfuse.Kernel ns::scale<float, 4u>(x, a)>"
+    assert dir(kernel) == ["name", "parameters", "symbol"]
+    assert [(each.name, each.spelling, each.size) for each in kernel.parameters] == [
+        ("x", "float*", 8),
+        ("a", "float", 4),
+    ]
+
+
+def test_source_given_to_the_constructor_is_sent_to_from_cuda():
+    with pytest.raises(CompileError, match=r"with Program\.from_cuda"):
+        Program(FILL)
+
+
 @pytest.mark.parametrize("name", ["ns::scale<float>", " ns :: scale< float,4 >", "::ns::scale<float, 4u>"])
 def test_every_spelling_gives_the_same_kernel(named, name):
     assert named[name] is named[named["ns::scale<float>"].symbol]

@@ -22,7 +22,7 @@ def adding(amount):
 
 def traces_of(queue, program):
     """Return weak references to a program, the memory of its variable, and its loaded code."""
-    launcher = program["add"].per_device[queue._scheduler.device]
+    launcher = program["add"]._per_device[queue._scheduler.device]
     variable = queue.variable(program, "amount", np.int32)._view.start.allocation
     return [weakref.ref(each) for each in (program, program["add"].body, variable, *launcher.executables())]
 

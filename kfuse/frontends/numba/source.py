@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kfuse.cache import Shelf, store
 from kfuse.errors import CompileError
-from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
+from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable, interface_of
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.llvm_ir.lowering import lower_kernel
 from kfuse.frontends.normalize import normalize
@@ -36,7 +36,7 @@ class Specialization(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    signature: dict[str, Any]
+    interface: dict[str, Any]
     listing: Listing
     inputs: tuple[Field | Variable, ...]
 
@@ -55,12 +55,12 @@ def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
         return _compile(dispatcher, forms)
     if isinstance(stored := _KERNELS.get(key.text), _Stored):
         body = Body(stored.listing, stored.inputs)
-        made = Specialization(Kernel(**stored.signature, _normalize=lambda: body), tuple(forms))
+        made = Specialization(Kernel(**stored.interface, _normalize=lambda: body), tuple(forms))
     else:
         made = _compile(dispatcher, forms)
         body = made.kernel.body
         if stored is None and all(isinstance(each, Field) for each in body.inputs):
-            _KERNELS.put(key.text, _Stored(made.kernel.signature, body.listing, body.inputs))
+            _KERNELS.put(key.text, _Stored(interface_of(made.kernel), body.listing, body.inputs))
     key.note_use()
     return made
 

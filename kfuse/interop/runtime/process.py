@@ -23,8 +23,11 @@ _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import kfuse.
 
 
 class Job(NamedTuple):
+    """What the child is to do."""
+
     source: Path
     name: str
+    """What messages and `argv[0]` call the source, which may have been copied."""
     arguments: list[str]
     options: list[str]
     device: str | None
@@ -33,6 +36,8 @@ class Job(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What the child leaves behind. It writes one before `main` too, in case the program crashes."""
+
     log: str = ""
     report: Report | None = None
     error: Error | None = None
@@ -40,15 +45,16 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramRun:
-    """What became of a whole program."""
+    """What `run_cuda` returns: what became of a whole program. Its fields are public, and its constructor is not."""
 
     status: int
     """The exit status, or minus the number of the signal that ended it."""
     output: str
+    """What it wrote to stdout, kernels included."""
     errors: str
     """What it wrote to stderr."""
     report: Report | None = field(repr=False)
-    """None if it ended without `exit`, as by a signal."""
+    """What was fused, or None if it ended without `exit` or a return from `main`, as by a signal."""
     log: str = field(repr=False)
     """The compiler's warnings."""
 
@@ -62,9 +68,12 @@ def run_cuda(
     fuse: bool = True,
     input: str | bytes = "",
 ) -> ProgramRun:
-    """Compile a CUDA C++ program with a host `main`, and run it with its launches fused.
+    """Compile a CUDA C++ program with a host `main`, run it, and return its status, output and report.
 
-    `options` are nvcc's, and `input` is the program's stdin. Its `exit` or `abort` does not end the caller.
+    A string with a brace or a line break is the source, and any other a path. `args` go to `main`, `options` to nvcc,
+    and `input` to the program's stdin. `device` is as for `Queue`, and `fuse=False` runs each launch as it is written.
+    The program has a process of its own, so its `exit`, `abort` or crash does not end the caller. One that cannot be
+    built raises `CompileError`.
     """
     if not isinstance(input, str | bytes):
         raise LaunchError(f"input must be str or bytes, not {type(input).__name__}")
@@ -82,7 +91,7 @@ def run_cuda(
 
 @contextlib.contextmanager
 def private_folder() -> Iterator[Path]:
-    """nvcc shows its shell the path of the folder that it works in, between double quotes."""
+    """Yield a temporary folder whose path is safe between double quotes, which is how nvcc hands it to a shell."""
     usual = os.path.realpath(tempfile.gettempdir())
     parent = usual if _SPECIAL_IN_QUOTES.isdisjoint(usual) else "/tmp"
     with tempfile.TemporaryDirectory(prefix="kfuse-", dir=parent, ignore_cleanup_errors=True) as folder:
