@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -40,6 +41,8 @@ CURRENT_STREAMS: dict[str, Callable[[int], int]] = {}
 ON_OPENING: list[Callable[[], None]] = []
 """Run before each region and recording. They must be quick."""
 CAPTURES: list[Callable[[Recording], Capture | None]] = []
+AROUND_PLANNING: list[Callable[[], AbstractContextManager[object]]] = []
+"""Entered while a plan that is not in memory is made or loaded, and its kernels are compiled."""
 
 
 class _Open(threading.local):

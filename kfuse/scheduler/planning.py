@@ -1,13 +1,14 @@
 """The plan cache."""
 
 import collections
+import contextlib
 import functools
 from typing import NamedTuple
 
 from kfuse.backends.cache import forget_compiled
 from kfuse.backends.device import Device
 from kfuse.counters import COUNTERS
-from kfuse.scheduler import release
+from kfuse.scheduler import hooks, release
 from kfuse.scheduler.blueprints import blueprint_for, name_by_content
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.policy import EAGER_VARIANTS, Policy
@@ -110,5 +111,8 @@ class Planner:
 
 
 def make_plan(snapshot: Snapshot, device: Device) -> ReadyPlan:
-    name, batch = name_by_content(snapshot, device), snapshot.to_batch()
-    return prepare(name, blueprint_for(name, batch, device, fuses=snapshot.fuses), batch, snapshot.shapes, device)
+    with contextlib.ExitStack() as stack:
+        for hook in hooks.AROUND_PLANNING:
+            stack.enter_context(hook())
+        name, batch = name_by_content(snapshot, device), snapshot.to_batch()
+        return prepare(name, blueprint_for(name, batch, device, fuses=snapshot.fuses), batch, snapshot.shapes, device)

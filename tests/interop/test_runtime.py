@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,9 @@ import pytest
 import kfuse
 from harness import environment_with_kfuse
 from kfuse.interop.runtime import build
+from kfuse.interop.runtime.clock import Clock
 from kfuse.interop.runtime.queries import status_of
-from kfuse.interop.runtime.work import Clock
+from kfuse.scheduler import hooks, planning
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES, CALLS = ROOT / "examples" / "programs", Path(__file__).with_name("programs") / "calls.cu"
@@ -280,18 +282,25 @@ def test_nvccs_output_is_cached_until_a_header_changes(tmp_path, monkeypatch):
     assert compile_with("int marker_2 = 1;", "edited") == (0, b"marker_2")
 
 
-def test_the_clock_stands_still_while_kfuse_prepares(monkeypatch):
-    seconds = [0]
-    monkeypatch.setattr("time.perf_counter", lambda: seconds[0])
-    clock = Clock()
+def test_the_clock_stands_still_while_kfuse_plans(monkeypatch):
+    seconds, clock, prepare = [0], Clock(), planning.prepare
 
-    def spend(amount):
-        seconds[0] += amount
+    def prepare_slowly(*arguments):
+        seconds[0] += 10
+        with clock.stopped():
+            seconds[0] += 100
+        return prepare(*arguments)
 
-    spend(1)
-    clock.stopped_in(lambda: (spend(10), clock.stopped_in(spend)(100)))()
-    spend(2)
-    assert clock.now() == 3
+    monkeypatch.setattr("kfuse.interop.runtime.clock.time", SimpleNamespace(perf_counter=lambda: seconds[0]))
+    monkeypatch.setattr(planning, "prepare", prepare_slowly)
+    monkeypatch.setattr(hooks, "AROUND_PLANNING", [clock.stopped])
+    queue, kernel = kfuse.Queue("cpu"), kfuse.Program.from_cuda("__global__ void k(int* x) { ++*x; }")["k"]
+    x = queue.zeros(1, np.int32)
+    with queue.fusion():
+        seconds[0] += 3
+        for _ in range(2):
+            queue.launch(kernel, 1, 1, x)
+    assert (x.item(), seconds[0], clock.now()) == (2, 113, 3)
 
 
 def test_source_text_runs_with_the_cache_on(tmp_path, monkeypatch):

@@ -125,12 +125,14 @@ class Kernels:
     def _entry(self, stub: int) -> _Entry:
         if stub not in self._entries:
             require(stub in self._names, Status.cudaErrorInvalidDeviceFunction)
-            entry = self._work.clock.stopped_in(lambda: _Entry(self._program[self._names[stub]], self._work))()
+            with self._work.clock.stopped():
+                entry = _Entry(self._program[self._names[stub]], self._work)
             self._entries[stub] = self._entries[ctypes.addressof(entry.signature)] = entry
         return self._entries[stub]
 
     def _registers_and_local_bytes(self, entry: _Entry) -> tuple[int, int]:
-        resources = self._work.clock.stopped_in(lambda: entry.launcher.compiled_for(1))().executable.resources
+        with self._work.clock.stopped():
+            resources = entry.launcher.compiled_for(1).executable.resources
         return (resources.registers, resources.local_bytes) if resources else (0, 0)
 
     def _most_dynamic_shared_bytes(self, entry: _Entry) -> int:
@@ -156,7 +158,8 @@ class Kernels:
 
     def _task(self, message: bytes) -> Task:
         if (known := self._shapes.get(header := message[: _HEADER.size])) is None:
-            known = _remember(self._shapes, header, self._work.clock.stopped_in(self._shape)(header))
+            with self._work.clock.stopped():
+                known = _remember(self._shapes, header, self._shape(header))
         entry, shape = known
         given = entry.unpack(message)
         arguments, is_visible = list(given), entry.prints

@@ -6,10 +6,11 @@ All streams are this queue. Running their work in the order of the calls is one 
 import ctypes
 import io
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
+from kfuse.interop.runtime.clock import Clock
+from kfuse.scheduler import hooks
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.memory import Allocation
@@ -19,8 +20,6 @@ from kfuse.scheduler.scheduler import Build
 MOST_HELD_BYTES = 256 << 20
 """How much memory may be kept only for the sake of pending commands."""
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _LIBC = ctypes.CDLL(None)
 
 
@@ -39,33 +38,12 @@ def take_command(shape: Shape, owner: object, command: Sequence[Any]) -> Command
     return cast(Command, command)
 
 
-class Clock:
-    """The host's time, without what kfuse spends on compiling and planning."""
-
-    def __init__(self) -> None:
-        self._stopped_for = 0.0
-
-    def now(self) -> float:
-        return time.perf_counter() - self._stopped_for
-
-    def stopped_in(self, function: Callable[P, T]) -> Callable[P, T]:
-        def untimed(*arguments: P.args, **keywords: P.kwargs) -> T:
-            start = self.now()
-            try:
-                return function(*arguments, **keywords)
-            finally:
-                self._stopped_for += self.now() - start
-
-        return untimed
-
-
 class Work:
     def __init__(self, queue: Queue, defers: bool) -> None:
         self.queue, self.scheduler, self.defers = queue, queue._scheduler, defers
         self.device, self.stream = self.scheduler.device, self.scheduler.stream
         self.clock = Clock()
-        planner = self.scheduler._planner
-        planner.find = self.clock.stopped_in(planner.find)  # type: ignore[method-assign]
+        hooks.AROUND_PLANNING.append(self.clock.stopped)
         self._reach: set[Allocation | None] = set()
         self._is_visible = False
         self._held: list[Allocation] = []
@@ -84,14 +62,17 @@ class Work:
 
     def add_transfer(self, build: Build, *operands: object, is_visible: bool) -> None:
         """`build` is `transfers.copy` or `transfers.fill`, which may have a kernel to make."""
-        for command in self.clock.stopped_in(build)(self.scheduler, *operands):
+        with self.clock.stopped():
+            commands = build(self.scheduler, *operands)
+        for command in commands:
             self.prepare(command[0])
             self.add(Task(command, frozenset(pointer.allocation for pointer in command[2]), is_visible))
 
     def prepare(self, shape: Shape) -> None:
         """Compile a kernel that is about to run as written, while the clock stands still."""
         if not self.defers:
-            self.clock.stopped_in(lambda: shape.call)()
+            with self.clock.stopped():
+                _ = shape.call
 
     def may_touch(self, allocation: Allocation) -> bool:
         """Whether a pending command may."""
