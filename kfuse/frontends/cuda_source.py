@@ -4,12 +4,12 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from kfuse import workers
 from kfuse.errors import CompileError
 from kfuse.frontends.cached_nvrtc import output_of
-from kfuse.frontends.names import demangle, signature_of, split_call
+from kfuse.frontends.declarations import Declaration, Declarations, without_comments
+from kfuse.frontends.names import demangle, split_call
 from kfuse.frontends.nvrtc import Output, Unit, compile_unit
 from kfuse.ir import llvm
 from kfuse.workers import WorkerKilledError
@@ -17,33 +17,24 @@ from kfuse.workers import WorkerKilledError
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
 _PROBE = "kfuse_type_of"
 _PROBE_SOURCE = f"\n\ntemplate <class> __device__ char {_PROBE};\n"
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
-_DEFINITION = re.compile(r"\b(\w+)\s*(\([^(){};#]*\))\s*\{")
 _PLAIN_KERNEL = re.compile(
     r'^extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\([^()]*\)\s*)?(\w+)\s*\(', re.MULTILINE
 )
 
 
-class Declaration(NamedTuple):
-    """What the source says of a kernel's parameters, as far as that can be found."""
-
-    types: tuple[str, ...] | None
-    names: tuple[str, ...]
-
-
 class CudaSource:
+    """Compiles a unit when it is made, or takes the result from the disk cache."""
+
     def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
-        self._unit, self._code = unit, _COMMENT.sub("", unit.source)
+        self._unit, self._declarations = unit, Declarations(unit.source)
         self._output = output_of(unit, instantiate, lambda: self._compile(instantiate))
         self.ptx, self.log = self._output.ptx, self._output.log
         self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
         """The symbol of each instantiation, as the user spelled it."""
 
     def declaration(self, symbol: str) -> Declaration:
-        signature = signature_of(symbol)
-        types = self._declared_types(symbol) if signature.types is None else signature.types
-        return Declaration(types, tuple(self._parameter_names(signature.name)))
+        found = self._declarations.of(symbol)
+        return found._replace(types=self._declared_types(symbol)) if found.types is None else found
 
     def _declared_types(self, symbol: str) -> tuple[str, ...] | None:
         """Return the parameter types of an `extern "C"` kernel, if they can be found."""
@@ -52,25 +43,11 @@ class CudaSource:
         text = demangle(mangled or "").removesuffix(">").rstrip()
         return split_call(text)[1] if text.endswith(")") else None
 
-    def _parameter_names(self, name: str) -> list[str]:
-        """Return the names of a kernel's parameters, for messages, if the text plainly has one definition of it."""
-        found = self._definitions.get(name.partition("<")[0].rpartition("::")[2], [])
-        declarations = split_call(found[0])[1] if len(found) == 1 else ()
-        return [match[1] for declaration in declarations if (match := _DECLARED_NAME.search(declaration))]
-
-    @functools.cached_property
-    def _definitions(self) -> dict[str, list[str]]:
-        """The parameter lists of whatever looks like a function's definition, by its name."""
-        found: dict[str, list[str]] = {}
-        for name, parameters in _DEFINITION.findall(self._code):
-            found.setdefault(name, []).append(parameters)
-        return found
-
     def _compile(self, instantiate: Sequence[str]) -> Output:
         """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
         if not workers.in_batch():
             llvm.warm_up()  # while NVRTC works
-        if spotted := _PLAIN_KERNEL.findall(self._code):
+        if spotted := _PLAIN_KERNEL.findall(without_comments(self._unit.source)):
             try:
                 return self._probe(spotted, instantiate)
             except CompileError:
@@ -79,6 +56,7 @@ class CudaSource:
 
     @functools.cached_property
     def _late_probes(self) -> dict[str, str]:
+        """The symbols of probes for all `extern "C"` kernels, from a second pass, for those that were not spotted."""
         symbols = re.findall(r"\.entry\s+(?!_Z)(\w+)", self.ptx)
 
         def probe() -> Output:

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from kfuse import workers
 from kfuse.errors import CompileError
 from kfuse.frontends import sources
+from kfuse.frontends.declarations import without_comments
 from kfuse.frontends.llvm_ir import is_bitcode
 from kfuse.frontends.program import Program
 
 Item: TypeAlias = str | bytes | os.PathLike[str]
 
 _ONLY_IN_SOURCE = re.compile(r"[\n;{]|^\s*$")
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _PTX = re.compile(r"\s*\.version\s")
 _LLVM = re.compile(r'^[ \t]*(?:define [^\n@]*@|target triple = ")', re.MULTILINE)
 _MOST_LISTED = 10
@@ -62,7 +62,7 @@ def _compile(item: Item) -> Program:
     if is_bitcode(item):
         return Program.from_llvm(item)
     text = sources.decode(item, "the source")
-    code = _COMMENT.sub("", text)
+    code = without_comments(text)
     if _PTX.match(code):
         return Program.from_ptx(text)
     return Program.from_llvm(text) if _LLVM.search(code) else Program.from_cuda(text)

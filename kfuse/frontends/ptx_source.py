@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from kfuse.errors import CompileError
-from kfuse.frontends.cuda_source import Declaration
+from kfuse.frontends.declarations import Declaration
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable
 from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of

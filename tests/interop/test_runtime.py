@@ -122,6 +122,25 @@ def test_a_fault_is_sticky(device):
     assert "n > 0" in run.errors
 
 
+def test_a_stray_access_is_told_in_the_authors_names():
+    source = """
+    extern "C" __global__ void first(int* index) { *index = 70; }
+    template <int N> static __global__ void put(const int* index, float* target) { target[*index] = N; }
+    int main() {
+        int* i;
+        float* x;
+        cudaMalloc(&i, 4);
+        cudaMalloc(&x, 256);
+        first<<<1, 1>>>(i);
+        put<2><<<1, 1>>>(i, x);
+        return cudaDeviceSynchronize() == cudaErrorIllegalAddress ? 0 : 1;
+    }
+    """
+    run = kfuse.run_cuda(source, device="sim")
+    assert run.status == 0
+    assert "target[70]" in run.errors
+
+
 def test_a_gpus_fault_keeps_the_drivers_code():
     fault = kfuse.DeviceError("the GPU could not finish its work: misaligned address (CUDA_ERROR_MISALIGNED_ADDRESS)")
     assert status_of(fault) == 716

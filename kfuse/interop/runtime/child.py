@@ -12,7 +12,9 @@ from typing import NoReturn
 
 from kfuse.errors import DeviceError, Error
 from kfuse.frontends import sources
+from kfuse.frontends.declarations import Declarations
 from kfuse.frontends.program import Program
+from kfuse.frontends.recipe import Recipe
 from kfuse.interop.runtime.abi import Table, calls_of, shim_source
 from kfuse.interop.runtime.build import Build
 from kfuse.interop.runtime.copies import Copies
@@ -46,13 +48,13 @@ class _Child:
         job = self._job
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-        sources.read_bytes(job.source)  # for the error that it raises
+        declarations = Declarations(sources.decode(sources.read_bytes(job.source), job.name, job.name))
         queue = Queue(job.device)
         build = Build(job.source, job.name, job.options, capability_of(queue._scheduler.device), self._folder)
         compiled = build.compile()
         self._region = queue.fusion(job.fuse).__enter__()
         self._work = work = Work(queue, defers=not self._region._history.why_unfused)
-        program, memory = Program.from_ptx(compiled.ptx), Memory(work)
+        program, memory = Program(Recipe("ptx", compiled.ptx, declaration_of=declarations.of)), Memory(work)
         queries = Queries(work.device, memory)
         parts = memory, queries, Copies(work, memory, program), Kernels(work, memory, queries, program), Streams(work)
         calls = calls_of([self, *parts])

@@ -1,0 +1,46 @@
+"""What C++ source says of a kernel's parameters, and its PTX has forgotten."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from kfuse.frontends.names import signature_of, split_call
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
+_DEFINITION = re.compile(r"\b(\w+)\s*(\([^(){};#]*\))\s*\{")
+
+
+class Declaration(NamedTuple):
+    """A kernel's parameters, as far as they can be found."""
+
+    types: tuple[str, ...] | None
+    names: tuple[str, ...]
+
+
+class Declarations:
+    """Searches text without preprocessing or parsing it. That may find no names, which only messages need."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def of(self, symbol: str) -> Declaration:
+        """Return the types that the symbol holds, and the names if the text plainly has one definition of it."""
+        signature = signature_of(symbol)
+        unqualified = signature.name.partition("<")[0].rpartition("::")[2]
+        found = self._parameter_lists.get(unqualified, [])
+        parameters = split_call(found[0])[1] if len(found) == 1 else ()
+        names = tuple(match[1] for parameter in parameters if (match := _DECLARED_NAME.search(parameter)))
+        return Declaration(signature.types, names)
+
+    @functools.cached_property
+    def _parameter_lists(self) -> dict[str, list[str]]:
+        """Those of whatever looks like a function's definition, by its name."""
+        found: dict[str, list[str]] = {}
+        for name, parameters in _DEFINITION.findall(without_comments(self._source)):
+            found.setdefault(name, []).append(parameters)
+        return found
+
+
+def without_comments(source: str) -> str:
+    return _COMMENT.sub("", source)
