@@ -32,6 +32,7 @@ class Failure(Exception):
 
 
 def require(condition: object, otherwise: int = Status.cudaErrorInvalidValue) -> None:
+    """Make the call return an error code unless a condition holds."""
     if not condition:
         raise Failure(otherwise)
 
@@ -43,6 +44,7 @@ def store(address: int, value: float, of: Any = ctypes.c_uint64) -> None:
 
 
 def calls_of(parts: Iterable[object]) -> Calls:
+    """Return the methods of some objects that answer the program's calls, by name."""
     return {name: getattr(part, name) for part in parts for name in dir(part) if name.startswith(("cuda", "kfuse_"))}
 
 
@@ -88,6 +90,7 @@ class Table:
             raise CompileError(f"the program cannot be loaded (TMPDIR must allow code to run): {error}") from None
 
     def _callback(self, name: str, method: Callable[..., None]) -> Any:
+        """Return a method as a C function that returns a status."""
         words, lock, heeds_faults = self._words, self._lock, not name.startswith(_ANSWERED_AFTER_A_FAULT)
 
         def answer(*arguments: int) -> int:

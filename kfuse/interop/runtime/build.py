@@ -1,7 +1,7 @@
 """Compiles a program into PTX and an object file with nvcc, and links that with kfuse's runtime into a library.
 
-nvcc runs its tools through a shell and splits options at commas, so it gets only fixed names and plain words. Paths and
-macros reach the preprocessor in a file of options, and the source through an `#include`.
+nvcc runs its tools through a shell, so it sees only fixed file names. The user's paths and macros reach the
+preprocessor in a file of options, and the source through an `#include`.
 """
 
 import hashlib
@@ -10,21 +10,18 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from kfuse.cache import Shelf, digest, installation, store
 from kfuse.errors import CompileError
+from kfuse.interop.runtime.options import parse_options
 
 _ROLLED_LOOPS = "-Xcicc=--Xopt=-unroll-runtime=false"
 """As for NVRTC: unrolling a loop whose trip count is unknown would hide it from fusion."""
-_TAKES_A_VALUE = ("-I", "-D", "-U", "-L", "-l", "-isystem", "-include", "-arch")
-_LONG_NAMES = {"--include-path": "-I", "--define-macro": "-D", "--undefine-macro": "-U", "--gpu-architecture": "-arch"}
-_PLAIN_WORD = re.compile(r"[\w=.,+:/-]+", re.ASCII)
-_DECIDED = re.compile(r"--?(o|output-file|c|compile|dc|rdc|relocatable-device-code|gencode|generate-code|code|x)(=|$)")
 _NVIDIA_CALL = re.compile(r"_*(cu(da|blas|blasLt|fft|rand|sparse|solver|dnn|tensor)?|nccl|nvrtc)[A-Z]")
 _PER_THREAD = re.compile(r"_pt(sz|ds)$")
+"""What `--default-stream per-thread` appends to the names of calls."""
 _FEATURES = {
     "__cudaRegisterManagedVar": "__managed__ variables (use cudaMallocManaged)",
     "__cudaRegisterHostVar": "variables that host and device share by address",
@@ -41,27 +38,21 @@ class Compiled(NamedTuple):
 _COMPILATIONS: Shelf[Compiled] = Shelf("nvcc", Compiled)
 
 
-@dataclass
-class _Options:
-    capability: str
-    nvcc: list[str] = field(default_factory=list)
-    preprocessor: list[str] = field(default_factory=list)
-    linker: list[str] = field(default_factory=list)
-
-
 class Build:
     """`name` is what messages call the source. All files are made in `folder`."""
 
     def __init__(self, source: Path, name: str, options: Sequence[str], capability: int, folder: Path) -> None:
         self._source, self._name, self._folder = source.absolute(), name, folder
-        self._options = _sorted_options(options, capability)
+        self._options = parse_options(options, capability)
         self._nvcc, self._compiler, self._nm = find_tools()
 
     def compile(self) -> Compiled:
+        """Run nvcc, unless the disk cache has its output for the same preprocessed text."""
         options, folder = self._options, self._folder
         folder.joinpath("program.cu").write_bytes(os.fsencode(_include(self._source)))
-        as_given = f"-fmacro-prefix-map={self._source}={self._name}"  # for __FILE__
-        words = [*options.preprocessor, *([as_given] if "=" not in self._name else [])]
+        words = list(options.preprocessor)
+        if "=" not in self._name:  # the option has no way to escape one
+            words.append(f"-fmacro-prefix-map={self._source}={self._name}")  # so that __FILE__ is the name as given
         folder.joinpath("options").write_bytes(os.fsencode("\n".join(map(_quoted, words))))
         architecture = f"compute_{options.capability}"
         command = [self._nvcc, f"-arch={architecture}", f"-code={architecture}", "-Xcompiler=-fPIC,@options"]
@@ -72,8 +63,9 @@ class Build:
         log = self._run([*command, "--keep", "-c"], "compile")
         ptx, host_code = (folder.joinpath(name).read_bytes() for name in ("program.ptx", "program.o"))
         compiled = Compiled(ptx.decode(errors="replace"), host_code, log)
-        is_of_this_text = key and key == self._key(command)  # or else a file was edited meanwhile
-        return _COMPILATIONS.put(key, compiled) if is_of_this_text else compiled
+        if key and key == self._key(command):  # or else a file was edited meanwhile
+            _COMPILATIONS.put(key, compiled)
+        return compiled
 
     def _key(self, command: list[str]) -> str:
         """Stands for the tools, and for the text that the device's and the host's compiler would each read."""
@@ -88,12 +80,7 @@ class Build:
     def link(self, compiled: Compiled, shim: str) -> Path:
         """Return the library. `shim` is the source of the runtime's functions."""
         self._folder.joinpath("program.o").write_bytes(compiled.host_code)
-        symbols = [line.split() for line in self._run([self._nm, "-gP", "program.o"], "link").splitlines()]
-        if not any(symbol[:2] == ["main", "T"] for symbol in symbols):
-            raise CompileError(f"{self._name} has no main function; for kernels alone, use kfuse.Program")
-        calls = {
-            name: _PER_THREAD.sub("", name) for name, kind, *_ in symbols if kind == "U" and _NVIDIA_CALL.match(name)
-        }
+        calls = self._nvidia_calls()
         if missing := sorted({call for call in calls.values() if not re.search(rf"[ *]{call}\(", shim)}):
             names = ", ".join(_FEATURES.get(call, call) for call in missing)
             raise CompileError(f"{self._name} uses what kfuse does not support: {names}", file=self._name)
@@ -104,7 +91,17 @@ class Build:
         self._run([*command, "program.o", "shim.cpp", *aliases, *self._options.linker, "-o", "program.so"], "link")
         return self._folder / "program.so"
 
+    def _nvidia_calls(self) -> dict[str, str]:
+        """Return each of NVIDIA's symbols that the program needs, with the call that it stands for."""
+        lines = self._run([self._nm, "-gP", "program.o"], "link").splitlines()
+        kinds = {name: kind for name, kind, *_ in map(str.split, lines)}
+        if kinds.get("main") != "T":
+            raise CompileError(f"{self._name} has no main function; for kernels alone, use kfuse.Program")
+        undefined = (name for name, kind in kinds.items() if kind == "U")
+        return {name: _PER_THREAD.sub("", name) for name in undefined if _NVIDIA_CALL.match(name)}
+
     def _run(self, command: list[str], verb: str) -> str:
+        """Run a tool and return what it printed. `verb` says in an error what the program does not do."""
         environment = os.environ | {"TMPDIR": "."}  # nvcc would show the shell its path
         done = subprocess.run(
             command, cwd=self._folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
@@ -136,46 +133,8 @@ def find_tools() -> tuple[str, str, str]:
     raise CompileError(f"running a whole CUDA program needs {' and '.join(missing)}")
 
 
-def _sorted_options(given: Sequence[str], capability: int) -> _Options:
-    options, words = _Options(str(capability)), iter(given)
-    for word in words:
-        name, equals, value = word.partition("=")
-        word = _LONG_NAMES.get(name, name) + equals + value
-        if flag := next((flag for flag in _TAKES_A_VALUE if word.startswith(flag) and word != "-lineinfo"), None):
-            value = word.removeprefix(flag).removeprefix("=") or next(words, "")
-            if not value:
-                raise CompileError(f"the option {flag} needs a value")
-            _add_option(options, flag, value)
-        elif _DECIDED.match(word):
-            raise CompileError(f"kfuse builds one file for one device, and cannot take the option {word}")
-        elif _PLAIN_WORD.fullmatch(word):
-            options.nvcc.append(word)
-            options.linker += ["-fopenmp"] * ("-fopenmp" in word)
-        else:
-            raise CompileError(f"nvcc would hand the option {word!r} to a shell: only -I, -D and -L take any text")
-    return options
-
-
-def _add_option(options: _Options, flag: str, value: str) -> None:
-    if flag == "-arch":
-        if found := re.fullmatch(r"(?:sm|compute)_(\d+[af]?)", value):
-            options.capability = found[1]
-        elif value != "native":
-            raise CompileError(f"-arch takes one architecture, such as sm_80, and not {value!r}")
-    elif flag == "-include":
-        raise CompileError("kfuse cannot take the option -include: write #include in the source")
-    elif flag in ("-I", "-isystem"):
-        options.preprocessor += [flag, str(Path(value).absolute())]
-    elif flag in ("-D", "-U"):
-        options.preprocessor.append(flag + value)
-    elif flag == "-L":
-        options.linker += [f"-L{Path(value).absolute()}", "-Xlinker", f"-rpath={Path(value).absolute()}"]
-    elif not value.startswith("cuda"):  # kfuse is that library
-        options.linker.append(flag + value)
-
-
 def _include(source: Path) -> str:
-    """A header's name has no escapes, so it takes the brackets that it does not hold."""
+    """Return the line that includes a file. Its name can have no escapes, so it gets brackets that it does not hold."""
     for opening, closing in ('""', "<>"):
         if not {closing, "\n", "\r"} & set(str(source)):
             return f"#include {opening}{source}{closing}\n"

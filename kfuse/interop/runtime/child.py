@@ -31,7 +31,8 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
-    _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    """The parent starts this with its `sys.path` and the private folder as arguments."""
+    _LIBC.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))  # never outlive the parent
     child = _Child(Path(sys.argv[2]))
     try:
         child.run()
@@ -45,6 +46,7 @@ class _Child:
         self._job: Job = pickle.loads(folder.joinpath(JOB).read_bytes())
 
     def run(self) -> None:
+        """Build the program, and call its `main` inside a region that lasts for good."""
         job = self._job
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -70,6 +72,7 @@ class _Child:
         table.load(library).kfuse_run_main(len(words), arguments)
 
     def kfuse_finish(self) -> None:
+        """Called by `exit`, after the program's destructors."""
         try:
             if not self._has_faulted:
                 self._work.wait(None)
@@ -92,6 +95,7 @@ class _Child:
         return status_of(fault)
 
     def _leave(self, outcome: Outcome) -> None:
+        """Write the outcome for the parent, whole or not at all."""
         self._outcome = outcome
         (draft := self._folder / f"{OUTCOME}.new").write_bytes(pickle.dumps(outcome))
         draft.replace(self._folder / OUTCOME)

@@ -30,6 +30,7 @@ class _Rows(NamedTuple):
     width: int
     height: int
     block: Block | None
+    """None for the host's ordinary memory."""
 
     @property
     def span(self) -> int:
@@ -54,11 +55,13 @@ class _Rows(NamedTuple):
 
 
 class Copies:
+    """Answers the calls that copy and fill. Each is a special case of its `2DAsync` form."""
+
     def __init__(self, work: Work, memory: Memory, program: Program) -> None:
         self._work, self._memory, self._program = work, memory, program
         self._names: dict[int, str] = {}
+        """Of the program's variables, by the address of their shadows on the host, which the calls name them by."""
         self._variables: dict[int, Block] = {}
-        """Like the names, by the address of the variable's shadow on the host."""
 
     def cudaMemcpy(self, target: int, source: int, nbytes: int, direction: Int) -> None:
         self.cudaMemcpy2D(target, nbytes, source, nbytes, nbytes, 1, direction)
@@ -73,14 +76,14 @@ class Copies:
         self._work.seem_to_wait("cudaMemcpy")
 
     def cudaMemcpy2DAsync(
-        self, to: int, to_pitch: int, of: int, of_pitch: int, width: int, height: int, direction: Int, stream: int
+        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int, direction: Int, stream: int
     ) -> None:
         require(0 <= direction <= Direction.cudaMemcpyDefault, Status.cudaErrorInvalidMemcpyDirection)
         if not width * height:
             return
-        require(width <= min(to_pitch, of_pitch), Status.cudaErrorInvalidPitchValue)
-        target = self._rows(to, to_pitch, width, height, direction in _TO_DEVICE)
-        source = self._rows(of, of_pitch, width, height, direction in _FROM_DEVICE)
+        require(width <= min(dst_pitch, src_pitch), Status.cudaErrorInvalidPitchValue)
+        target = self._rows(dst, dst_pitch, width, height, direction in _TO_DEVICE)
+        source = self._rows(src, src_pitch, width, height, direction in _FROM_DEVICE)
         if target.is_on_host:
             self._to_host(target, source)
         elif source.is_on_host:
@@ -147,12 +150,16 @@ class Copies:
         return variable.address + offset
 
     def _rows(self, address: int, pitch: int, width: int, height: int, must_be_known: bool) -> _Rows:
+        """Check one side of a copy. With `must_be_known`, it has to lie in memory that the runtime gave out."""
         if (block := self._memory.find(address)) is None and must_be_known:
             for symbol in self._names:  # a kernel may have handed out a variable's address
                 self._variable(symbol)
             block = self._memory.find(address)
         rows = _Rows(address, pitch if height > 1 else width, width, height, block)
-        require(address + rows.span <= block.address + block.nbytes if block else address and not must_be_known)
+        if block is None:
+            require(address and not must_be_known)
+        else:
+            require(address + rows.span <= block.address + block.nbytes)
         return rows
 
     def _to_host(self, target: _Rows, source: _Rows) -> None:
@@ -184,4 +191,5 @@ class Copies:
 
 
 def _word(*sides: _Rows) -> int:
+    """Return the size of the largest word that the rows of all sides are made of."""
     return math.gcd(_WORD, *(number for side in sides for number in (side.address, side.pitch, side.width)))

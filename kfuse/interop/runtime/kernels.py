@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import itertools
 import math
 import struct
 from typing import TypeVar
@@ -46,6 +45,7 @@ class _Entry:
         self.kernel = kernel
         sizes = [parameter.size for parameter in kernel.parameters]
         self.signature = (ctypes.c_uint32 * (2 + len(sizes)))(_HEADER.size + sum(sizes), len(sizes), *sizes)
+        """The `Signature` of shim.cpp. Its address stands for the kernel in messages."""
         self.unpack = struct.Struct(f"{_HEADER.size}x" + "".join(f"{size}s" for size in sizes)).unpack
         self.requested_shared_bytes: int | None = None
         self.addresses: list[Field] = []
@@ -61,6 +61,8 @@ class _Entry:
 
 
 class Kernels:
+    """Answers the calls about kernels. A launch arrives as a *message*: `_HEADER`, and then the arguments' bytes."""
+
     def __init__(self, work: Work, memory: Memory, queries: Queries, program: Program) -> None:
         self._work, self._memory, self._queries, self._program = work, memory, queries, program
         self._names: dict[int, str] = {}
@@ -141,22 +143,24 @@ class Kernels:
         return self._queries.attribute("MaxSharedMemoryPerBlock") - entry.static_shared_bytes
 
     def _shape(self, header: bytes) -> tuple[_Entry, Shape]:
+        """Check a launch's grid, block and shared memory as CUDA does."""
         signature, *extents, shared_bytes = _HEADER.unpack(header)
         entry, target = self._entries[signature], self._work.device.target
-        limits = zip(extents, itertools.chain(target.max_grid, target.max_block), strict=True)
-        is_possible = (
-            all(0 < extent <= most for extent, most in limits) and math.prod(extents[3:]) <= target.max_threads
-        )
-        require(is_possible)  # before CUDA 13 it was cudaErrorInvalidConfiguration
+        grid, block = tuple(extents[:3]), tuple(extents[3:])
+        limits = zip(extents, (*target.max_grid, *target.max_block), strict=True)
+        # Before CUDA 13, these two gave cudaErrorInvalidConfiguration.
+        require(all(0 < extent <= most for extent, most in limits))
+        require(math.prod(block) <= target.max_threads)
         require(shared_bytes <= self._most_dynamic_shared_bytes(entry))
         try:
-            shape = entry.launcher.shape(tuple(extents[:3]), tuple(extents[3:]), shared_bytes)
+            shape = entry.launcher.shape(grid, block, shared_bytes)
         except LaunchError:  # the kernel's own bounds
             raise Failure(Status.cudaErrorInvalidValue) from None
         self._work.prepare(shape)
         return entry, shape
 
     def _task(self, message: bytes) -> Task:
+        """Turn a message into a command, by finding the allocation behind each address among its arguments."""
         if (known := self._shapes.get(header := message[: _HEADER.size])) is None:
             with self._work.clock.stopped():
                 known = _remember(self._shapes, header, self._shape(header))

@@ -38,6 +38,7 @@ class Block:
     nbytes: int
     start: Pointer
     kind: int
+    """`DEVICE`, `PINNED` or `MANAGED`."""
     release: Callable[[], object] | None = None
     """What gives it back, if kfuse does not."""
     is_variable: bool = False
@@ -47,11 +48,15 @@ class Block:
 
 
 class Memory:
+    """Answers the calls that allocate, free and register memory."""
+
     def __init__(self, work: Work) -> None:
         self._work, self._device = work, work.device
         self._addresses: list[int] = []
+        """Those of the blocks, in order."""
         self._blocks: dict[int, Block] = {}
         self._registered: dict[int, int] = {}
+        """Where each range from `cudaHostRegister` starts and stops."""
         self.on_change: list[Callable[[], None]] = []
         """Called when what was concluded from an address may no longer hold."""
         self.is_shared_with_host = False
@@ -189,7 +194,7 @@ class Memory:
         store(out, self._add(Block(allocation.address() + start.offset, nbytes, start, kind, release)).address)
 
     def _obtain(self, nbytes: int, kind: int) -> tuple[Allocation, Callable[[], object] | None]:
-        """Without a GPU, all memory is the host's anyway."""
+        """Return an allocation and its `Block.release`. Without a GPU, all memory is the host's anyway."""
         if kind == DEVICE or not isinstance(self._device, CudaDevice):
             allocation = allocate(self._work.scheduler, (nbytes,), BYTE)[0].start.allocation
             allocation.address()

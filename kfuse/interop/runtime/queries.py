@@ -57,6 +57,7 @@ _HOST_FAULTS = {
     ": misaligned ": Status.cudaErrorMisalignedAddress,
     ", outside ": Status.cudaErrorIllegalAddress,
 }
+"""The words by which the faults of cpu and sim are told apart."""
 
 
 def capability_of(device: Device) -> int:
@@ -73,6 +74,8 @@ def status_of(fault: DeviceError) -> int:
 
 
 class Queries:
+    """Answers the calls about the device: from the driver on a GPU, and otherwise from a table."""
+
     def __init__(self, device: Device, memory: Memory) -> None:
         self._device, self._memory, self.capability = device, memory, capability_of(device)
         target = device.target
@@ -88,6 +91,7 @@ class Queries:
         self._values = {_ATTRIBUTES[name.lower()]: value for name, value in values.items()}
 
     def attribute(self, name: str) -> int:
+        """Return an attribute by its name in `cudaDeviceAttr`, without the prefix."""
         return self._attribute(_ATTRIBUTES[name.lower()])
 
     def cudaGetDeviceCount(self, out: int) -> None:

@@ -13,6 +13,8 @@ _BAD_HANDLE = Status.cudaErrorInvalidResourceHandle
 
 
 class Streams:
+    """Answers the calls about streams and events."""
+
     def __init__(self, work: Work) -> None:
         self._work, self._handles = work, itertools.count(_FIRST_HANDLE, 8)
         self._streams: set[int] = set()

@@ -34,11 +34,13 @@ class Task(NamedTuple):
 
 
 def take_command(shape: Shape, owner: object, command: Sequence[Any]) -> Command:
-    """The binder that opens the scheduler's quick way to commands that are ready."""
+    """A binder whose "arguments" are a finished command, so that it can go through the quick `Scheduler.launch`."""
     return cast(Command, command)
 
 
 class Work:
+    """The queue of the process, with a summary of what its pending commands touch. `defers` is false without fusion."""
+
     def __init__(self, queue: Queue, defers: bool) -> None:
         self.queue, self.scheduler, self.defers = queue, queue._scheduler, defers
         self.device, self.stream = self.scheduler.device, self.scheduler.stream
@@ -48,7 +50,8 @@ class Work:
         self._is_visible = False
         self._held: list[Allocation] = []
         self._held_bytes = 0
-        sys.stdout = self._printed = io.StringIO()  # where cpu and sim print; a GPU too holds it until a wait
+        # Kernels on cpu and sim print to Python's stdout. Their text is held back until a wait, as a GPU's is.
+        sys.stdout = self._printed = io.StringIO()
 
     def add(self, task: Task) -> None:
         command, reach, is_visible = task
@@ -75,7 +78,7 @@ class Work:
                 _ = shape.call
 
     def may_touch(self, allocation: Allocation) -> bool:
-        """Whether a pending command may."""
+        """Whether a pending command may read or write an allocation."""
         return allocation in self._reach or None in self._reach
 
     def can_hold(self, nbytes: int) -> bool:
@@ -90,12 +93,14 @@ class Work:
                 self.submit("freed memory piling up")
 
     def submit(self, cause: str | None) -> None:
+        """Submit what is pending. `cause` is for the report."""
         self.scheduler.flush(cause)
         self._reach.clear()
         self._held.clear()
         self._held_bytes = 0
 
     def wait(self, cause: str | None) -> None:
+        """Submit what is pending, wait for it, and pass on what it has printed."""
         self.submit(cause)
         self.queue.wait()
         self._is_visible = False
