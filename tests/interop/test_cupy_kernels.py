@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -52,6 +54,32 @@ def test_a_kernel_with_variables_needs_cupy_and_so_a_gpu():
     queue = kfuse.Queue("cpu")
     with pytest.raises(kfuse.LaunchError, match="shares the variable gain with CuPy; that needs a GPU"):
         each(queue, raw("amplify"), N, queue.zeros(N, np.float32), 1.0)
+
+
+def test_a_kernel_that_cupy_runs_is_looked_at_once_and_gets_converted_numbers(monkeypatch):
+    from kfuse.interop.cupy import kernels, private
+
+    looks, passed, look = [], [], private.source_of_raw_kernel
+
+    class Spy(cupy.RawKernel):
+        def __call__(self, grid, block, arguments, shared_mem):
+            passed.append([argument.tobytes() for argument in arguments])
+
+    def run_outside(scheduler, outsider, arguments, after):
+        outsider.launch(0, arguments)
+        return scheduler.count_one()
+
+    monkeypatch.setattr(private, "source_of_raw_kernel", lambda kernel: looks.append(kernel) or look(kernel))
+    monkeypatch.setattr(kernels, "run_outside", run_outside)
+    monkeypatch.setattr(kernels, "as_cupy_stream", contextlib.nullcontext)
+    monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
+    queue, amplify = kfuse.Queue("cpu"), Spy(SOURCE, "amplify", options=("-DFACTOR=2",))
+    for _ in range(2):
+        queue.launch(amplify, 1, 1, None, 1.5, 7)
+    assert looks == [amplify]
+    assert passed == [[bytes(8), np.float32(1.5).tobytes(), np.int32(7).tobytes()]] * 2
+    with pytest.raises(kfuse.LaunchError, match="shared_bytes must be an integer"):
+        queue.launch(amplify, 1, 1, None, 1.5, 7, shared_bytes=-1)
 
 
 @pytest.mark.gpu

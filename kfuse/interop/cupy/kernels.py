@@ -45,13 +45,21 @@ def _program(source: Source) -> Program:
     return Program.from_cuda(source.code, options=source.options, instantiate=source.instantiate)
 
 
+class _LeftToCupy(NamedTuple):
+    """A `RawKernel` that kfuse cannot run itself."""
+
+    why: str
+    declared: Kernel | None
+    """The kernel as kfuse has compiled it, if it could, which tells the types of the parameters."""
+
+
 @functools.lru_cache(maxsize=1024)
-def _lift_raw(kernel: Any) -> Kernel | str:
+def _lift_raw(kernel: Any) -> Kernel | _LeftToCupy:
+    """A mistake in the source or the name is the user's, and raises here."""
     source = private.source_of_raw_kernel(kernel)
-    lifted = lift(source, kernel.name)
-    if source is not None and isinstance(lifted, str):
-        _program(source)[kernel.name]  # raises the user's own mistakes
-    return lifted
+    if isinstance(lifted := lift(source, kernel.name), Kernel):
+        return lifted
+    return _LeftToCupy(lifted, None if source is None else _program(source)[kernel.name])
 
 
 def launch(
@@ -63,31 +71,32 @@ def launch(
     args: Sequence[Any],
     after: Iterable[Event],
 ) -> Event | Kernel | None:
+    """What `queue.launch` does with an object of CuPy's, as `hooks.ForeignLaunch` describes."""
     if not isinstance(kernel, cupy.RawKernel):
         return None
     if isinstance(lifted := _lift_raw(kernel), Kernel):
         return lifted
     grid, block = dimensions(grid, "grid"), dimensions(block, "block")
+    shared_bytes = dimensions(shared_bytes, "shared_bytes", 1)[0]
+    why, declared = lifted
 
     def through_cupy(stream: int, arguments: Sequence[Any]) -> None:
         with cupy.cuda.Device(scheduler.device.ordinal), as_cupy_stream(stream):
             if 0 not in grid:
-                kernel(grid, block, _for_cupy(kernel, arguments), shared_mem=shared_bytes)
+                kernel(grid, block, _for_cupy(kernel.name, declared, arguments), shared_mem=shared_bytes)
 
-    outsider = Outsider(kernel.name, grid, block, f"CuPy runs {kernel.name}, since {lifted}", through_cupy)
+    outsider = Outsider(kernel.name, grid, block, f"CuPy runs {kernel.name}, since {why}", through_cupy)
     return run_outside(scheduler, outsider, args, after)
 
 
-def _for_cupy(kernel: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _for_cupy(name: str, declared: Kernel | None, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """CuPy checks nothing, and would pass a Python number as 64 bits. Where the signature is known, kfuse converts."""
-    if (source := private.source_of_raw_kernel(kernel)) is not None:
-        values = convert_arguments(_program(source)[kernel.name], arguments)
+    if declared is not None:
+        values = convert_arguments(declared, arguments)
         encoded = (each if isinstance(each, bytes) else each.encode() for each in values)
         return tuple(np.frombuffer(each, f"V{len(each)}") for each in encoded)
     if any(type(each) in (int, float) for each in arguments):
-        raise LaunchError(
-            f"the types of {kernel.name}'s parameters are unknown: pass NumPy scalars, such as np.int32(n)"
-        )
+        raise LaunchError(f"the types of {name}'s parameters are unknown: pass NumPy scalars, such as np.int32(n)")
     return tuple(
         np.frombuffer(pointer_to(each).encode(), "V8") if isinstance(each, Array) else each for each in arguments
     )
@@ -101,6 +110,7 @@ class _Stream(NamedTuple):
 
 
 def as_cupy_stream(handle: int) -> Any:
+    """Return a CUDA stream as CuPy's, which makes it the current one in a `with` block."""
     if not hasattr(cupy.cuda.Stream, "from_external"):  # before CuPy 14
         return cupy.cuda.ExternalStream(handle)
     return cupy.cuda.Stream.from_external(_Stream(handle))
