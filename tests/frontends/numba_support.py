@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numba.cuda.cudadrv import nvvm
 
-from kfuse.frontends.numba.compiler import supply_row_stack
+from kfuse.frontends.numba.internals import supply_row_stack
 
 
 def require_numbas_back_end():

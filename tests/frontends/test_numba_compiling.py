@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from frontends.numba_support import require_numbas_back_end, run
-from kfuse.frontends.numba import Untakeable, compiler, source
+from kfuse.frontends.numba import Untakeable, internals, source
 from kfuse.interop.numba.launches import specialization_for
 
 WEIGHTS = np.array([1, 2, 1], np.float32)
@@ -262,7 +262,7 @@ def test_only_kernels_can_be_launched():
 
 
 def test_another_release_of_numba_is_named(monkeypatch):
-    check = compiler._numba.__wrapped__
+    check = internals.private_modules.__wrapped__
     monkeypatch.delattr(nvvm, "llvm_replace")
     with pytest.raises(Untakeable, match=r"not as expected .*llvm_replace"):
         check()

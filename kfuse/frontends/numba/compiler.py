@@ -1,40 +1,23 @@
-"""Asks Numba for a kernel's LLVM IR, with or without a GPU. All of kfuse's use of Numba's private compiler is here."""
+"""Asks Numba for a kernel's LLVM IR, with or without a GPU."""
 
-import functools
-import importlib
-import importlib.metadata
-import operator
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, SimpleNamespace
 from typing import Any, NoReturn
 
-import numpy as np
-
 from kfuse.errors import CompileError, LaunchError
-from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, RecordForm, TupleForm, Untakeable
+from kfuse.frontends.numba.forms import Form, Untakeable
+from kfuse.frontends.numba.internals import NARROW_FLOATS, find, name_of, private_modules
+from kfuse.frontends.numba.signatures import choose_signature, converted, type_of
 
-_SERIES = "0.30"
 _CAPABILITY = (9, 0)  # Numba wants one, but only passes it on to NVVM
-_IR_VERSION = (2, 0, 3, 1)
+_IR_VERSION = (2, 0, 3, 1)  # what libNVVM would answer
 _RESHAPE_FILE = "reshape_funcs.cu"
-_NARROW_FLOATS = ("cuda_fp16", "cuda_bf16", "cuda_fp8")
 _CONFIGURED = "its code depends on the launch's configuration"
-_PRIVATE = {
-    **{f"_internal.{name}": ("shim_obj",) for name in _NARROW_FLOATS},
-    "cext._dispatcher": ("get_current_launch_config",),
-    "compiler": ("compile_cuda", "kernel_fixup"),
-    "core.errors": ("NumbaError",),
-    "cudadrv.nvvm": ("NVVM", "_datalayout", "llvm_replace"),
-    "dispatcher": ("CUDADispatcher._reset_overloads", "get_current_device", "global_compiler_lock", "reshape_funcs"),
-    "np.numpy_support": ("as_dtype", "from_dtype"),
-    "types": ("Array", "BaseTuple.from_types"),
-    "typing.typeof": ("typeof",),
-}
 
 
 @dataclass(frozen=True)
@@ -45,7 +28,9 @@ class Code:
     shims: tuple[str, ...]
     """The parts of Numba itself that are in CUDA C++, and that the modules may call."""
     entry: str
+    """The kernel's symbol."""
     names: tuple[str, ...]
+    """Those of the function's parameters."""
     forms: tuple[Form, ...]
     """Those of the arguments, with the conversions that an explicit signature asks for."""
     fastmath: bool
@@ -53,54 +38,9 @@ class Code:
     max_registers: int | None
 
 
-@functools.cache
-def _numba() -> SimpleNamespace:
-    """Return the private names that kfuse uses, having checked that they are those that it knows."""
-    advice = f"kfuse needs numba-cuda {_SERIES}: pip install 'kfuse[numba]'"
-    try:
-        version = importlib.metadata.version("numba-cuda")
-    except importlib.metadata.PackageNotFoundError:
-        raise Untakeable(f"numba-cuda is not installed, and {advice}") from None
-    if not version.startswith(f"{_SERIES}."):
-        raise Untakeable(f"numba-cuda {version} is installed, and {advice}")
-    supply_row_stack()
-    found = SimpleNamespace()
-    for path, names in _PRIVATE.items():
-        try:
-            module = importlib.import_module(f"numba.cuda.{path}")
-            operator.attrgetter(*names)(module)
-        except (AttributeError, ImportError) as error:
-            raise Untakeable(f"numba-cuda {version} is not as expected ({error}); {advice}") from None
-        setattr(found, path.rpartition(".")[2], module)
-    return found
-
-
-def supply_row_stack() -> None:
-    """numba-cuda's compiler asks for a name that NumPy 2.5 has dropped."""
-    if "row_stack" not in vars(np):
-        vars(np)["row_stack"] = lambda arrays, **options: np.vstack(arrays, **options)
-
-
-def is_dispatcher(candidate: object) -> bool:
-    return any(each.__name__ == "CUDADispatcher" for each in type(candidate).__mro__)
-
-
-def name_of(dispatcher: Any) -> str:
-    return str(dispatcher.py_func.__name__)
-
-
-def on_recompiling(dispatcher: Any, forget: Callable[[], None]) -> None:
-    """Have `dispatcher.recompile()` call `forget`."""
-
-    def reset() -> None:
-        forget()
-        type(dispatcher)._reset_overloads(dispatcher)
-
-    dispatcher._reset_overloads = reset
-
-
 def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
-    numba, name, options = _numba(), name_of(dispatcher), dispatcher.targetoptions
+    """Return a kernel's code for some arguments. Raise `Untakeable` if only Numba can run it."""
+    numba, name, options = private_modules(), name_of(dispatcher), dispatcher.targetoptions
     names = tuple(dispatcher.py_func.__code__.co_varnames[: dispatcher.py_func.__code__.co_argcount])
     if options.get("device"):
         raise LaunchError(f"{name} is a device function, and cannot be launched: call it from a kernel")
@@ -109,13 +49,13 @@ def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
     if len(forms) != len(names):
         raise LaunchError(f"{name}({', '.join(names)}) takes {len(names)} arguments, and was given {len(forms)}")
     try:
-        given = tuple(map(_type_of, forms))
+        given = tuple(map(type_of, forms))
     except (numba.errors.NumbaError, NotImplementedError, ValueError) as error:
         raise Untakeable.because(name, f"Numba has no type for an argument: {error}") from None
 
     with numba.dispatcher.global_compiler_lock:
-        declared = given if dispatcher._can_compile else _resolve(dispatcher, given)
-        forms = tuple(_converted(dispatcher, *pair) for pair in zip(forms, declared, strict=True))
+        declared = given if dispatcher._can_compile else choose_signature(dispatcher, given)
+        forms = tuple(converted(dispatcher, *pair) for pair in zip(forms, declared, strict=True))
         # What Numba has compiled already holds the values that global variables had then.
         library = getattr(dispatcher.overloads.get(declared), "_codelibrary", None) or _compile(dispatcher, declared)
         if cause := _obstacle_in_library(library):
@@ -125,14 +65,13 @@ def compile_for(dispatcher: Any, forms: Sequence[Form]) -> Code:
     bounds = options.get("launch_bounds") or ()
     bounds = (bounds,) if isinstance(bounds, int) else tuple(bounds)
     fastmath = bool(options.get("fastmath"))
-    return Code(
-        modules, _shims(library), library._entry_name, names, forms, fastmath, bounds, options.get("max_registers")
-    )
+    max_registers = options.get("max_registers")
+    return Code(modules, _shims(library), library._entry_name, names, forms, fastmath, bounds, max_registers)
 
 
 def _through_disk_cache(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     """With `cache=True`, Numba's code may hold the values that global variables had in an earlier process."""
-    if dispatcher.stats.cache_path is None or not importlib.import_module("numba.cuda").is_available():
+    if dispatcher.stats.cache_path is None or not find("").is_available():
         return None
     try:
         return dispatcher.compile(arguments)._codelibrary
@@ -165,66 +104,22 @@ def _obstacle_in_library(library: Any) -> str | None:
 
 def _shims(library: Any) -> tuple[str, ...]:
     sources = [shim.data for shim in _narrow_float_shims() if shim in library._linking_files]
-    if any(name in module for name in _numba().dispatcher.reshape_funcs for module in library.llvm_strs):
+    if any(name in module for name in private_modules().dispatcher.reshape_funcs for module in library.llvm_strs):
         sources.append(_reshape_file().read_text())
     return tuple(sources)
 
 
 def _narrow_float_shims() -> list[Any]:
-    return [getattr(_numba(), name).shim_obj for name in _NARROW_FLOATS]
+    return [getattr(private_modules(), name).shim_obj for name in NARROW_FLOATS]
 
 
 def _reshape_file() -> Path:
-    return Path(_numba().dispatcher.__file__).absolute().with_name(_RESHAPE_FILE)
-
-
-def _type_of(form: Form) -> Any:
-    numba = _numba()
-    match form:
-        case ArrayForm(dtype, ndim, layout):
-            return numba.types.Array(numba.numpy_support.from_dtype(dtype), ndim, layout)
-        case NumberForm(dtype) | RecordForm(dtype):
-            return numba.numpy_support.from_dtype(dtype)
-        case EnumForm(kind):
-            return numba.typeof.typeof(kind).member_type
-        case TupleForm(kind, items):
-            return numba.types.BaseTuple.from_types(list(map(_type_of, items)), kind)
-
-
-def _resolve(dispatcher: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Choose among explicit signatures. Numba takes that of a specialised kernel whatever the arguments are."""
-    signatures = dispatcher.nopython_signatures
-    if dispatcher.specialized:
-        return tuple(signatures[0].args)
-    resolve = dispatcher.typingctx.resolve_overload
-    try:
-        chosen = resolve(dispatcher.py_func, signatures, given, {}, allow_ambiguous=False)
-    except TypeError:
-        chosen = None
-    if chosen is None:
-        known = " and ".join(str(each.args) for each in signatures)
-        raise LaunchError(f"no one signature of {name_of(dispatcher)} fits the arguments {given} best: it has {known}")
-    return tuple(chosen.args)
-
-
-def _converted(dispatcher: Any, form: Form, declared: Any) -> Form:
-    types, given = _numba().types, _type_of(form)
-    if given == declared:
-        return form
-    match form:
-        case NumberForm(dtype) if isinstance(declared, types.Integer | types.Float | types.Complex):
-            passed = _numba().numpy_support.as_dtype(declared)
-            if dtype.kind in {"c": "biufc", "f": "biuf"}.get(passed.kind, "biu"):
-                return replace(form, passed=passed)
-        case ArrayForm() if isinstance(declared, types.Array) and dispatcher.typingctx.can_convert(given, declared):
-            return form
-        case TupleForm(kind, items) if isinstance(declared, types.BaseTuple) and len(declared) == len(items):
-            return TupleForm(kind, tuple(_converted(dispatcher, *pair) for pair in zip(items, declared, strict=True)))
-    raise Untakeable.because(name_of(dispatcher), f"its signature has {declared} where the argument is {given}")
+    return Path(private_modules().dispatcher.__file__).absolute().with_name(_RESHAPE_FILE)
 
 
 def _compile(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
-    numba, options, function = _numba(), dispatcher.targetoptions, dispatcher.py_func
+    """Run Numba's compiler as far as LLVM IR, and return its library of modules. The dispatcher learns nothing."""
+    numba, options, function = private_modules(), dispatcher.targetoptions, dispatcher.py_func
     fastmath, configuration = options.get("fastmath", False), _Configuration()
     try:
         with _apart_from_the_gpu(configuration):
@@ -275,7 +170,7 @@ class _Configuration:
 @contextmanager
 def _apart_from_the_gpu(configuration: _Configuration) -> Iterator[None]:
     """Answer what Numba would ask of a GPU, of the launch, and of libNVVM, which it needs only for two constants."""
-    numba = _numba()
+    numba = private_modules()
     with ExitStack() as stack:
         device = SimpleNamespace(compute_capability=_CAPABILITY)
         stack.enter_context(_answering(numba.dispatcher, "get_current_device", device))

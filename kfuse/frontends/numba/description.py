@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from kfuse.cache import digest
-from kfuse.frontends.numba.compiler import is_dispatcher
 from kfuse.frontends.numba.forms import ArrayForm, EnumForm, NumberForm, RecordForm, TupleForm
+from kfuse.frontends.numba.internals import is_dispatcher
 
 _LIBRARIES = frozenset({"numba", "numpy", "builtins", "math", "cmath", "operator", "_operator"})
 """Numba knows their functions and classes by name."""

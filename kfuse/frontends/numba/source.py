@@ -9,8 +9,9 @@ from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variabl
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.llvm_ir.lowering import lower_kernel
 from kfuse.frontends.normalize import normalize
-from kfuse.frontends.numba.compiler import Code, compile_for, name_of
+from kfuse.frontends.numba.compiler import Code, compile_for
 from kfuse.frontends.numba.forms import Form, Untakeable, fields_of
+from kfuse.frontends.numba.internals import name_of
 from kfuse.frontends.numba.keys import Key
 from kfuse.frontends.numba.linking import link
 from kfuse.frontends.numba.nvvm import follow_nvvm

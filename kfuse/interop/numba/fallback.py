@@ -10,7 +10,7 @@ from numba import cuda
 
 from kfuse.backends.driver import current_gpu
 from kfuse.frontends.numba import Untakeable, name_of
-from kfuse.frontends.numba.compiler import supply_row_stack
+from kfuse.frontends.numba.internals import supply_row_stack
 from kfuse.interop.numba import launches, private, streams
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event

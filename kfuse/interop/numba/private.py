@@ -1,9 +1,7 @@
 """All of kfuse's use of Numba's private run time. Importing this raises `ImportError` unless Numba is as expected."""
 
 import functools
-import importlib.metadata
 import inspect
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +12,9 @@ from cuda.core import Stream
 from numba import cuda
 
 from kfuse.frontends.kernel import Dim3
+from kfuse.frontends.numba.internals import find, require_known_release
 
-_SERIES = "0.30"
-_ADVICE = f"kfuse needs numba-cuda {_SERIES}: pip install 'kfuse[numba]'"
-
-if not (_VERSION := importlib.metadata.version("numba-cuda")).startswith(f"{_SERIES}."):
-    raise ImportError(f"numba-cuda {_VERSION} is installed, and {_ADVICE}")
+require_known_release()
 if cuda.config.ENABLE_CUDASIM:
     raise ImportError("NUMBA_ENABLE_CUDASIM is set")
 
@@ -27,46 +22,37 @@ Place = tuple[Any, str]
 """A class or a module, and the name of a function or a property in it."""
 
 
-def _find(path: str) -> Any:
-    module, _, name = path.partition(":")
-    try:
-        return operator.attrgetter(name)(importlib.import_module(f"numba.cuda{module}"))
-    except AttributeError as error:
-        raise ImportError(f"numba-cuda {_VERSION} is not as expected ({error}); {_ADVICE}") from None
+def _place(module: str, name: str) -> Place:
+    find(module, name)  # it must be there
+    owner, _, attribute = name.rpartition(".")
+    return find(module, owner), attribute
 
 
-def _place(path: str) -> Place:
-    _find(path)
-    module, _, name = path.partition(":")
-    owner, _, name = name.rpartition(".")
-    return _find(f"{module}:{owner}") if owner else importlib.import_module(f"numba.cuda{module}"), name
+_DRIVER, _ARRAYS = "cudadrv.driver", "cudadrv.devicearray"
 
-
-_DRIVER, _ARRAYS = ".cudadrv.driver:", ".cudadrv.devicearray:"
-
-CALL = _place(".dispatcher:CUDADispatcher.call")
-FOR_ALL = _place(".dispatcher:ForAll.__call__")
-LAUNCHES = [_place(".dispatcher:_Kernel.launch")]
-READS = [_place(f"{_DRIVER}device_to_host")]
+CALL = _place("dispatcher", "CUDADispatcher.call")
+FOR_ALL = _place("dispatcher", "ForAll.__call__")
+LAUNCHES = [_place("dispatcher", "_Kernel.launch")]
+READS = [_place(_DRIVER, "device_to_host")]
 WRITES = [
-    _place(_DRIVER + name) for name in ("host_to_device", "device_to_device", "device_memset", "MemoryPointer.memset")
+    _place(_DRIVER, name) for name in ("host_to_device", "device_to_device", "device_memset", "MemoryPointer.memset")
 ]
-WAITS = [_place(f"{_DRIVER}Stream.synchronize")]
-EVENTS = [_place(_DRIVER + name) for name in ("Event.record", "Event.wait", "Stream.add_callback")]
-SYNCHRONIZE = _place(":synchronize")
-CONTEXT_SYNCHRONIZE, CONTEXT_RESET, ALLOCATE, IPC_HANDLE = (
-    _place(f"{_DRIVER}Context.{name}") for name in ("synchronize", "reset", "memalloc", "get_ipc_handle")
-)
-TO_DEVICE = _place(f"{_ARRAYS}auto_device")
-INTERFACE, POINTER = (
-    _place(f"{_ARRAYS}DeviceNDArrayBase.{name}") for name in ("__cuda_array_interface__", "device_ctypes_pointer")
-)
+WAITS = [_place(_DRIVER, "Stream.synchronize")]
+EVENTS = [_place(_DRIVER, name) for name in ("Event.record", "Event.wait", "Stream.add_callback")]
+SYNCHRONIZE = _place("", "synchronize")
+CONTEXT_SYNCHRONIZE = _place(_DRIVER, "Context.synchronize")
+CONTEXT_RESET = _place(_DRIVER, "Context.reset")
+ALLOCATE = _place(_DRIVER, "Context.memalloc")
+IPC_HANDLE = _place(_DRIVER, "Context.get_ipc_handle")
+TO_DEVICE = _place(_ARRAYS, "auto_device")
+INTERFACE = _place(_ARRAYS, "DeviceNDArrayBase.__cuda_array_interface__")
+POINTER = _place(_ARRAYS, "DeviceNDArrayBase.device_ctypes_pointer")
 
-DeviceArray = _find(f"{_ARRAYS}DeviceNDArrayBase")
-_DeviceNDArray, _DeviceRecord = _find(f"{_ARRAYS}DeviceNDArray"), _find(f"{_ARRAYS}DeviceRecord")
-_MemoryPointer, _AutoFreePointer = _find(f"{_DRIVER}MemoryPointer"), _find(f"{_DRIVER}AutoFreePointer")
-_Dispatcher, _Configuration = CALL[0], _find(".dispatcher:_LaunchConfiguration")
-_PerformanceWarning = _find(".core.errors:NumbaPerformanceWarning")
+DeviceArray = find(_ARRAYS, "DeviceNDArrayBase")
+_DeviceNDArray, _DeviceRecord = find(_ARRAYS, "DeviceNDArray"), find(_ARRAYS, "DeviceRecord")
+_MemoryPointer, _AutoFreePointer = find(_DRIVER, "MemoryPointer"), find(_DRIVER, "AutoFreePointer")
+_Dispatcher, _Configuration = CALL[0], find("dispatcher", "_LaunchConfiguration")
+_PerformanceWarning = find("core.errors", "NumbaPerformanceWarning")
 _call = getattr(*CALL)
 
 
@@ -91,6 +77,7 @@ def intercept_launches(catch: Callable[[Any, tuple[Any, ...], Any], bool]) -> No
         if not catch(self, args, launch_config):
             _call(self, args, launch_config)
 
+    # Numba keeps its configurations, so each is asked for its stream's handle only once.
     _Configuration.stream_handle = functools.cached_property(lambda configuration: handle_of(configuration.stream))
     _Configuration.stream_handle.__set_name__(_Configuration, "stream_handle")
     setattr(*CALL, call)
