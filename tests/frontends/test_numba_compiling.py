@@ -236,6 +236,17 @@ def test_what_only_numba_can_run_is_refused_once(cause, monkeypatch):
         monkeypatch.setattr(source, "compile_for", None)
 
 
+def test_a_kernel_that_needs_numbas_allocator_is_told_so(monkeypatch):
+    @cuda.jit
+    def slices(out):
+        rest = out[1:]
+        rest[0] = 1
+
+    monkeypatch.setattr(cuda.config, "CUDA_ENABLE_NRT", True)
+    with pytest.raises(Untakeable, match=r"slices: it allocates .* Numba's allocator; .*CUDA_ENABLE_NRT off$"):
+        specialization_for(slices, [kfuse.Queue("cpu").zeros(2)])
+
+
 def test_an_argument_that_kfuse_cannot_pass_is_refused():
     with pytest.raises(Untakeable, match="weigh: it was given a str"):
         specialization_for(weigh, ["x", 1])

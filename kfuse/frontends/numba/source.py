@@ -27,6 +27,11 @@ from kfuse.workers import WorkerKilledError
 
 _FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 _SHARED_SIZE_REGISTER = "llvm.nvvm.read.ptx.sreg.dynamic_smem_size"
+_RUNTIME_PREFIX = "NRT_"
+_USES_RUNTIME = (
+    "it allocates arrays, or counts references to them, through Numba's allocator; "
+    "use cuda.local.array, and leave CUDA_ENABLE_NRT off"
+)
 _SHARED_BYTES = Parameter("shared_bytes", Kind.UNSIGNED, 4, 4, "uint32")
 
 
@@ -86,7 +91,12 @@ def _body(code: Code, name: str, fields: Sequence[Parameter | int], parameters: 
     _name_parameters(entry, fields)
     follow_nvvm(module, fastmath=code.fastmath)
     shims, fast = lift_shims(code.shims, module), code.fastmath
-    module = lower_kernel(module, entry.name, reflects_flush=fast, precise=not fast, linked_later=shims.functions)
+    # Calls of Numba's allocator are an obstacle only if lowering does not find them dead.
+    runtime = [each for each in module.functions if each.startswith(_RUNTIME_PREFIX)]
+    later = [*shims.functions, *runtime]
+    module = lower_kernel(module, entry.name, reflects_flush=fast, precise=not fast, linked_later=later)
+    if any(each in module.functions for each in runtime):
+        raise CompileError(_USES_RUNTIME)
     add_shims(module, shims)
     _pass_shared_size(module.entry)
     return normalize(module, {}, declared_pointers(parameters))
