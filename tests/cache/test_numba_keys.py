@@ -79,15 +79,26 @@ def test_what_cannot_be_described_is_compiled_every_time(run, expression, before
     assert [run(define(expression, before.format(value))) for value in (1, 2, 1)] == [(1, True), (2, True), (1, True)]
 
 
-def test_a_callee_keeps_the_values_that_it_was_first_compiled_with(run):
-    def two_kernels(later):
-        first = define("callee()", "G = 1\n" + CALLEE.format("G"))
-        names = first.py_func.__globals__
-        values = [run(first)[0]]
-        names["G"] = later
-        return [*values, run(define("10 * callee()", callee=names["callee"]))[0]]
+def two_callers(run, later):
+    """Return their results, when a global of their callee is 1 for the first and `later` for the second."""
+    first = define("callee()", "G = 1\n" + CALLEE.format("G"))
+    names = first.py_func.__globals__
+    values = [run(first)[0]]
+    names["G"] = later
+    return [*values, run(define("10 * callee()", callee=names["callee"]))[0]]
 
-    assert [two_kernels(2), two_kernels(2)] == [[1, 10]] * 2
+
+@pytest.mark.filterwarnings("error:a global that")
+def test_a_run_in_which_a_callee_misses_its_first_values_warns(run):
+    assert two_callers(run, later=1) == [1, 10]
+    with pytest.warns(RuntimeWarning, match="a global that callee reads has changed"):
+        assert two_callers(run, later=2) == [1, 20]
+    assert two_callers(run, later=2) == [1, 10]
+
+
+@pytest.mark.filterwarnings("error:a global that")
+def test_a_callee_keeps_the_values_that_it_was_first_compiled_with(run):
+    assert [two_callers(run, later=2), two_callers(run, later=2)] == [[1, 10]] * 2
     assert run(define("10 * callee()", "G = 2\n" + CALLEE.format("G"))) == (20, True)
 
 

@@ -13,29 +13,41 @@ from kfuse.cache import digest, installation, toolkit
 from kfuse.frontends.numba.description import Describer, IndescribableError
 from kfuse.frontends.numba.extensions import is_numba_extended
 from kfuse.frontends.numba.forms import Form
+from kfuse.frontends.numba.internals import name_of
 
 _CONFIGURATIONS = ("numba.cuda.core.config", "numba.core.config")
 
 
 @dataclass
 class _Past:
-    """Numba compiles a device function once, and it then keeps the values that global variables had."""
+    """A device function's history. Numba compiles it once, and it then keeps the values that its globals had."""
 
     description: str
     overloads: frozenset[Any] = frozenset()
     """Those that were compiled while it had that description."""
     callers: list[str] = field(default_factory=list)
     """The keys of the kernels that have used it."""
+    was_skipped: bool = False
+    """Whether one of those came from the disk, so that Numba did not compile it then."""
 
 
 _PASTS: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
 
 
 class Key:
+    """A digest of a kernel, its arguments' forms, and all that it and its device functions read.
+
+    There is none unless those values are the ones that Numba would compile in. It would take older ones from a kernel
+    or a device function that it has compiled already, so the history of each device function is kept and compared.
+    """
+
     def __init__(self, dispatcher: Any, forms: Sequence[Form]) -> None:
         self.text: str | None = None
+        """None if the kernel must be compiled."""
         self.forerunners: list[str] = []
         """The keys of earlier kernels whose being compiled fixed the values in one of this one's device functions."""
+        self.unfixed: list[str] = []
+        """The device functions whose values would have been fixed like that, but for the cache, and have changed."""
         self._callees: dict[Any, _Past] = {}
         describer = Describer()
         try:
@@ -44,17 +56,19 @@ class Key:
             description = None
         met = {function: text for function, text in describer.functions.items() if text and function is not dispatcher}
         callees = {function: _PASTS.setdefault(function, _Past(text)) for function, text in met.items()}
-        changed = [past for function, past in callees.items() if past.description != met[function]]
-        self.forerunners = [key for past in changed for key in past.callers]
+        changed = {function: past for function, past in callees.items() if past.description != met[function]}
+        self.forerunners = [key for past in changed.values() for key in past.callers]
+        self.unfixed = [name_of(each) for each, past in changed.items() if past.was_skipped and not each.overloads]
         if description is None or changed or dispatcher.overloads or is_numba_extended():
             return
         if all(past.overloads == function.overloads.keys() for function, past in callees.items()):
             self.text, self._callees = digest(description, _installation()), callees
 
-    def note_use(self) -> None:
+    def note_use(self, *, was_found: bool) -> None:
         """Call this once the kernel has been compiled or found."""
         for function, past in self._callees.items():
             past.overloads = frozenset(function.overloads)
+            past.was_skipped |= was_found
             past.callers.append(str(self.text))
 
 

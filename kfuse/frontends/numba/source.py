@@ -1,5 +1,6 @@
 """A Numba function and the forms of its arguments become a `Kernel`."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,15 +49,25 @@ class _Stored(NamedTuple):
 
 
 _ALWAYS_COMPILE = "always compile"
+"""Stored in the place of a kernel whose compiling has an effect on later ones."""
+_UNFIXED = (
+    "a global that {callees} reads has changed since an earlier caller came from kfuse's disk cache, so {kernel} gets "
+    "the new value where Numba would keep the old one, as the next run will: pass the value as an argument"
+)
 _KERNELS: Shelf[_Stored | str] = Shelf("numba", _Stored, Parameter, Kind, Listing, Field)
 
 
 def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
+    """Return the kernel for some arguments, from the disk if possible. Raise `Untakeable` if only Numba can run it."""
     if not store.is_on():
         return _compile(dispatcher, forms)
     key = Key(dispatcher, forms)
     for forerunner in key.forerunners:  # or else the next run would skip it, and give this kernel other values
         _KERNELS.put(forerunner, _ALWAYS_COMPILE)
+    if key.unfixed:
+        warnings.warn(
+            _UNFIXED.format(kernel=name_of(dispatcher), callees=", ".join(key.unfixed)), RuntimeWarning, stacklevel=1
+        )
     if key.text is None:
         return _compile(dispatcher, forms)
     if isinstance(stored := _KERNELS.get(key.text), _Stored):
@@ -67,7 +78,7 @@ def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
         body = made.kernel.body
         if stored is None and all(isinstance(each, Field) for each in body.inputs):
             _KERNELS.put(key.text, _Stored(interface_of(made.kernel), body.listing, body.inputs))
-    key.note_use()
+    key.note_use(was_found=isinstance(stored, _Stored))
     return made
 
 
@@ -86,6 +97,7 @@ def _compile(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
 
 
 def _body(code: Code, name: str, fields: Sequence[Parameter | int], parameters: Sequence[Parameter]) -> Body:
+    """Link Numba's modules, give them the meaning that NVVM would, and then treat them like any LLVM IR."""
     module, entry = link(code.modules, code.entry, name)
     _declare_kernel(entry, code)
     _name_parameters(entry, fields)
