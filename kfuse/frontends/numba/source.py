@@ -104,7 +104,9 @@ def _body(code: Code, name: str, fields: Sequence[Parameter | int], parameters: 
     follow_nvvm(module, fastmath=code.fastmath)
     shims, fast = lift_shims(code.shims, module), code.fastmath
     # Calls of Numba's allocator are an obstacle only if lowering does not find them dead.
-    runtime = [each for each in module.functions if each.startswith(_RUNTIME_PREFIX)]
+    runtime = [
+        each.name for each in module.functions.values() if each.name.startswith(_RUNTIME_PREFIX) and not each.blocks
+    ]
     later = [*shims.functions, *runtime]
     module = lower_kernel(module, entry.name, reflects_flush=fast, precise=not fast, linked_later=later)
     if any(each in module.functions for each in runtime):
