@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding
 
+_SEARCHED_BLOCKS, _SEARCHED_BLOCKS_BY_DEFAULT = 32, 200  # the default is that of LLVM 22
+
 
 class InvalidIRError(ValueError):
     """LLVM's parser or verifier rejected a module. The text is LLVM's message."""
@@ -42,7 +44,7 @@ def transform(source: str, machine: Machine, pipeline: Pipeline) -> str:
 
 
 def emit_assembly(source: str, machine: Machine, pipeline: Pipeline) -> str:
-    with _transformed(source, machine, pipeline) as module:
+    with _searching_nearby(), _transformed(source, machine, pipeline) as module:
         return str(target_machine(machine).emit_assembly(module))
 
 
@@ -99,6 +101,20 @@ def _transformed(source: str, machine: Machine, pipeline: Pipeline) -> Iterator[
             ):
                 manager.run(module, builder)
         yield module
+
+
+@contextmanager
+def _searching_nearby() -> Iterator[None]:
+    """Bound how many blocks GVN searches for an earlier access to the address of each load.
+
+    NVPTX runs GVN three times, and with LLVM's own bound that takes most of the time of a kernel with many branches.
+    EarlyCSE still removes a plainly repeated load from further away. The option is global, so it is set back.
+    """
+    binding.set_option("kfuse", f"-memdep-block-number-limit={_SEARCHED_BLOCKS}")
+    try:
+        yield
+    finally:
+        binding.set_option("kfuse", f"-memdep-block-number-limit={_SEARCHED_BLOCKS_BY_DEFAULT}")
 
 
 @contextmanager
