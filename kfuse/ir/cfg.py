@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import networkx as nx
 
 from kfuse.ir.model import Block, Function, Instruction
 
-_SINK = ""  # no block has this label
-
 
 @dataclass(eq=False)
 class Loop:
+    """A natural loop. `latches` branch back to the header, and `blocks` includes those of inner loops."""
+
     header: str
     latches: list[str]
     blocks: set[str]
@@ -40,7 +40,9 @@ class ControlFlow:
         self.home: dict[Instruction, str] = {
             instruction: label for label in self.order for instruction in self.blocks[label].instructions
         }
+        """The block of each instruction."""
         self.dominator: dict[str, str] = dict(nx.immediate_dominators(self.graph, self.entry))
+        """The immediate dominator of each block but the entry."""
         self.dominator.pop(self.entry, None)
         self._rank = {label: rank for rank, label in enumerate(self.order)}
         self._innermost: dict[str, Loop] = {}
@@ -59,11 +61,13 @@ class ControlFlow:
 
     @functools.cached_property
     def is_reducible(self) -> bool:
+        """Whether each loop is entered only through its header. If not, `loops` means nothing."""
         return all(
             loop.header in (latch, *self.dominators(latch)) for loop in self.loops.values() for latch in loop.latches
         )
 
     def loop_of(self, label: str) -> Loop | None:
+        """Return the innermost loop around a block."""
         return self._innermost.get(label)
 
     def nest(self, label: str) -> list[Loop]:
@@ -79,13 +83,35 @@ class ControlFlow:
 
         Inner loops are taken to end, and runs that reach a `fatal` block do not count.
         """
+        return self._always_reaches(start, targets, fatal, {})
+
+    def always_reaching(self, starts: Iterable[str], targets: Collection[str], fatal: Collection[str]) -> list[str]:
+        """Return those of `starts` for which `always_reaches` holds.
+
+        A walk stops at an earlier start, so a chain of dominators, nearest first, costs about as much as one walk.
+        """
+        answers: dict[str, bool] = {}
+        for start in starts:
+            answers[start] = self._always_reaches(start, targets, fatal, answers)
+        return [start for start, does in answers.items() if does]
+
+    def _always_reaches(
+        self, start: str, targets: Collection[str], fatal: Collection[str], known: dict[str, bool]
+    ) -> bool:
         loop, seen, pending = self.loop_of(start), {start}, [start]
         while pending:
             label = pending.pop()
             if label in targets or label in fatal:
                 continue
-            for following in list(self.graph.successors(label)) or [_SINK]:
-                if following == _SINK or (loop and (following == loop.header or following not in loop.blocks)):
+            if label in known and self.loop_of(label) is loop:  # in another loop, it answered another question
+                if known[label]:
+                    continue
+                return False
+            successors = list(self.graph.successors(label))
+            if not successors:
+                return False
+            for following in successors:
+                if loop and (following == loop.header or following not in loop.blocks):
                     return False
                 if following not in seen:
                     seen.add(following)

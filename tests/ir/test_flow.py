@@ -1,3 +1,5 @@
+import itertools
+
 from kfuse.ir import edit, llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.cfg import ControlFlow
@@ -52,6 +54,15 @@ def test_always_reaches_looks_at_one_iteration():
     assert flow.always_reaches("entry", {"tail"}, ())
     assert not flow.always_reaches("inner", {"side"}, ())
     assert flow.always_reaches("inner", {"side"}, fatal={"latch"})
+
+
+def test_asking_of_many_blocks_gives_the_answers_for_each_alone():
+    flow = flow_of(NESTED | {"exit": "left right", "left": "end", "right": "end", "end": ""})
+    for targets in itertools.combinations(flow.order, 2):
+        for starts in (flow.order, flow.order[::-1]):
+            for fatal in ((), {"right"}):
+                alone = [start for start in starts if flow.always_reaches(start, targets, fatal)]
+                assert flow.always_reaching(starts, targets, fatal) == alone
 
 
 def test_dead_code_goes_even_in_a_cycle():

@@ -113,7 +113,7 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
         labels = {flow.home[each.site.instruction] for each in uncertain[: end + 1] if _same_bytes(each, last)}
         home = flow.home[last.site.instruction]
         peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
-        covered = [each for each in peers if flow.always_reaches(each, labels, summary.fatal)]
+        covered = flow.always_reaching(peers, labels, summary.fatal)
         if covered:
             must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
             widened[last] = replace(last, must=last.must.union(must.intersect(last.may)).coalesce())
