@@ -26,6 +26,9 @@ BINARY = frozenset(
 MEMORY = frozenset({"load", "store", "atomicrmw", "cmpxchg"})
 TERMINATORS = frozenset({"br", "switch", "ret", "unreachable"})
 
+FAST_MATH_FLAGS = frozenset({"fast", "nnan", "ninf", "nsz", "arcp", "contract", "afn", "reassoc"})
+POISON_FLAGS = frozenset({"nsw", "nuw", "nusw", "exact", "disjoint", "nneg", "samesign", "inbounds"})
+
 
 @dataclass(eq=False, slots=True)
 class Instruction:
@@ -71,35 +74,58 @@ class Instruction:
     @property
     def address(self) -> Value:
         """The pointer operand of a memory instruction."""
-        return self.operands[self.opcode == "store"]
+        return self.operands[1 if self.opcode == "store" else 0]
 
     @address.setter
     def address(self, pointer: Value) -> None:
-        self.operands[self.opcode == "store"] = pointer
+        self.operands[1 if self.opcode == "store" else 0] = pointer
 
     @property
     def accessed_type(self) -> Type:
         """What a memory instruction reads or writes."""
-        return self.type if self.opcode == "load" else self.operands[self.opcode != "store"].type
+        return self.type if self.opcode == "load" else self.operands[0 if self.opcode == "store" else 1].type
 
     def uses(self) -> Iterator[Value]:
         """Yield every simple value that this mentions, the callee and the insides of constants included."""
         for operand in self.operands:
-            yield from leaves(operand)
+            if isinstance(operand, Local):  # as most are, and this saves a generator for each
+                yield operand
+            else:
+                yield from leaves(operand)
         if self.callee is not None:
             yield from leaves(self.callee)
 
     def map_uses(self, change: Callable[[Value], Value]) -> None:
+        """Replace each value that `uses` yields by what `change` makes of it."""
         self.operands = [map_leaves(operand, change) for operand in self.operands]
         if self.callee is not None:
             self.callee = map_leaves(self.callee, change)
 
     def copy(self) -> Instruction:
-        return replace(self, operands=list(self.operands), labels=list(self.labels))
+        """Every field is spelled out because planning copies many instructions, and `replace` is slow."""
+        return Instruction(
+            self.opcode,
+            self.type,
+            self.name,
+            list(self.operands),
+            list(self.labels),
+            self.flags,
+            self.predicate,
+            self.element,
+            self.indices,
+            self.align,
+            self.ordering,
+            self.invariant,
+            self.callee,
+            self.attributes,
+            self.argument_attributes,
+        )
 
 
 @dataclass(eq=False)
 class Block:
+    """A basic block. Branches and phis name it by its label."""
+
     label: str
     instructions: list[Instruction] = field(default_factory=list)
 
@@ -158,6 +184,7 @@ class Function:
             yield from block.instructions
 
     def definitions(self) -> dict[str, Instruction]:
+        """Return the instruction that defines each name. This walks the function, so keep the result."""
         return {instruction.name: instruction for instruction in self.instructions() if instruction.name is not None}
 
     def map_uses(self, change: Callable[[Value], Value]) -> None:
@@ -194,6 +221,8 @@ class Variable:
 
 @dataclass(eq=False)
 class Module:
+    """Functions and variables, each under its own name."""
+
     functions: dict[str, Function] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     triple: str = NVPTX_TRIPLE
@@ -236,6 +265,8 @@ class Module:
         return reached
 
     def rename_symbols(self, names: dict[str, str]) -> None:
+        """Give functions and variables new names, wherever they are mentioned. Those that get one name are merged."""
+
         def rename(value: Value) -> Value:
             return Symbol(value.type, names[value.name]) if isinstance(value, Symbol) and value.name in names else value
 

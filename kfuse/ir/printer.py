@@ -1,10 +1,11 @@
 """The model as text that LLVM parses."""
 
 from kfuse.ir.model import BINARY, CASTS, Function, Instruction, Module, Parameter, Variable
-from kfuse.ir.values import quote, spell
+from kfuse.ir.values import Symbol, quote, spell
 
 
 def print_module(module: Module) -> str:
+    """Return the text, with a declaration for each function that is called but is not in the module."""
     lines = [f"target triple = {quote(module.triple)}"]
     lines += map(print_variable, module.variables.values())
     lines += map(print_function, module.functions.values())
@@ -17,7 +18,7 @@ def _missing_declarations(module: Module) -> list[str]:
         instruction.callee_name: instruction
         for function in module.functions.values()
         for instruction in function.instructions()
-        if instruction.callee_name and instruction.callee_name not in module.functions
+        if isinstance(instruction.callee, Symbol) and instruction.callee.name not in module.functions
     }
     return [
         f"declare {call.type} {call.callee}({', '.join(str(operand.type) for operand in call.operands)})"
@@ -26,6 +27,7 @@ def _missing_declarations(module: Module) -> list[str]:
 
 
 def _words(*words: object) -> str:
+    """Join the words that are not empty, None or false."""
     return " ".join(str(word) for word in words if word)
 
 
@@ -59,17 +61,14 @@ def print_function(function: Function) -> str:
 
 
 def print_instruction(instruction: Instruction) -> str:
-    is_plain_access = instruction.opcode in ("load", "store")
-    text = _words(
-        instruction.name is not None and f"{instruction.result} =",
-        instruction.opcode,
-        is_plain_access and instruction.ordering and "atomic",
-        *instruction.flags,
-        instruction.predicate,
-        _operands(instruction),
-        instruction.ordering,
-    )
-    text += "".join(f", {index}" for index in instruction.indices)
+    text = instruction.opcode if instruction.name is None else f"%{spell(instruction.name)} = {instruction.opcode}"
+    if instruction.ordering and instruction.opcode in ("load", "store"):
+        text += " atomic"
+    for part in (*instruction.flags, instruction.predicate, _operands(instruction), instruction.ordering):
+        if part:
+            text += " " + part
+    for index in instruction.indices:
+        text += f", {index}"
     if instruction.align:
         text += f", align {instruction.align}"
     return text + ", !invariant.load !{}" if instruction.invariant else text
@@ -78,7 +77,7 @@ def print_instruction(instruction: Instruction) -> str:
 def _operands(instruction: Instruction) -> str:
     opcode, operands = instruction.opcode, instruction.operands
     if opcode in BINARY or opcode in ("icmp", "fcmp"):
-        return f"{operands[0].typed}, {operands[1]}"
+        return f"{operands[0].typed}, {operands[1]!s}"
     if opcode in CASTS:
         return f"{operands[0].typed} to {instruction.type}"
     if opcode == "call":
@@ -93,8 +92,10 @@ def _operands(instruction: Instruction) -> str:
         return f"{typed[0]}, label {labels[0]} [ {' '.join(cases)} ]"
     if opcode == "ret" and not operands:
         return "void"
+    if opcode == "br":
+        return ", ".join(typed + [f"label {label}" for label in labels])
     leading = instruction.type if opcode == "load" else instruction.element
-    return ", ".join([str(leading)] * (leading is not None) + typed + [f"label {label}" for label in labels])
+    return ", ".join(typed if leading is None else [str(leading), *typed])
 
 
 def _call(call: Instruction) -> str:

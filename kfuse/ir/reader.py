@@ -6,13 +6,23 @@ Only that one spelling is read: an instruction to a line, in this LLVM's dialect
 import re
 from collections.abc import Iterator
 
-from kfuse.ir.model import BINARY, CASTS, KERNEL_CONVENTION, Block, Function, Instruction, Module, Parameter, Variable
+from kfuse.ir.model import (
+    BINARY,
+    CASTS,
+    FAST_MATH_FLAGS,
+    KERNEL_CONVENTION,
+    POISON_FLAGS,
+    Block,
+    Function,
+    Instruction,
+    Module,
+    Parameter,
+    Variable,
+)
 from kfuse.ir.tokens import Scope, Tokens
 from kfuse.ir.types import I1, METADATA, PTR, Struct, Type, Vector, member_type, scalar_type, shaped_like
 from kfuse.ir.values import Value
 
-FAST_MATH_FLAGS = frozenset({"fast", "nnan", "ninf", "nsz", "arcp", "contract", "afn", "reassoc"})
-POISON_FLAGS = frozenset({"nsw", "nuw", "nusw", "exact", "disjoint", "nneg", "samesign", "inbounds"})
 _FLAGS = FAST_MATH_FLAGS | POISON_FLAGS | {"volatile", "weak", "atomic"}
 _ORDERINGS = frozenset({"syncscope", "unordered", "monotonic", "acquire", "release", "acq_rel", "seq_cst"})
 _LINKAGES = frozenset(
@@ -26,6 +36,7 @@ _TYPED_OPERANDS = frozenset(
 
 
 def read_printed(text: str) -> Module:
+    """Return the module. Raises `CompileError` for what the model cannot hold, such as aliases and exceptions."""
     scope = Scope(_unused_prefix(text))
     scope.named_types = dict(re.findall(r'^(%"[^"]*"|%\S+) = type (.*)$', text, re.MULTILINE))
     scope.attribute_groups = dict(re.findall(r"^attributes (#\d+) = \{(.*)\}$", text, re.MULTILINE))
@@ -43,8 +54,9 @@ def read_printed(text: str) -> Module:
 
 
 def _unused_prefix(text: str) -> str:
+    """Return a prefix that makes no number into a name that the text already has."""
     prefix = "v"
-    while re.search(rf"(?:[%@]|^){prefix}\d+(?![-\w$.])", text, re.MULTILINE):
+    while re.search(rf"[%@\n]{prefix}\d+(?![-\w$.])", text):
         prefix += "_"
     return prefix
 
@@ -102,7 +114,7 @@ def _definition(header: Tokens, lines: Iterator[str]) -> Function:
             while not line.rstrip().endswith("]") and "], !" not in line:
                 line += next(lines)
         tokens = Tokens(line, header.scope)
-        if not tokens.peek() or tokens.peek().startswith("#dbg"):
+        if not (first := tokens.peek()) or first.startswith("#dbg"):
             continue
         if not line.startswith(" "):
             function.blocks.append(Block(tokens.name()))
@@ -110,9 +122,13 @@ def _definition(header: Tokens, lines: Iterator[str]) -> Function:
         if not function.blocks:  # LLVM prints no label on a numbered entry block
             function.blocks.append(Block(f"{header.scope.number_prefix}{numbered}"))
         instruction = _instruction(tokens)
-        if all(operand.type != METADATA for operand in instruction.operands):  # such calls only declare metadata
+        if not _declares_metadata(instruction):
             function.blocks[-1].instructions.append(instruction)
     return function
+
+
+def _declares_metadata(instruction: Instruction) -> bool:
+    return instruction.opcode == "call" and any(operand.type == METADATA for operand in instruction.operands)
 
 
 def _instruction(tokens: Tokens) -> Instruction:
@@ -172,19 +188,24 @@ def _leading_operands(instruction: Instruction, tokens: Tokens) -> None:
 
 
 def _trailing_operands(instruction: Instruction, tokens: Tokens) -> None:
+    """Read the rest of the line, in which each item shows by its first token what it is."""
     while token := tokens.peek():
-        if token[0] == "!":
-            instruction.invariant = "!invariant.load" in tokens.line
-            return
-        if token in _ORDERINGS:
+        if token in (",", "void"):
+            tokens.take()
+        elif token == "align":
+            tokens.take()
+            instruction.align = int(tokens.take())
+        elif token == "label":
+            tokens.take()
+            instruction.labels.append(tokens.name())
+        elif token in _ORDERINGS:
             instruction.ordering = f"{instruction.ordering} {tokens.attribute()}".strip()
         elif token.isdigit():
             instruction.indices += (int(tokens.take()),)
-        elif tokens.accept("align"):
-            instruction.align = int(tokens.take())
-        elif tokens.accept("label"):
-            instruction.labels.append(tokens.name())
-        elif not (tokens.accept(",") or tokens.accept("void")):
+        elif token[0] == "!":  # metadata, which comes last
+            instruction.invariant = "!invariant.load" in tokens.line
+            return
+        else:
             instruction.operands.append(tokens.typed_value())
 
 

@@ -8,31 +8,37 @@ from kfuse.ir.model import Function, Instruction
 from kfuse.ir.types import VOID
 from kfuse.ir.values import Value, undefined
 
+Rule = Callable[[Builder, Instruction], Value | None]
+
 DELETE = undefined(VOID)
 """What a rule returns in place of an instruction that has no result."""
 
 
-def rewrite(function: Function, rule: Callable[[Builder, Instruction], Value | None]) -> None:
+def rewrite(function: Function, rule: Rule) -> None:
     """Offer each instruction to `rule`, which may build code before it, edit it, or return a value to replace it."""
-    builder, replaced = Builder(function), dict[Value, Value]()
-    phis, moved = [phi for block in function.blocks for phi in block.phis], dict[str, str]()
+    builder = Builder(function)
+    phis = [phi for block in function.blocks for phi in block.phis]
+    replaced: dict[Value, Value] = {}
+    ends_in: dict[str, str] = {}  # for each block that the rule has split, its last part
     for block in list(function.blocks):
         instructions, block.instructions = block.instructions, []
         builder.block = block
         for instruction in instructions:
             value = rule(builder, instruction)
             if value is None:
-                builder.emit(instruction)
+                builder.block.instructions.append(instruction)
             elif instruction.name is not None:
                 replaced[instruction.result] = value
-        if builder.block is not block:  # the rule added control flow
-            moved[block.label] = builder.block.label
-    for phi in phis if moved else ():
-        phi.labels = [moved.get(label, label) for label in phi.labels]
+        if builder.block is not block:
+            ends_in[block.label] = builder.block.label
+    for phi in phis:
+        phi.labels = [ends_in.get(label, label) for label in phi.labels]
     substitute(function, replaced)
 
 
 def substitute(function: Function, replaced: Mapping[Value, Value]) -> None:
+    """Replace every use of a key by its value, which may be a key in turn."""
+
     def final(value: Value) -> Value:
         while value in replaced:
             value = replaced[value]

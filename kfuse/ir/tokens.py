@@ -17,14 +17,19 @@ _TOKEN = re.compile(r'[%@!c]?"[^"]*"|;.*|[%@!#]?[-+\w$.]+|\S')
 _SIMPLE_TYPES: dict[str, Type] = {
     str(simple): simple
     for simple in (types.VOID, types.TOKEN, types.METADATA, types.F16, types.BF16, types.F32, types.F64)
-}
+} | {str(common): common for common in (types.I1, types.I8, types.I16, types.I32, types.I64)}
 _OTHER_TYPES = frozenset({"ptr", "[", "<", "{", "fp128", "ppc_fp128", "x86_fp80", "x86_amx", "target"})
 _INT_TYPE = re.compile(r"i\d+\Z")
 _CONSTANT_WORDS = frozenset({"true", "false", "null", "none", "undef", "poison", "zeroinitializer", "splat", "asm"})
 _EXPRESSIONS = CASTS | BINARY | {"getelementptr"}
 _CLOSING = {"[": "]", "<": ">", "{": "}", "(": ")"}
 
-DEEPEST, LONGEST_TYPE, WIDEST = 100, 100_000, 8192
+DEEPEST = 100
+"""How far types and constants may be nested."""
+LONGEST_TYPE = 100_000
+"""How many tokens the named types within one type may stand for."""
+WIDEST = 8192
+"""How many bits an integer or a vector may have."""
 
 T = TypeVar("T")
 
@@ -40,15 +45,21 @@ class Scope:
 
 
 class Tokens:
+    """A cursor over one line. Methods that are named after a thing, such as `type` and `value`, read one."""
+
     def __init__(self, line: str, scope: Scope, user: Tokens | None = None) -> None:
         """If `line` is the definition of a named type, `user` is what mentions it."""
         self.line, self.scope = line, scope
         self._depth: int = user._depth if user else 0
         self._first_user: Tokens | None = user and (user._first_user or user)
         self._spelled_out = 0
-        self._rest: list[str] = [token for token in reversed(_TOKEN.findall(line)) if token[0] != ";"]
+        self._rest: list[str] = _TOKEN.findall(line)[::-1]
+        """The tokens that are left, with the next one last."""
+        if self._rest and self._rest[0].startswith(";"):  # a comment
+            del self._rest[0]
 
     def peek(self, ahead: int = 0) -> str:
+        """Return a token without taking it, or the empty string beyond the end of the line."""
         return self._rest[-1 - ahead] if ahead < len(self._rest) else ""
 
     def take(self) -> str:
@@ -57,7 +68,11 @@ class Tokens:
         return self._rest.pop()
 
     def accept(self, token: str) -> bool:
-        return self.peek() == token and bool(self._rest.pop())
+        """Take the next token if it is `token`, and return whether it was."""
+        if self._rest and self._rest[-1] == token:
+            self._rest.pop()
+            return True
+        return False
 
     def expect(self, token: str) -> None:
         if not self.accept(token):
@@ -67,6 +82,7 @@ class Tokens:
         return CompileError(f"kfuse does not support {what} in this LLVM IR: {self.line.strip()[:200]}")
 
     def sequence(self, item: Callable[[], T], closing: str) -> list[T]:
+        """Read items with commas between them, and then `closing`."""
         items = []
         while not self.accept(closing):
             items.append(self._nested(item))
@@ -84,7 +100,9 @@ class Tokens:
     def _named_type(self, name: str) -> Type:
         """A few lines can define a type that would take gigabytes to spell out."""
         definition, outermost = Tokens(self.scope.named_types[name], self.scope, self), self._first_user or self
-        outermost._spelled_out = len(definition._rest) + (0 if outermost is self else outermost._spelled_out)
+        if outermost is self:  # each mention on the line is counted afresh
+            self._spelled_out = 0
+        outermost._spelled_out += len(definition._rest)
         if outermost._spelled_out > LONGEST_TYPE:
             raise outermost.unsupported(f"a type that takes more than {LONGEST_TYPE:,} tokens to spell out")
         return definition.type()
@@ -105,7 +123,7 @@ class Tokens:
         if token in _SIMPLE_TYPES:
             return _SIMPLE_TYPES[token]
         if token == "ptr":
-            return Pointer(self.address_space())
+            return Pointer(space) if (space := self.address_space()) else types.PTR
         if _is_int_type(token):
             return Int(int(token[1:]))
         if token in self.scope.named_types:
@@ -135,8 +153,8 @@ class Tokens:
         return token in _CONSTANT_WORDS or token in _EXPRESSIONS or not token[0].isalpha() or token.startswith('c"')
 
     def value(self, of: Type) -> Value:
-        if self.peek()[0] in "%@":
-            return Local(of, self.name()) if self.peek()[0] == "%" else Symbol(of, self.name())
+        if (sigil := self.peek()[0]) in "%@":
+            return Local(of, self.name()) if sigil == "%" else Symbol(of, self.name())
         token = self.take()
         if token in _EXPRESSIONS:
             return self._expression(of, token)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -24,30 +25,36 @@ def unquote(literal: str) -> bytes:
     return re.sub(rb"\\(\\|[0-9A-Fa-f]{2})", lambda m: m[1] if m[1] == b"\\" else bytes([int(m[1], 16)]), body)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def spell(name: str) -> str:
+    """Return a name as it stands after `%` or `@`: in quotes, unless it is plain."""
     return name if _PLAIN_NAME.match(name) else quote(name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Value:
     type: Type
 
     @property
     def typed(self) -> str:
-        return f"{self.type} {self}"
+        """The spelling with the type in front, such as `i32 %x`."""
+        return f"{self.type!s} {self!s}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Local(Value):
     """A parameter, or the result of an instruction."""
 
     name: str
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # passes keep tables of these, and hashing the type as well is several times slower
+
     def __str__(self) -> str:
         return "%" + spell(self.name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Symbol(Value):
     """The address of a function or of a variable."""
 
@@ -57,7 +64,7 @@ class Symbol(Value):
         return "@" + spell(self.name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Integer(Value):
     """An integer constant. `value` is its signed reading, but 0 or 1 for `i1`; build one with `integer`."""
 
@@ -67,7 +74,7 @@ class Integer(Value):
         return ("true" if self.value else "false") if self.type == I1 else str(self.value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Literal(Value):
     """Any other constant without operands, as LLVM spells it: a float, `null`, `undef`, `zeroinitializer`, a string."""
 
@@ -77,7 +84,7 @@ class Literal(Value):
         return self.text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Aggregate(Value):
     """A constant array, vector or struct."""
 
@@ -90,7 +97,7 @@ class Aggregate(Value):
         return f"[{body}]" if isinstance(self.type, Array) else f"<{body}>"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Expression(Value):
     """A constant expression: a cast, a `getelementptr` over `element`, or integer arithmetic on addresses."""
 
@@ -105,7 +112,7 @@ class Expression(Value):
         return f"{self.opcode} ({body} to {self.type})" if len(self.operands) == 1 else f"{self.opcode} ({body})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Assembly(Value):
     """Inline PTX, as the callee of a call."""
 
@@ -117,7 +124,11 @@ class Assembly(Value):
         return f"asm {'sideeffect ' * self.side_effects}{quote(self.template)}, {quote(self.constraints)}"
 
 
+_WITH_OPERANDS = (Aggregate, Expression)
+
+
 def signed(value: int, bits: int) -> int:
+    """Return the number that the low `bits` bits of `value` spell in two's complement."""
     half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half
 
@@ -127,15 +138,17 @@ def integer(of: Type, value: int) -> Value:
     if isinstance(of, Vector):
         return Aggregate(of, (integer(of.element, value),) * of.count)
     assert isinstance(of, Int), of
-    return Integer(of, value & 1 if of == I1 else signed(value, of.bits))
+    return Integer(of, value & 1 if of.bits == 1 else signed(value, of.bits))
 
 
 def float_from_bits(of: Float, bits: int) -> Literal:
+    """Return the constant with exactly these bits, even if it is a signalling NaN."""
     if of in (F16, BF16):
         return Literal(of, f"0x{'H' if of == F16 else 'R'}{bits:04X}")
     if of == F32:  # LLVM spells a float as a double
         if bits >> 23 & 0xFF == 0xFF:  # by hand, since converting would quieten a NaN
-            bits = bits >> 31 << 63 | 0x7FF << 52 | (bits & 0x7FFFFF) << 29
+            sign, payload = bits >> 31, bits & 0x7FFFFF
+            bits = (sign << 63) | (0x7FF << 52) | (payload << 29)
         else:
             bits = int.from_bytes(struct.pack("<d", *struct.unpack("<f", bits.to_bytes(4, "little"))), "little")
     return Literal(of, f"0x{bits:016X}")
@@ -151,7 +164,7 @@ def undefined(of: Type) -> Literal:
 
 def leaves(value: Value) -> Iterator[Value]:
     """Yield the value itself, or everything simple inside a constant that has operands."""
-    if isinstance(value, Aggregate | Expression):
+    if isinstance(value, _WITH_OPERANDS):
         for operand in value.operands:
             yield from leaves(operand)
     else:
@@ -159,7 +172,8 @@ def leaves(value: Value) -> Iterator[Value]:
 
 
 def map_leaves(value: Value, change: Callable[[Value], Value]) -> Value:
-    if isinstance(value, Aggregate | Expression):
+    """Return the value with `change` applied to each of its `leaves`."""
+    if isinstance(value, _WITH_OPERANDS):
         return replace(value, operands=tuple(map_leaves(operand, change) for operand in value.operands))
     return change(value)
 

@@ -1,8 +1,21 @@
+import dataclasses
+
 import pytest
 
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import BINARY, CASTS, KERNEL_CONVENTION, MEMORY, TERMINATORS, Function, Module, Parameter, Variable
+from kfuse.ir.model import (
+    BINARY,
+    CASTS,
+    KERNEL_CONVENTION,
+    MEMORY,
+    TERMINATORS,
+    Function,
+    Instruction,
+    Module,
+    Parameter,
+    Variable,
+)
 from kfuse.ir.printer import print_module
 from kfuse.ir.types import I8, I32, PTR, Array
 from kfuse.ir.values import Literal, quote, unquote
@@ -85,6 +98,22 @@ def test_every_instruction_form_survives_reading_and_printing():
     module = llvm.read(EVERY_FORM)
     assert {each.opcode for each in module.entry.instructions()} >= BINARY | CASTS | MEMORY | TERMINATORS
     assert as_llvm_prints(module) == as_llvm_prints(EVERY_FORM)
+
+
+def test_a_copy_has_every_field_and_shares_no_list():
+    original = Instruction(*([field.name] for field in dataclasses.fields(Instruction)))
+    copy = original.copy()
+    assert dataclasses.astuple(copy) == dataclasses.astuple(original)
+    assert copy.operands is not original.operands and copy.labels is not original.labels
+
+
+def test_a_load_is_not_repeated_after_many_branches():
+    step = "%c# = icmp eq i32 %n, # br i1 %c#, label %then#, label %next# then#: %y# = getelementptr i32, ptr %y, i64 #"
+    step += " store i32 %first, ptr %y# br label %next# next#:"
+    source = f"""define ptx_kernel void @k(ptr noalias %x, ptr noalias %y, i32 %n) {{
+        %first = load i32, ptr %x {" ".join(step.replace("#", str(number)) for number in range(1, 60))}
+        %again = load i32, ptr %x store i32 %again, ptr %y ret void }}"""
+    assert llvm.emit_ptx(source, "sm_90", 88).count("ld.global") == 1
 
 
 def test_results_have_the_types_that_llvm_gives_them():

@@ -1,6 +1,6 @@
 """The steps from an author's LLVM IR to what the PTX lifter would have made of it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -12,11 +12,9 @@ from kfuse.frontends.ptx import lift_assembly
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction, Module
-from kfuse.ir.rewriting import DELETE, prologue, rewrite, substitute
+from kfuse.ir.rewriting import DELETE, Rule, prologue, rewrite, substitute
 from kfuse.ir.types import I1, I8, VOID
 from kfuse.ir.values import Value
-
-Rule = Callable[[Builder, Instruction], Value | None]
 
 
 def lower_kernel(

@@ -7,8 +7,7 @@ import networkx as nx
 from kfuse.errors import CompileError
 from kfuse.frontends.limits import INLINED_INSTRUCTIONS
 from kfuse.frontends.normalize.draft import Draft
-from kfuse.ir.model import Function, Instruction, Module
-from kfuse.ir.reader import FAST_MATH_FLAGS, POISON_FLAGS
+from kfuse.ir.model import FAST_MATH_FLAGS, POISON_FLAGS, Function, Instruction, Module
 from kfuse.ir.values import Literal, Value, undefined
 
 _HINTS = (
@@ -38,7 +37,8 @@ def strip_assumptions(draft: Draft) -> None:
 
 def drop_flags(function: Function, flags: frozenset[str]) -> None:
     for instruction in function.instructions():
-        instruction.flags = tuple(flag for flag in instruction.flags if flag not in flags)
+        if instruction.flags:
+            instruction.flags = tuple(flag for flag in instruction.flags if flag not in flags)
 
 
 def drop_hints(function: Function) -> None:

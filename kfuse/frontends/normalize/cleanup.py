@@ -5,7 +5,7 @@ import re
 from kfuse.frontends.normalize.attributes import drop_flags, drop_hints
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.edit import remove_dead_code
-from kfuse.ir.reader import FAST_MATH_FLAGS
+from kfuse.ir.model import FAST_MATH_FLAGS
 
 
 def drop_unused(draft: Draft) -> None:

@@ -50,7 +50,7 @@ class _Rebaser:
             instruction.operands = [self._same_pointer(operand) for operand in instruction.operands]
         elif instruction.opcode in ("icmp", "sub"):
             self._relate(instruction)
-        self._builder.emit(instruction)
+        self._builder.block.instructions.append(instruction)
 
     def _offset(self, value: Value) -> Value:
         of = _offset_type(value.type)
