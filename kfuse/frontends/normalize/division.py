@@ -21,6 +21,9 @@ from kfuse.ir.values import Integer, Local, Value, signed
 _CASTS = ("zext", "sext", "trunc")
 _LARGEST_IDS = {"tid.": 1023, "ntid.": 1024, "ctaid.x": 2**31 - 1, "ctaid.": 65535, "laneid": 31}
 _DEEPEST_BOUND = 8
+# A division takes up to eight steps. Without a limit, each link of a chain of multiplications, such as an unrolled
+# random number generator, would be followed to the chain's end.
+_LONGEST_SEQUENCE = 24
 
 
 class _Quotient(NamedTuple):
@@ -34,6 +37,7 @@ class _Quotient(NamedTuple):
 
 
 def restore_divisions(draft: Draft) -> None:
+    """Make each quotient by a constant a `udiv` or an `sdiv`, which footprints can follow."""
     search = _Search(draft.entry)
 
     def restore(builder: Builder, instruction: Instruction) -> Value | None:
@@ -41,7 +45,7 @@ def restore_divisions(draft: Draft) -> None:
             return None
         value = quotient.build(builder, instruction.result)
         if mask := search.mask(instruction):
-            return builder.binary("and", builder.binary("mul", value, mask & -mask), mask)
+            return builder.binary("and", builder.binary("mul", value, _lowest_bit(mask)), mask)
         return value
 
     if search.quotients:
@@ -49,6 +53,8 @@ def restore_divisions(draft: Draft) -> None:
 
 
 class _Search:
+    """Tries each integer that may be a dividend, and collects the instructions that are its quotients."""
+
     def __init__(self, function: Function) -> None:
         self._sources: dict[Value, Instruction] = {}
         self._users: dict[Value, list[Instruction]] = defaultdict(list)
@@ -60,8 +66,8 @@ class _Search:
         self.quotients: dict[Instruction, _Quotient] = {}
         """For an `and`, the quotient is what its operand holds from the mask's lowest bit up."""
         for dividend in dict.fromkeys(self._dividends()):
-            largest, half = self._largest(dividend), 1 << _bits(dividend) - 1
-            if largest >= half:
+            largest, half = self._largest(dividend), 1 << (_bits(dividend) - 1)
+            if largest >= half:  # the top bit may be set, so it may be a signed number
                 self._try(dividend, (1, half - 1), (0, 0), (-half, -1))
             if largest:
                 self._try(dividend, (1, largest), (0, 0))
@@ -91,19 +97,21 @@ class _Search:
 
     def _try(self, dividend: Value, *ranges: tuple[int, int]) -> None:
         """Find the quotients of a dividend that lies in one of `ranges`, the first of which is the positive one."""
-        is_signed, cases = ranges[-1][0] < 0, [self._follow(dividend, low, high) for low, high in ranges]
+        is_signed, largest = any(low < 0 for low, _ in ranges), ranges[0][1]
+        cases = [self._follow(dividend, low, high) for low, high in ranges]
         for value, positive in cases[0].results.items():
             if positive.slope <= 0 or positive.divisor == 1:
                 continue
             divisor = positive.first_rise()
-            is_plain = divisor == 1 or (not is_signed and divisor.bit_count() == 1)
-            if not is_plain and divisor <= ranges[0][1] and all(case.divides(value, divisor) for case in cases):
+            is_plain = divisor == 1 or (not is_signed and divisor.bit_count() == 1)  # a shift says it as well
+            if not is_plain and divisor <= largest and all(case.divides(value, divisor) for case in cases):
                 self.quotients[self._sources[value]] = _Quotient(dividend, divisor, is_signed)
 
     def _follow(self, dividend: Value, low: int, high: int) -> "_Case":
-        case, pending = _Case(self, dividend, low, high), [dividend]
-        while pending:
-            pending += [user.result for user in self._users[pending.pop()] if case.learn(user)]
+        """Work out what is computed from a dividend and constants alone, within a few steps of it."""
+        case, newest = _Case(self, dividend, low, high), [dividend]
+        for _ in range(_LONGEST_SEQUENCE):
+            newest = [user.result for value in newest for user in self._users[value] if case.learn(user)]
         return case
 
     def _largest(self, value: Value, depth: int = _DEEPEST_BOUND) -> int:
@@ -141,7 +149,7 @@ class _Search:
         """Return `d` if an instruction is `x - x / d * d` or `x / d * -d + x`, without sign."""
         if instruction.opcode not in ("add", "sub"):
             return None
-        whole, part = instruction.operands[:: 1 if instruction.opcode == "sub" else -1]
+        whole, part = instruction.operands if instruction.opcode == "sub" else reversed(instruction.operands)
         product = self._sources.get(part)
         if product is None or product.opcode != "mul" or not (quotient := self._unsigned_quotient(product.operands[0])):
             return None
@@ -164,7 +172,7 @@ class _Case:
         if instruction.result in self._values or len(operands) < len(instruction.operands):
             return False
         if (mask := self._search.mask(instruction)) and mask % 2 == 0:
-            self.results[instruction.result] = operands[0] // (mask & -mask)
+            self.results[instruction.result] = operands[0] // _lowest_bit(mask)
         elif (result := self._apply(instruction, *operands)) is not None:
             if result(self._low) == result(self._high):
                 result = Staircase(0, result(self._low))
@@ -205,9 +213,13 @@ class _Case:
 
     def _reading(self, value: Staircase, bits: int, *, is_signed: bool) -> Staircase | None:
         """Return the number that the low bits of a value spell, unless that wraps somewhere in the range."""
-        least = -(1 << bits - 1) if is_signed else 0
+        least = -(1 << (bits - 1)) if is_signed else 0
         first, last = ((value(x) - least) >> bits for x in (self._low, self._high))
         return value.shifted(0, -first << bits) if first == last else None
+
+
+def _lowest_bit(mask: int) -> int:
+    return mask & -mask
 
 
 def _bits(value: Value) -> int:

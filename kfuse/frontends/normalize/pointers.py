@@ -1,5 +1,7 @@
 """Finds the parameters that are pointers, which PTX passes as 64-bit integers."""
 
+import networkx as nx
+
 from kfuse.frontends.kernel import Field
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.model import Function, Instruction
@@ -40,7 +42,7 @@ class _Bases:
     def __init__(self, function: Function, declared: dict[Local, bool]) -> None:
         self._function, self._definitions = function, function.definitions()
         self._distances = {parameter for parameter, is_pointer in declared.items() if not is_pointer}
-        self._possible: dict[Value, bool] = {}
+        self._may_be_pointers = self._possible()
 
     def certain(self) -> set[Value]:
         """Return the values that are the only term of some address that can be a pointer."""
@@ -51,7 +53,7 @@ class _Bases:
             value = pending.pop()
             found.add(value)
             if (definition := self._definition(value)) is not None:
-                terms = [term for term in _terms(definition) if self._may_be_pointer(term)]
+                terms = [term for term in _terms(definition) if term in self._may_be_pointers]
                 if definition.opcode != "add" or len(terms) == 1:
                     pending += [term for term in terms if term not in found]
         return found
@@ -59,28 +61,18 @@ class _Bases:
     def _definition(self, value: Value) -> Instruction | None:
         return self._definitions.get(value.name) if isinstance(value, Local) else None
 
-    def _may_be_pointer(self, start: Value) -> bool:
-        if start not in self._possible:
-            self._possible[start] = any(map(self._is_possible_base, self._leaves(start)))
-        return self._possible[start]
-
-    def _leaves(self, start: Value) -> list[Value]:
-        leaves, seen, pending = [], {start}, [start]
-        while pending:
-            value = pending.pop()
-            definition = self._definition(value)
-            if definition is None or not (terms := _terms(definition)):
-                leaves.append(value)
-            else:
-                pending += [term for term in terms if term not in seen]
-                seen.update(terms)
-        return leaves
+    def _possible(self) -> set[Value]:
+        """Return the terms that could be the base of an address, and all that they are passed on to."""
+        passed_on: nx.DiGraph[Value] = nx.DiGraph()
+        passed_on.add_edges_from((term, user.result) for user in self._definitions.values() for term in _terms(user))
+        bases = [value for value in passed_on if self._is_possible_base(value)]
+        return {value for layer in nx.bfs_layers(passed_on, bases) for value in layer}
 
     def _is_possible_base(self, value: Value) -> bool:
         if isinstance(value, Integer):
             return value.value >= 1 << 32  # an address that is a constant of the code
         if (definition := self._definition(value)) is not None:
-            return definition.opcode not in _SCALING
+            return definition.opcode not in _SCALING and not _terms(definition)
         return isinstance(value, Local) and value not in self._distances
 
 

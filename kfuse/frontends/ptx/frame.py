@@ -3,6 +3,7 @@
 Each register is an alloca, made on first use. Registers hold addresses as integers.
 """
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -133,7 +134,7 @@ class Frame:
             return None
         return Register(self._slot(found, base, TYPES[found.type].ir), TYPES[found.type])
 
-    @property
+    @functools.cached_property
     def carry(self) -> Local:
         """The carry flag. The whole function has one, as a chain may span several pieces of inline assembly."""
         for instruction in self.builder.function.blocks[0].instructions:
