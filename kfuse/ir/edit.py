@@ -28,8 +28,9 @@ def remove_unreachable_blocks(function: Function) -> None:
 
 
 def remove_dead_code(function: Function) -> None:
+    """Drop the instructions that no effect depends on. Every call counts as an effect."""
     definitions = function.definitions()
-    pending = [each for each in function.instructions() if each.opcode in _HAS_EFFECTS or "volatile" in each.flags]
+    pending = list(filter(_has_effects, function.instructions()))
     live = set(pending)
     while pending:
         for value in pending.pop().uses():
@@ -38,6 +39,11 @@ def remove_dead_code(function: Function) -> None:
                 pending.append(source)
     for block in function.blocks:
         block.instructions = [instruction for instruction in block.instructions if instruction in live]
+
+
+def _has_effects(instruction: Instruction) -> bool:
+    """An atomic load may order later accesses, even if its value is not used."""
+    return instruction.opcode in _HAS_EFFECTS or "volatile" in instruction.flags or bool(instruction.ordering)
 
 
 @contextmanager

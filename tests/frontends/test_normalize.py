@@ -15,7 +15,9 @@ from frontends.bodies import (
     text_of,
 )
 from kfuse.errors import CompileError
+from kfuse.frontends.normalize import division, normalize
 from kfuse.frontends.program import Program
+from kfuse.frontends.ptx import lift_kernel, parse_ptx
 
 FIRST, SECOND = (0, 0), (1, 0)
 TWO_WORDS = ".param .u64 a, .param .u64 b"
@@ -28,6 +30,33 @@ def test_accesses_are_offsets_from_their_parameters():
     assert roots_of(kernel) == [FIRST, SECOND]
     assert {"ptrtoint", "inttoptr", "addrspacecast"}.isdisjoint(opcodes_of(kernel))
     assert "ld.global" in assembled(kernel).ptx
+
+
+def test_an_acquiring_load_stays_though_its_value_is_unused():
+    kernel = ptx_kernel(
+        TWO_WORDS,
+        f"""{LOAD_WORDS}
+        wait: ld.relaxed.gpu.u32 %r2, [%rd1]; setp.eq.u32 %p1, %r2, 0; @%p1 bra wait;
+        ld.acquire.gpu.u32 %r3, [%rd1];
+        ld.u32 %r4, [%rd2]; st.u32 [%rd2+4], %r4;""",
+    )
+    assert "ld.acquire.gpu" in assembled(kernel).ptx
+
+
+def test_the_search_for_divisions_grows_with_the_length_of_a_chain(monkeypatch):
+    learn, calls = division._Case.learn, []
+    monkeypatch.setattr(division._Case, "learn", lambda *arguments: calls.append(1) or learn(*arguments))
+
+    def work(steps):
+        calls.clear()
+        chain = "mad.lo.u32 %r1, %r1, 1664525, 1013904223;" * steps
+        module = lift_kernel(
+            parse_ptx(ptx_kernel(TWO_WORDS, f"{LOAD_WORDS} {chain} st.u32 [%rd1], %r1;").original_ptx), "k"
+        )
+        normalize(module, {}, {})
+        return len(calls)
+
+    assert 0 < work(100) < 2.5 * work(50)
 
 
 def test_a_walked_pointer_keeps_its_root(queue):
