@@ -11,7 +11,7 @@ from kfuse.fusion.emission.blocks import emit_on_blocks
 from kfuse.fusion.emission.cells import emit_on_cells
 from kfuse.fusion.emission.instances import MemberTouch
 from kfuse.fusion.emission.loops import emit_as_loops
-from kfuse.fusion.emission.writer import Argument, FusedKernel, Scalar
+from kfuse.fusion.emission.writer import Argument, FusedKernel, Scalar, annotate
 from kfuse.fusion.group import Group
 from kfuse.fusion.growth import EMPTY, extend, why_unplaceable
 from kfuse.fusion.launch import Address, Buffer, Launch
@@ -23,7 +23,7 @@ from kfuse.memos import memoized
 Assemble = Callable[[Module], Assembled | None]
 """Asks the device's assembler, if it has one."""
 
-_LEAST_RESIDENT_THREADS = 384
+_LEAST_RESIDENT_BLOCKS = 3
 _LEAST_POINTS_TO_REWRITE = 1024
 _WIDEST_COALESCED_STRIDE = 64
 _NARROWEST_VECTOR = 4
@@ -40,15 +40,18 @@ class Draft:
     target: Target
     buffers: tuple[Buffer, ...] | None = None
     """The batch's buffers, if the group numbers its own."""
+    resident_blocks: int | None = None
+    """How many blocks the assembler must leave room for, if it is told."""
 
     def emit(self, block_threads: int | None = None) -> FusedKernel:
         """Return the kernel. Its arguments and temporaries name launches by their position in the batch."""
-        target = (
-            self.target
-            if self.group.host.threads
-            else replace(self.target, block_threads=block_threads or self.target.block_threads)
-        )
-        kernel = _emit(self.group, self.dead, target)
+        kernel = _emit(self.group, self.dead, self.target)
+        if block_threads not in (None, kernel.block_threads):
+            kernel = _emit(
+                self.group, self.dead, replace(self.target, block_threads=block_threads, widens_blocks=False)
+            )
+        elif self.resident_blocks:
+            kernel = _leaving_room(kernel, self.resident_blocks)
         eliminated = tuple(each._replace(launch=self.positions[each.launch]) for each in kernel.eliminated)
         return replace(kernel, arguments=tuple(map(self._in_batch, kernel.arguments)), eliminated=eliminated)
 
@@ -65,6 +68,13 @@ def _emit(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKe
     with sets.budget(_EMISSION_BUDGET):
         emit = emit_on_blocks if group.host.threads else emit_on_cells if target.is_gpu else emit_as_loops
         return emit(group, dead, target)
+
+
+@memoized(512)
+def _leaving_room(kernel: FusedKernel, blocks: int) -> FusedKernel:
+    module = kernel.module.copy()
+    annotate(module.entry, kernel.block_threads, blocks)
+    return replace(kernel, module=module)
 
 
 def draft_group(positions: tuple[int, ...], group: Group, liveness: Liveness, target: Target) -> Iterator[Draft]:
@@ -104,7 +114,7 @@ def draft_alone(position: int, launch: Launch, target: Target) -> list[Draft]:
 def _lighter_targets(group: Group, target: Target) -> Iterator[Target]:
     yield target
     while target.vector_bytes > _NARROWEST_VECTOR and not group.host.threads:
-        yield (target := replace(target, vector_bytes=target.vector_bytes // 2))
+        yield (target := replace(target, vector_bytes=target.vector_bytes // 2, widens_blocks=False))
 
 
 def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callable[[], int]) -> Draft | int:
@@ -117,13 +127,23 @@ def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callabl
             return draft
         if assembled.spilled_bytes and assembled.spilled_bytes > unavoidable_spills():
             chosen = chosen if isinstance(chosen, Draft) else assembled.spilled_bytes
-        elif (
-            cost.resident_threads(assembled.registers, 0, kernel.block_threads, draft.target) >= _LEAST_RESIDENT_THREADS
-        ):
+            continue
+        blocks = (
+            cost.resident_threads(assembled.registers, 0, kernel.block_threads, draft.target) // kernel.block_threads
+        )
+        if blocks == _LEAST_RESIDENT_BLOCKS and draft.group.private:
+            return _with_one_more_block(draft, assemble)
+        if blocks >= _LEAST_RESIDENT_BLOCKS:
             return draft
-        else:
-            chosen = draft
+        chosen = draft
     return chosen
+
+
+def _with_one_more_block(draft: Draft, assemble: Assemble) -> Draft:
+    """The assembler starts a stencil's loads as early as registers allow, and another block hides more than that."""
+    tighter = replace(draft, resident_blocks=_LEAST_RESIDENT_BLOCKS + 1)
+    assembled = assemble(tighter.emit().module)
+    return draft if assembled is None or assembled.spilled_bytes else tighter
 
 
 @memoized(1024)

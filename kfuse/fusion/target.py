@@ -26,6 +26,8 @@ class Target:
     block_threads: int
     """The block size of kernels whose shape kfuse chooses. On a CPU, the most cells that a block loops over."""
     rates: Rates
+    widens_blocks: bool = True
+    """Whether a kernel whose threads have one cell each may take larger blocks, where those are faster."""
     parameter_bytes: int = 32_764
     shared_bytes: int = 227 * 1024
     """The most shared memory that a block may have, static and dynamic together."""

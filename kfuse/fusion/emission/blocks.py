@@ -30,7 +30,7 @@ class _BlockKernel:
         self._group, self._dead, host = group, dead, group.host
         members = [placement.member for placement in group.placements]
         self._phases = plan_phases(group)
-        self._writer = KernelWriter(members, host.block_threads, crossing_buffers(group))
+        self._writer = KernelWriter(members, crossing_buffers(group))
         self._blocks, self._threads = group.bounds[: host.block_rank], [(0, extent - 1) for extent in host.threads]
         self._all_threads = sets.box([*self._blocks, *self._threads])
 
@@ -99,7 +99,8 @@ class _BlockKernel:
 
         in_memory = {use.key for use in self._stores if use.touch.buffer not in self._tiles}
         shared_bytes = max([self._phases.shared_bytes, *(tile.start + tile.size for tile in self._tiles.values())])
-        return writer.finish(sets.volume(self._blocks), shared_bytes, self._dead - in_memory)
+        blocks, block_threads = sets.volume(self._blocks), sets.volume(self._threads)
+        return writer.finish(blocks, block_threads, shared_bytes, self._dead - in_memory)
 
     def _write_instance(self, instance: Instance, outer: RegionWriter, indexer: Indexer) -> None:
         body = outer.body(instance, indexer, self._phases.variables[instance.index])

@@ -23,10 +23,12 @@ from kfuse.ir.types import round_up
 
 _WIDE_ROW = 8 * WARP_THREADS  # padding such a row to whole warps wastes little, and keeps warps aligned
 _SHORT_KERNEL = 4  # about as many cells as the device can hold threads
+_SHORT_BLOCK = 8 * WARP_THREADS  # a short kernel spends much of its time starting blocks
+_RAGGED_BLOCK = 12 * WARP_THREADS  # fewer lines of memory are then written in parts, by two blocks
 
 
 def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
-    writer = KernelWriter([placement.member for placement in group.placements], target.block_threads)
+    writer = KernelWriter([placement.member for placement in group.placements])
     builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.host.rank
 
     def region(cells: Sequence[Sequence[isl.PwAff]], threads: isl.Set) -> Region:
@@ -36,16 +38,14 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
     box, most = _padded(group.bounds), target.vector_bytes
     cells = sets.box([(box[0][0] - most, box[0][1] + most * (target.block_threads + 1)), *box[1:]])
     edge = region([sets.identity(rank)], cells)
-    layout = Coarsening(1, box[0][0])
-    if rank == 1 and not group.private and not _waits_for_edges(group, target):
-        layout = choose_coarsening(edge.traffic, box[0], cost.instruction_count(group), target.vector_bytes)
+    layout, block_threads = _lay_out(group, edge, box[0], target)
     busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
-    blocks = -(-sets.volume(busy) // target.block_threads)
-    threads = sets.box([(0, busy[0][1] + target.block_threads), *box[1:]])
+    blocks = -(-sets.volume(busy) // block_threads)
+    threads = sets.box([(0, busy[0][1] + block_threads), *box[1:]])
 
-    number = builder.binary("mul", writer.register("ctaid"), target.block_threads, "nsw")
+    number = builder.binary("mul", writer.register("ctaid"), block_threads, "nsw")
     number = builder.binary("add", number, writer.register("tid"), "nsw")
-    indexer = Indexer(writer, unflatten(writer, number, blocks * target.block_threads, busy), threads)
+    indexer = Indexer(writer, unflatten(writer, number, blocks * block_threads, busy), threads)
     outermost, *inner = sets.identity(rank)
     first = sets.plus(outermost.scale_val(sets.val(layout.factor)), layout.first)
     own_cells = [[sets.plus(first, k), *inner] for k in range(layout.factor)]
@@ -68,7 +68,18 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
         regions.append(edge)
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    return writer.finish(blocks, 0, dead - in_memory)
+    return writer.finish(blocks, block_threads, 0, dead - in_memory)
+
+
+def _lay_out(group: Group, edge: Region, cells: tuple[int, int], target: Target) -> tuple[Coarsening, int]:
+    """Return how many cells a thread takes, and how many threads a block has."""
+    thin, usual = Coarsening(1, cells[0]), target.block_threads
+    if group.host.rank > 1 or group.private:
+        return thin, usual
+    if _waits_for_edges(group, target):
+        return thin, _SHORT_BLOCK if target.widens_blocks else usual
+    layout = choose_coarsening(edge.traffic, cells, cost.instruction_count(group), target.vector_bytes)
+    return layout, _RAGGED_BLOCK if layout.is_ragged and target.widens_blocks else usual
 
 
 def _waits_for_edges(group: Group, target: Target) -> bool:

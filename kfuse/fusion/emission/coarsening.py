@@ -17,6 +17,8 @@ class Coarsening(NamedTuple):
 
     factor: int
     first: int
+    is_ragged: bool = False
+    """Whether it stays thin because accesses do not line up, so that neighbouring blocks share lines of memory."""
 
 
 def choose_coarsening(
@@ -35,7 +37,9 @@ def choose_coarsening(
 
     first = max(range(cells[0], cells[0] - factor, -1), key=aligned_bytes)
     middle = first + (cells[1] - first) // (2 * factor) * factor
-    return Coarsening(1, cells[0]) if _is_better_thin(traffic, middle, factor) else Coarsening(factor, first)
+    if _is_better_thin(traffic, middle, factor):
+        return Coarsening(1, cells[0], is_ragged=True)
+    return Coarsening(factor, first)
 
 
 def _is_better_thin(traffic: Sequence[Use], cell: int, factor: int) -> bool:

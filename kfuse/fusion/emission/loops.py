@@ -29,7 +29,7 @@ Box = list[tuple[int, int]]
 
 
 def emit_as_loops(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
-    writer = KernelWriter([placement.member for placement in group.placements], 1)
+    writer = KernelWriter([placement.member for placement in group.placements])
     builder, placements = writer.builder, list(enumerate(group.placements))
     ((first, last),), count = group.bounds, sets.volume(group.bounds)
     span = min(target.block_threads, round_up(-(-count // _LEAST_BLOCKS), _SHORTEST_SPAN))
@@ -68,7 +68,7 @@ def emit_as_loops(group: Group, dead: frozenset[MemberTouch], target: Target) ->
             write_loop(cells, builder.select(is_left, start, high), builder.select(is_left, low, stop))
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    return writer.finish(sets.volume(busy[:1]) * spans, 0, dead - in_memory)
+    return writer.finish(sets.volume(busy[:1]) * spans, 1, 0, dead - in_memory)
 
 
 def _row_length(uses: Sequence[Use], cells: int) -> int:

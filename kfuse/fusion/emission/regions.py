@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kfuse.fusion.emission.bodies import Body
@@ -62,24 +63,24 @@ class RegionWriter:
         instances = self._region.instances
         is_early = sum(len(window.loaded) for window in self._registers) <= _MOST_BYTES_IN_FLIGHT
         rank = {instance: k for k, instance in enumerate(instances)}
+        guard_ends = [k for k, pair in enumerate(itertools.pairwise(instances)) if not _have_one_guard(*pair)]
+        guard_ends.append(len(instances) - 1)
         loads, stores = collections.defaultdict(list), collections.defaultdict(list)
         for window, registers in self._registers.items():
             users = [rank.get(use.instance, len(instances) - 1) for use in window.positions]
             if window.loaded:
                 loads[0 if is_early else min(users)].append(registers)
-            if window.stored:
-                stores[len(instances) - 1 if is_early else max(users)].append(registers)
+            if window.stored and is_early:  # before the next guard, or LLVM would sink their loads and sums past it
+                last_write = max(user for user, use in zip(users, window.positions, strict=True) if use.site.writes)
+                stores[next(end for end in guard_ends if end >= last_write)].append(registers)
+            elif window.stored:
+                stores[max(users)].append(registers)
         run: list[Instance] = []
         for k, instance in enumerate(instances):
             for registers in loads[k]:
                 registers.load(indexer)
             run.append(instance)
-            if (
-                k + 1 == len(instances)
-                or stores[k]
-                or loads[k + 1]
-                or not instances[k + 1].active.is_equal(instance.active)
-            ):
+            if k in guard_ends or stores[k] or loads[k + 1]:
                 yield run
                 run = []
             for registers in stores[k]:
@@ -117,3 +118,7 @@ class RegionWriter:
             value = builder.select(indexer.holds(source.threads), load(source), value)
         builder.store(value, chosen := builder.alloca(of, hint="chosen"))
         return chosen
+
+
+def _have_one_guard(first: Instance, second: Instance) -> bool:
+    return first.active.is_equal(second.active)

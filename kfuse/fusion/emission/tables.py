@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 
 from kfuse.fusion.analysis.effects import thread_id
-from kfuse.fusion.emission.writer import SHARED_ARENA, Argument, Constant, FusedKernel, new_kernel
+from kfuse.fusion.emission.writer import SHARED_ARENA, Argument, Constant, FusedKernel, annotate, new_kernel
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
@@ -33,8 +33,9 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
     for kernel in kernels:
         kinds.setdefault(texts[kernel.module], []).append(kernel)
     names = tuple(name for kernel in kernels for name in kernel.member_names)
-    module = new_kernel(names, kernels[0].block_threads)
+    module = new_kernel(names)
     (entry,) = module.functions.values()
+    annotate(entry, kernels[0].block_threads)
 
     # Each kind's rows are preceded by the block at which the kind ends.
     table = Struct(tuple(each for rows in kinds.values() for each in (I32, Array(len(rows), row_type(rows[0])))))

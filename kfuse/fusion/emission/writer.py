@@ -54,10 +54,16 @@ class FusedKernel:
     eliminated: tuple[Eliminated, ...]
 
 
-def new_kernel(member_names: Iterable[str], block_threads: int) -> Module:
-    """Return a module with one empty kernel, whose only annotation is a true bound on its blocks."""
-    name, bounds = kernel_name(member_names), (f'"nvvm.maxntid"="{block_threads}"',)
-    return Module({name: Function(name, convention=KERNEL_CONVENTION, attributes=bounds)})
+def new_kernel(member_names: Iterable[str]) -> Module:
+    """Return a module with one empty kernel."""
+    name = kernel_name(member_names)
+    return Module({name: Function(name, convention=KERNEL_CONVENTION)})
+
+
+def annotate(kernel: Function, block_threads: int, resident_blocks: int | None = None) -> None:
+    """State a true bound on a new kernel's blocks, and how many of them a multiprocessor should have room for."""
+    bounds = {"maxntid": block_threads, "minctasm": resident_blocks}
+    kernel.attributes = tuple(f'"nvvm.{name}"="{bound}"' for name, bound in bounds.items() if bound)
 
 
 class _Origin(NamedTuple):
@@ -87,10 +93,10 @@ def _origins(members: Sequence[Member]) -> dict[Buffer, _Origin]:
 class KernelWriter:
     """Builds a fresh module, so nothing of the members' annotations or functions can be left in it."""
 
-    def __init__(self, members: Sequence[Member], block_threads: int, crossing: Collection[Buffer | None] = ()) -> None:
+    def __init__(self, members: Sequence[Member], crossing: Collection[Buffer | None] = ()) -> None:
         """`crossing` are the buffers through which threads of a block hand each other data."""
-        self._members, self._block_threads, self._crossing = members, block_threads, crossing
-        self._module = new_kernel((member.name for member in members), block_threads)
+        self._members, self._crossing = members, crossing
+        self._module = new_kernel(member.name for member in members)
         (self._function,) = self._module.functions.values()
         self.builder = Builder(self._function)
         self._parameters: dict[tuple[type, Argument], Local] = {}  # tuples of different classes compare equal
@@ -164,9 +170,12 @@ class KernelWriter:
             body.map_uses(lambda value: moved.get(value, value) if isinstance(value, Symbol) else value)
         return body
 
-    def finish(self, blocks: int, shared_bytes: int, eliminated: Iterable[MemberTouch]) -> FusedKernel:
+    def finish(
+        self, blocks: int, block_threads: int, shared_bytes: int, eliminated: Iterable[MemberTouch]
+    ) -> FusedKernel:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
+        annotate(self._function, block_threads)
         dump(self._function.name, "fuse.0-merge.ll", self._module)
         module = llvm.run_passes(self._module, *_CLEAN_UP)
         kernel = module.entry
@@ -175,7 +184,7 @@ class KernelWriter:
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
         dump(kernel.name, "fuse.1-clean_up.ll", module)
         names, temporaries = tuple(member.name for member in self._members), list_eliminated(eliminated)
-        return FusedKernel(module, names, blocks, self._block_threads, shared_bytes, arguments, temporaries)
+        return FusedKernel(module, names, blocks, block_threads, shared_bytes, arguments, temporaries)
 
     def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:
         key = type(argument), argument
