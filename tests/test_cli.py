@@ -21,8 +21,9 @@ def small_demo(monkeypatch):
     monkeypatch.setattr(demo, "_PIXELS", dict.fromkeys(demo._PIXELS, 1001))
 
 
-def test_demo(device, small_demo, capsys):
-    assert main(["demo", "--device", device]) == 0
+def test_demo(device, small_demo, capsys, tmp_path):
+    assert main(["demo", "--device", device, "--html", str(tmp_path / "demo.html")]) == 0
+    assert "5 launches → 1 kernel" in (tmp_path / "demo.html").read_text(encoding="utf-8")
     output = capsys.readouterr().out
     assert "5 launches -> 1 kernel, 15.6 KiB of temporaries eliminated" in output
     assert "bit-identical" in output
@@ -85,6 +86,8 @@ def test_inspect(tmp_path, capsys):
         (["inspect", "broken.ptx"], "broken.ptx"),
         (["inspect", "broken.ll"], "broken.ll"),
         (["demo", "--device", "tpu"], "there is no device 'tpu'"),
+        (["demo", "--html", "absent/demo.html"], "its folder does not exist"),
+        (["run", "broken.cu", "--html", "."], "it names a folder"),
     ],
 )
 def test_an_error_is_one_message_and_a_status(arguments, message, tmp_path, capsys, monkeypatch):

@@ -12,7 +12,7 @@ from kfuse.errors import Error
 from kfuse.frontends.program import Program
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.queue import Queue
-from kfuse.scheduler.report import Report
+from kfuse.scheduler.report import Report, check_destination
 
 _PIXELS = {"cuda": 1 << 26, "cpu": 1 << 23, "sim": 1 << 14}  # far beyond the caches, but for the slow simulator
 _ROUNDS = 15
@@ -31,9 +31,12 @@ become one kernel, and the four images between them stay in registers.
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cuda, cuda:1, cpu or sim; by default the GPU if there is one, else the CPU")
+    parser.add_argument("--html", metavar="PATH", help="save the report as a page")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.html is not None:
+        check_destination(arguments.html)
     device = find_device(arguments.device)
     kind = device.name.partition(":")[0]
     print(_STORY.format(pixels=_PIXELS[kind], device=device), flush=True)
@@ -41,7 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
         darkroom = _Darkroom(queue, _PIXELS[kind])
         unfused, fused = queue.zeros_like(darkroom.dark), queue.zeros_like(darkroom.dark)
         darkroom.develop(unfused, fuse=False)
-        print(darkroom.develop(fused, fuse=True), end="\n\n")
+        report = darkroom.develop(fused, fuse=True)
+        print(report, end="\n\n", flush=True)
+        if arguments.html is not None:
+            report.save_html(arguments.html)
         _require_same_bits(unfused, fused)
         print("The results are bit-identical.", flush=True)
         # Taking turns spreads a busy machine's noise over both.

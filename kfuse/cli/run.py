@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from kfuse.frontends import saved_headers
 from kfuse.interop.runtime.process import Job, outcome_in, private_folder, started
+from kfuse.scheduler.report import Report, check_destination
 
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 """These reach the program by themselves."""
@@ -29,9 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="NAME", help="cuda, cpu or sim; by default the GPU if there is one")
     parser.add_argument("--no-fusion", action="store_true", help="run each launch as it is written")
     parser.add_argument("--report", action="store_true", help="print what was fused to stderr, at the end")
+    parser.add_argument("--html", metavar="PATH", help="save what was fused as a page, at the end")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.html is not None:
+        check_destination(arguments.html)
     options = [*(f"-I{each}" for each in arguments.folders), *(f"-D{each}" for each in arguments.macros)]
     file, options, fuse = arguments.file, options + arguments.options, not arguments.no_fusion
     with private_folder() as folder:
@@ -40,10 +44,20 @@ def run(arguments: argparse.Namespace) -> None:
         with started(job, folder) as child:
             status = _wait(child)
         report = None if -status in _FROM_THE_TERMINAL + _PASSED_ON else outcome_in(folder).report
-    if arguments.report:
-        print(report or "kfuse: there is no report, since the program did not exit normally", file=sys.stderr)
+    if arguments.report or arguments.html is not None:
+        _hand_over(report, arguments)
     if status:
         _end_like(status)
+
+
+def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:
+    if report is None:
+        print("kfuse: there is no report, since the program did not exit normally", file=sys.stderr)
+        return
+    if arguments.report:
+        print(report, file=sys.stderr)
+    if arguments.html is not None:
+        report.save_html(arguments.html)
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from kfuse.scheduler.report import Submission
+    from kfuse.scheduler.report.records import Submission
 
 _FOLD = 64
 

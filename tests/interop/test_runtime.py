@@ -270,10 +270,11 @@ def test_the_command_passes_everything_through_and_text_stays_text(tmp_path):
         }
     """)
     file, text = f"{odd}/{odd}.cu", "$HOME, it's `x`"
-    options = ["-I", f"{odd}/more", f'-DTEXT="{text}"', "--device", "cpu", "--no-fusion", "--report"]
+    options = ["-I", f"{odd}/more", f'-DTEXT="{text}"', "--device", "cpu", "--no-fusion", "--report", "--html=r"]
     done = command(file, *options, "--", "--report", "--", "", input="4", cwd=tmp_path, env={"TMPDIR": str(headers)})
     assert (done.returncode, done.stdout) == (7, f"--report|--||{text}|{file}"), done.stderr
     assert done.stderr.startswith("2 launches -> 2 kernels (fusion is off)")
+    assert "2 launches → 2 kernels" in (tmp_path / "r").read_text(encoding="utf-8")
     assert not list(tmp_path.rglob("ran"))
     assert [each.name for each in headers.iterdir()] == ["far.h"]
 

@@ -1,0 +1,72 @@
+import errno
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+import kfuse
+from kfuse.scheduler.history import History
+
+REPORT = kfuse.Report(History())
+
+
+@pytest.fixture(autouse=True)
+def old(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (file := Path("old.html")).write_text("precious")
+    return file
+
+
+def test_a_link_and_permissions_survive(old):
+    old.chmod(0o640)
+    Path("link.html").symlink_to(old)
+    REPORT.save_html("link.html")
+    assert old.read_text(encoding="utf-8").startswith("<!DOCTYPE html>")
+    assert (stat.S_IMODE(old.stat().st_mode), Path("link.html").is_symlink()) == (0o640, True)
+    assert sorted(map(str, Path().iterdir())) == ["link.html", "old.html"]
+
+
+def test_a_pipe_is_written_and_not_replaced():
+    os.mkfifo("pipe")
+    with os.fdopen(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        REPORT.save_html("pipe")
+        assert pipe.read().endswith(b"</html>\n")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("absent/page.html", "'absent/page.html': its folder does not exist"),
+        ("old.html/page.html", "its folder does not exist"),
+        (Path(), "it names a folder"),
+        ("", "it names a folder"),
+        ("old.html/", "it names a folder"),
+        ("x" * 300, "too long"),
+        ("a\0b", "null"),
+        (None, "not to NoneType"),
+        (1, "not to int"),
+    ],
+)
+def test_a_bad_path_is_an_error_that_changes_nothing(path, cause, old):
+    with pytest.raises(kfuse.Error, match=cause):
+        REPORT.save_html(path)
+    assert (list(Path().iterdir()), old.read_text()) == ([old], "precious")
+
+
+def test_a_read_only_file_is_kept(old, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, _: path.is_dir())  # root may write whatever the mode says
+    with pytest.raises(kfuse.Error, match="the file is read-only"):
+        REPORT.save_html(old)
+    assert old.read_text() == "precious"
+
+
+def test_a_full_disk_loses_nothing(old, monkeypatch):
+    def write_half(path, text, encoding):
+        path.write_bytes(text[:100].encode(encoding))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_text", write_half)
+    with pytest.raises(kfuse.Error, match=r"'old\.html': No space left"):
+        REPORT.save_html(old)
+    assert (list(Path().iterdir()), old.read_text()) == ([old], "precious")
