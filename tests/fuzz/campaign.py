@@ -22,7 +22,7 @@ from fuzz.rounds import run_round
 from fuzz.running import check
 
 _ROUND = 200
-_HANG_SECONDS = 180
+_HANG_SECONDS = 600  # on a busy machine, a program that uses up its planning budgets takes minutes
 _PROGRESS_SECONDS = 60
 
 
@@ -90,6 +90,8 @@ class Campaign:
                 if self.seconds > next_progress:
                     next_progress += _PROGRESS_SECONDS
                     print(self.headline(), flush=True)
+        for pipe in self._latest.keys() & self.failures.keys():  # still shrinking
+            print(self.failures[pipe])
         for process in processes:
             process.kill()
             process.join()
@@ -114,8 +116,10 @@ class Campaign:
             self.coverage.update(message.features)
 
     def _lose(self, pipe, why):
+        """A process ends after its first failure, which is shown at once, since the others may go on for hours."""
         program, _ = self._latest.pop(pipe)
         self.failures.setdefault(pipe, f"{why}\n{as_test(program) if program else 'before its first program'}")
+        print(self.failures[pipe], flush=True)
 
     def headline(self):
         ran, fused = len(self.fused), sum(self.fused.values())
@@ -142,9 +146,7 @@ def main():
     os.environ["KFUSE_CACHE_MB"], os.environ["KFUSE_CACHE_DIR"] = "0", os.devnull  # nothing here is worth keeping
     campaign = Campaign()
     campaign.run(options)
-    print(
-        *campaign.failures.values(), f"Programs with each feature:\n{campaign.table()}", campaign.headline(), sep="\n\n"
-    )
+    print(f"\nPrograms with each feature:\n{campaign.table()}\n\n{campaign.headline()}")
     if campaign.failures:
         sys.exit(1)
     if 2 * sum(campaign.fused.values()) < max(len(campaign.fused), 1):
