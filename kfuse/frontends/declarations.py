@@ -8,6 +8,8 @@ from kfuse.frontends.names import signature_of, split_call
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DECLARED_NAME = re.compile(r"[\s*&]([A-Za-z_]\w*)\s*(?:\[[^=]*\])?\s*(?:=.*)?$", re.DOTALL)
+_QUALIFIER = re.compile(r"\b(?:const|volatile|struct|class|enum|typename|__restrict|__restrict__|__grid_constant__)\b")
+_TYPE_WORDS = frozenset({"char", "short", "int", "long", "signed", "unsigned", "double"})
 _DEFINITION = re.compile(r"\b(\w+)\s*(\([^(){};#]*\))\s*\{")
 
 
@@ -16,6 +18,7 @@ class Declaration(NamedTuple):
 
     types: tuple[str, ...] | None
     names: tuple[str, ...]
+    """Empty for a parameter that has none."""
 
 
 class Declarations:
@@ -30,8 +33,7 @@ class Declarations:
         unqualified = signature.name.partition("<")[0].rpartition("::")[2]
         found = self._parameter_lists.get(unqualified, [])
         parameters = split_call(found[0])[1] if len(found) == 1 else ()
-        names = tuple(match[1] for parameter in parameters if (match := _DECLARED_NAME.search(parameter)))
-        return Declaration(signature.types, names)
+        return Declaration(signature.types, tuple(map(_name_in, parameters)))
 
     @functools.cached_property
     def _parameter_lists(self) -> dict[str, list[str]]:
@@ -40,6 +42,11 @@ class Declarations:
         for name, parameters in _DEFINITION.findall(without_comments(self._source)):
             found.setdefault(name, []).append(parameters)
         return found
+
+
+def _name_in(parameter: str) -> str:
+    found = _DECLARED_NAME.search(_QUALIFIER.sub("", parameter).strip())
+    return found[1] if found and found[1] not in _TYPE_WORDS else ""
 
 
 def without_comments(source: str) -> str:

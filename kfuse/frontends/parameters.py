@@ -32,9 +32,10 @@ def with_declared_types(parameters: Sequence[Parameter], types: Sequence[str] | 
 
 
 def with_names(parameters: Sequence[Parameter], names: Sequence[str]) -> tuple[Parameter, ...]:
+    """Give parameters their names in the source, where those were found."""
     if len(names) != len(parameters):
         return tuple(parameters)
-    return tuple(replace(parameter, name=name) for parameter, name in zip(parameters, names, strict=True))
+    return tuple(replace(each, name=name or each.name) for each, name in zip(parameters, names, strict=True))
 
 
 def _kind(parameter: Parameter, spelling: str) -> Kind:

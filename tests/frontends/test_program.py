@@ -45,6 +45,12 @@ def test_a_kernel_shows_only_what_is_public(named):
     ]
 
 
+def test_only_a_parameter_without_a_name_keeps_the_compilers():
+    parameters = "const float* __restrict__ x, int, unsigned int, const size_t, float* const, long long n, float a[3]"
+    kernel = cuda_kernel(f'extern "C" __global__ void k({parameters}) {{}}')
+    assert [each.name for each in kernel.parameters] == ["x", *(f"k_param_{k}" for k in range(1, 5)), "n", "a"]
+
+
 def test_source_given_to_the_constructor_is_sent_to_from_cuda():
     with pytest.raises(CompileError, match=r"with Program\.from_cuda"):
         Program(FILL)
