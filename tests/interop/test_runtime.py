@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -224,6 +225,8 @@ def test_a_compile_error_has_the_users_file_and_line(tmp_path):
     ("arguments", "keywords", "message"),
     [
         (["missing.cu"], {}, "cannot read missing.cu"),
+        ([""], {}, "the program is empty"),
+        (["int main() {}"], {"device": threading.Lock()}, "device must be a name"),
         ([42], {}, "source text or a path"),
         (["int main() {}", "abc"], {}, "args must be a list"),
         (["int main() {}"], {"options": ["-Xcompiler=$(true)"]}, "to a shell"),

@@ -140,7 +140,8 @@ class Copies:
     def _variable(self, symbol: int) -> Block:
         if symbol not in self._variables:
             require(symbol in self._names, Status.cudaErrorInvalidSymbol)
-            array = self._work.queue.variable(self._program, self._names[symbol], BYTE)
+            with self._work.clock.stopped():  # the first use of the program parses its PTX
+                array = self._work.queue.variable(self._program, self._names[symbol], BYTE)
             self._variables[symbol] = self._memory.add_variable(array._view)
         return self._variables[symbol]
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kfuse.errors import CompileError, Error, LaunchError
+from kfuse.errors import CompileError, DeviceError, Error, LaunchError
 from kfuse.frontends import saved_headers, sources
 from kfuse.scheduler.report import Report
 
@@ -77,6 +77,8 @@ def run_cuda(
     """
     if not isinstance(input, str | bytes):
         raise LaunchError(f"input must be str or bytes, not {type(input).__name__}")
+    if not isinstance(device, str | None):
+        raise DeviceError(f"device must be a name such as 'cuda', 'cpu' or 'sim', not a {type(device).__name__}")
     arguments, words = _words(args, "args", LaunchError), _words(options, "options", CompileError)
     with private_folder() as folder:
         source, name = _locate(source_or_path, folder)
@@ -128,6 +130,8 @@ def _locate(given: object, folder: Path) -> tuple[Path, str]:
     """Return the source's file and its name. A string with a brace or a line's end is source text, or else a path."""
     if not isinstance(given, str | os.PathLike):
         raise CompileError(f"the program must be source text or a path, not {type(given).__name__}")
+    if isinstance(given, str) and not given.strip():
+        raise CompileError("the program is empty: give its source text or its path")
     if isinstance(given, str) and ("{" in given or "\n" in given) and not os.path.isfile(given):  # noqa: PTH113
         folder.joinpath("text").mkdir()
         (file := folder / "text" / "source.cu").write_text(sources.decode(given, "the source"), encoding="utf-8")
