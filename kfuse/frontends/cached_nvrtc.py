@@ -23,7 +23,7 @@ def output_of(unit: Unit, purpose: object, compile_it: Callable[[], Output]) -> 
     if not store.is_on():
         return compile_it()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NVRTC_"))
-    key = unit, purpose, settings, toolkit.library("nvrtc"), toolkit.search_conditions(), nvrtc._first_gpu_capability()
+    key = unit, purpose, settings, toolkit.library("nvrtc"), toolkit.search_conditions(), nvrtc.first_gpu_capability()
     if found := _COMPILATIONS.get(key, lambda found: includes.are_unchanged(found.files)):
         return found.output
     files, output = _dependencies(unit), compile_it()
@@ -34,5 +34,5 @@ def output_of(unit: Unit, purpose: object, compile_it: Callable[[], Output]) -> 
 
 def _dependencies(unit: Unit) -> dict[str, includes.State] | None:
     if workers.in_batch() and "include" in unit.source:  # reading many headers would hold up the other threads
-        return workers.call(includes.dependencies, unit, nvrtc._toolkit_includes())
-    return includes.dependencies(unit, nvrtc._toolkit_includes())
+        return workers.call(includes.dependencies, unit, nvrtc.toolkit_includes())
+    return includes.dependencies(unit, nvrtc.toolkit_includes())

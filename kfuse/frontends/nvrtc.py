@@ -69,7 +69,7 @@ _rolled_loops = _RolledLoops()
 
 def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: bool = False) -> Output:
     """Compile a unit. With `check_only`, stop after the C++ front end, which is enough to get the symbols."""
-    options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in _toolkit_includes())]
+    options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in toolkit_includes())]
     if workers.in_batch():  # NVRTC's own cache would have each worker start the driver
         return workers.call(_compile_with, unit, [*options, "--no-cache"], tuple(expressions), check_only)
     return _compile_with(unit, options, expressions, check_only)
@@ -164,11 +164,11 @@ def _architecture_options(options: Sequence[str]) -> list[str]:
 def _capability() -> int:
     """Return the newest compute capability that NVRTC knows and the first GPU runs."""
     supported: list[int] = sorted(_api().nvrtcGetSupportedArchs()[1])
-    wanted = _first_gpu_capability() or _DEFAULT_CAPABILITY
+    wanted = first_gpu_capability() or _DEFAULT_CAPABILITY
     return max((capability for capability in supported if capability <= wanted), default=supported[0])
 
 
-def _first_gpu_capability() -> int | None:
+def first_gpu_capability() -> int | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -183,7 +183,7 @@ def _first_gpu_capability() -> int | None:
 
 
 @functools.cache
-def _toolkit_includes() -> tuple[str, ...]:
+def toolkit_includes() -> tuple[str, ...]:
     from cuda.pathfinder import find_nvidia_header_directory
 
     folders = [find_nvidia_header_directory("cudart"), find_nvidia_header_directory("cccl")]

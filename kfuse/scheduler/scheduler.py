@@ -154,6 +154,15 @@ class Scheduler:
         self._submitted += 1
         return Event(self, self._submitted - 1)
 
+    @property
+    def submitted(self) -> int:
+        """How many commands have gone to the stream."""
+        return self._submitted
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending.commands)
+
     def is_pending(self, number: int) -> bool:
         with self.lock:
             return number >= self._submitted

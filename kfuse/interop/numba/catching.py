@@ -42,7 +42,7 @@ def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
         return False
     streams.join(scheduler, stream)
     _launch(scheduler, dispatcher, args, configuration)
-    if not scheduler._pending.commands:
+    if not scheduler.has_pending:
         streams.lead(scheduler, stream)
     return True
 

@@ -103,7 +103,7 @@ def is_recording() -> bool:
 
 def lead(scheduler: Scheduler, stream: int) -> None:
     """Make a stream wait for what a queue has submitted, but not for streams that the queue has followed since."""
-    if scheduler._submitted and _needs_event(scheduler, stream) and not (marker := _marker(scheduler)).done:
+    if scheduler.submitted and _needs_event(scheduler, stream) and not (marker := _marker(scheduler)).done:
         scheduler.device.stream(stream).follow(marker)
 
 
@@ -136,8 +136,8 @@ def _needs_event(scheduler: Scheduler, stream: int) -> bool:
 
 def _progress(scheduler: Scheduler) -> _Progress:
     progress = _PROGRESS.get(scheduler)
-    if progress is None or progress.submitted != scheduler._submitted:
-        progress = _PROGRESS[scheduler] = _Progress(scheduler._submitted)
+    if progress is None or progress.submitted != scheduler.submitted:
+        progress = _PROGRESS[scheduler] = _Progress(scheduler.submitted)
     return progress
 
 
