@@ -38,6 +38,12 @@ class _Argument:
 
 
 class CupyCapture:
+    """The `hooks.Capture` of one recording.
+
+    While it is open, CuPy's current stream captures, and its allocator is `CupyMemory`. Each `drain` ends the capture,
+    turns its nodes into commands, and starts the next.
+    """
+
     def __init__(self, recording: Recording, device: CudaDevice) -> None:
         private.watch_compilations()
         self._recording, self._scheduler = recording, recording.scheduler
@@ -64,7 +70,7 @@ class CupyCapture:
         try:
             if isinstance(error, Exception) and not isinstance(error, Error) and "captur" in str(error).lower():
                 raise LaunchError(f"CuPy cannot record this: {error} ({_ADVICE})") from error
-            with contextlib.suppress(*([Error] if error else [])):
+            with contextlib.suppress(Error) if error else contextlib.nullcontext():  # the block's own error comes first
                 if not self._is_capturing:
                     raise LaunchError("the recording is incomplete, since an error has broken CuPy's capture")
                 self.drain()
@@ -128,6 +134,7 @@ class CupyCapture:
         return None if start is None else View(start, (nbytes // itemsize,), (itemsize,), np.dtype(f"u{itemsize}"))
 
     def _as_it_is(self, graph: Graph, node: KernelNode | FillNode | CopyNode | None, why: str) -> list[Command]:
+        """Return an opaque command that runs a node as it was captured, and keep alive all that it may use."""
         words = _words(node.arguments) if isinstance(node, KernelNode) and node.arguments is not None else None
         self._recording.keepers += [*private.fft_plans(), *self._memory.owners(words)]
         name, grid, block = (node.name, node.grid, node.block) if isinstance(node, KernelNode) else ("node", 1, 1)
@@ -136,4 +143,5 @@ class CupyCapture:
 
 
 def _words(arguments: list[bytes]) -> Iterator[int]:
-    return (word for each in arguments for word in memoryview(each[: len(each) & -8]).cast("Q"))
+    """Yield each aligned 64-bit word of some arguments, since any may be an address."""
+    return (word for each in arguments for word in memoryview(each[: len(each) // 8 * 8]).cast("Q"))

@@ -18,6 +18,7 @@ def launch(*arguments: Any) -> Any:
 
 
 def start_capture(recording: Recording) -> Capture | None:
+    """Return what captures CuPy's work during a recording, or None without a GPU."""
     if not isinstance(device := recording.scheduler.device, CudaDevice):
         return None
     if sys.modules.get("cupy") is None:
@@ -28,6 +29,8 @@ def start_capture(recording: Recording) -> Capture | None:
 
 
 class _NotImportedYet:
+    """Captures nothing, and objects if CuPy has been used all the same."""
+
     def drain(self) -> None:
         pass
 

@@ -18,6 +18,7 @@ from kfuse.scheduler.memory import Allocation, Pointer, allocate, span_of
 from kfuse.scheduler.scheduler import Scheduler
 
 _ADDRESSES = range(1 << 20, 1 << 57)
+"""A number outside this range is no address."""
 
 
 class _Older(NamedTuple):
@@ -38,6 +39,7 @@ class CupyMemory:
         self._dead: collections.deque[Allocation] = collections.deque()
 
     def allocate(self, nbytes: int) -> Any:
+        """Serve as CuPy's allocator."""
         view, claim = allocate(self._scheduler, (nbytes,), np.dtype(np.uint8))
         allocation = view.start.allocation
         address = allocation.address() if nbytes else 0
@@ -49,7 +51,7 @@ class CupyMemory:
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def take_the_dead(self) -> list[Allocation]:
-        """Work that is captured from now on cannot name these."""
+        """Return the allocations whose arrays have died since the last call. Later work cannot name them."""
         return [self._dead.popleft() for _ in range(len(self._dead))]
 
     def release(self, dead: list[Allocation]) -> None:
@@ -94,7 +96,10 @@ def _note_death(memory: weakref.ref[CupyMemory], allocation: weakref.ref[Allocat
 
 
 def _arrays_so_far(ordinal: int | None) -> list[_Older]:
-    """A kernel's arguments are bare addresses, and only the collector can list the arrays that own them."""
+    """Return the memory of CuPy's live arrays, in order and with overlaps merged.
+
+    A kernel's arguments are bare addresses, and only the garbage collector can list the arrays that own them.
+    """
     merged: list[_Older] = []
     for start, stop, keeper in sorted(_spans(ordinal), key=lambda span: span[0]):
         if merged and start < merged[-1].stop:

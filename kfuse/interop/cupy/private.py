@@ -16,6 +16,8 @@ _OWN_MEMOS = {"ufunc": "_kernel_memo", "ElementwiseKernel": "_elementwise_kernel
 
 
 class Source(NamedTuple):
+    """What `Program.from_cuda` needs to compile a module as CuPy does."""
+
     code: str
     options: tuple[str, ...]
     instantiate: tuple[str, ...]
@@ -41,6 +43,7 @@ def source_of_module(handle: int) -> Source | None:
 
 
 def source_of_raw_kernel(kernel: Any) -> Source | None:
+    """Return None for machine code, and for what only CuPy can compile."""
     if not is_supported():
         return None
     state = kernel.__getstate__()
@@ -55,12 +58,13 @@ def watch_compilations() -> None:
 
 
 def fft_plans() -> list[Any]:
-    """They own tables that their kernels read, and CuPy's cache may drop them."""
+    """Return the cached FFT plans. They own tables that their kernels read, and the cache may drop them."""
     return [node.plan for _, node in cupy.fft.config.get_plan_cache()]
 
 
 @functools.cache
 def _install_hook() -> None:
+    """Wrap the one function through which CuPy compiles, to note each module's source."""
     compile_module = cupy.cuda.compiler._compile_module_with_cache
 
     @functools.wraps(compile_module)
@@ -112,6 +116,7 @@ def _catch_up() -> None:
 
 
 def _memos(closure_type: type) -> Iterator[dict[Any, Any]]:
+    """Yield every dictionary in which CuPy remembers compiled functions."""
     owners = {getattr(cupy, name): memo for name, memo in _OWN_MEMOS.items()}
     for each in gc.get_objects():
         if type(each) is closure_type:
@@ -122,4 +127,5 @@ def _memos(closure_type: type) -> Iterator[dict[Any, Any]]:
 
 
 def _memo_in(closure: Any) -> dict[Any, Any]:
+    """Return the dictionary of a `cupy.memoize` closure, which Cython does not expose by name."""
     return next((each for each in gc.get_referents(closure) if type(each) is dict), {})

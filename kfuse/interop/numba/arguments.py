@@ -38,6 +38,7 @@ def take_apart(value: Any, leaves: list[Any]) -> Nesting:
 
 
 def put_together(nesting: Nesting, leaves: Iterator[Any]) -> Any:
+    """Undo `take_apart`."""
     if nesting is None:
         return next(leaves)
     kind, items = nesting
@@ -45,6 +46,7 @@ def put_together(nesting: Nesting, leaves: Iterator[Any]) -> Any:
 
 
 def form_of(value: Any, kernel: str) -> Form:
+    """Return what decides an argument's type. `kernel` is a name for messages."""
     if isinstance(value, Array):
         view = value._view
         form: Form | None = geometry(view.shape, view.strides, view.dtype)[0]
@@ -72,7 +74,10 @@ def form_of(value: Any, kernel: str) -> Form:
 
 @functools.lru_cache(maxsize=4096)
 def geometry(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
-    """Return an array's form, and then its size, extents and strides as they are passed. Misaligned, it has none."""
+    """Return an array's form, followed by its size, extents and strides as the bytes that are passed.
+
+    If its strides are misaligned, the form is None. The tuple is flat so that a binder can unpack it in one step.
+    """
     if dtype.names and not shape:
         return (RecordForm(dtype, by_value=False),)
     axes = list(zip(shape, strides, strict=True))

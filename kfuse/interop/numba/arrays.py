@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -20,7 +20,7 @@ from kfuse.scheduler.protocols import Description
 from kfuse.scheduler.scheduler import Scheduler
 
 NOTE = "_kfuse"
-"""The attribute in which a Numba array keeps its kfuse array and its `Watch`, and an allocation its `Watch`."""
+"""The attribute in which a Numba array keeps a `Note`, and an allocation its `Watch`."""
 _CALLER = 2  # frames from a hook to the code that called Numba
 
 
@@ -28,16 +28,29 @@ class Watch:
     """What is known of one of Numba's allocations."""
 
     def __init__(self) -> None:
-        self.is_wrapped = self.is_exported = False
+        self.is_wrapped = False
+        """Whether kfuse has made an array of it, and so may have launches on it."""
+        self.is_exported = False
+        """Whether its address has been given to someone whose accesses cannot be seen."""
+
+
+class Note(NamedTuple):
+    """What a Numba array has become, so that the next launch need not wrap it again."""
+
+    array: Array
+    watch: Watch
 
 
 def watch(scheduler: Scheduler, array: Any) -> Array | Description | None:
-    """Return a kfuse array if launches may be deferred, and otherwise what Numba's own interface would garble."""
+    """Return a kfuse array if launches on a Numba array may be deferred, and otherwise its description.
+
+    Numba's own array interface would garble that. Return None for what is no device array.
+    """
     if not private.is_device_array(array):
         return None
-    wrapped, state = vars(array).get(NOTE, (None, None))
-    if wrapped is not None and not state.is_exported and wrapped._view.start.allocation.owner.peers is scheduler.peers:
-        return wrapped  # type: ignore[no-any-return]
+    note: Note | None = vars(array).get(NOTE)
+    if note and not note.watch.is_exported and note.array._view.start.allocation.owner.peers is scheduler.peers:
+        return note.array
     memory, stream = private.memory_of(array), private.handle_of(array.stream)
     address, allocation = private.address_of(memory), private.allocation_of(memory)
     layout = address, tuple(array.shape), tuple(array.strides), array.dtype
@@ -47,15 +60,16 @@ def watch(scheduler: Scheduler, array: Any) -> Array | Description | None:
     require_reachable(scheduler, address, "Numba array")
     for earlier in {0, stream}:
         streams.follow(scheduler, earlier)
-    if array.size:  # slices then never need to be merged
+    if array.size:  # with all of Numba's allocation imported first, slices of it never need to be merged
         start = private.address_of(allocation)
         whole = imports.allocation_for(scheduler, start, start + allocation.size, memory)  # noqa: F841 (it must live on)
     wrapped, state.is_wrapped = imports.wrap(scheduler, *layout, memory), True
-    vars(array)[NOTE] = wrapped, state
+    vars(array)[NOTE] = Note(wrapped, state)
     return wrapped
 
 
 def install() -> None:
+    """Intercept each of Numba's calls that touches a stream or gives an address away."""
     kinds = {
         streams.READ: private.READS,
         streams.WRITE: private.WRITES,
@@ -85,6 +99,7 @@ def _watch_of(allocation: Any) -> Watch:
 
 
 def _in_order(access: str, find_stream: Callable[..., int], original: Any, /, *given: Any, **keywords: Any) -> Any:
+    """Run a call of Numba's after all that the queues have, and before what they get next."""
     if streams.THREAD.is_unwatched:
         return original(*given, **keywords)
     streams.before(access, stream := find_stream(given, keywords))
@@ -122,6 +137,7 @@ def _reset_context(original: Any, context: Any) -> None:
 
 
 def _allocate(original: Any, *given: Any, **keywords: Any) -> Any:
+    """Dropped arrays that kfuse still holds may be what Numba has no room for."""
     streams.release_memory()
     return original(*given, **keywords)
 
@@ -141,12 +157,14 @@ def _to_device(original: Any, obj: Any, stream: Any = 0, *given: Any, **keywords
 
 
 def _interface(original: Any, array: Any) -> Any:
+    """Reading the array interface is an export, unless Numba only asks whether there is one."""
     if sys._getframe(_CALLER).f_code is not cuda.is_cuda_array.__code__ and private.is_device_array(array):
         _export(private.memory_of(array), private.handle_of(array.stream))
     return original(array)
 
 
 def _pointer(original: Any, array: Any) -> Any:
+    """Taking the pointer is an export, unless Numba itself does it."""
     if not sys._getframe(_CALLER).f_globals.get("__name__", "").startswith("numba.") and private.is_device_array(array):
         _export(private.memory_of(array), private.handle_of(array.stream))
     return original(array)

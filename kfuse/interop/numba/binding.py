@@ -52,6 +52,8 @@ def binder_for(forms: Sequence[Form], kernel: Kernel, pointers: Collection[int],
 
 
 class _Writer:
+    """Collects the lines of a binder, and the objects that they name."""
+
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"UNUSUAL": _UNUSUAL, "geometry": geometry}
         self.steps: list[str] = []

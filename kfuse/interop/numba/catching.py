@@ -27,28 +27,31 @@ class _ArgumentCountError(LaunchError, TypeError):
 
 
 def install() -> None:
+    """Intercept Numba's launches. Outside a region or a recording they pass through."""
     private.intercept_launches(_catch)
     private.intercept(private.FOR_ALL, _for_all)
 
 
 def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
+    """Return whether a launch was taken. If not, Numba runs it."""
     if (scheduler := hooks.innermost()) is None or streams.THREAD.is_unwatched:
         return False
     stream = configuration.stream_handle
     if stream == (scheduler.stream.handle or 0) or scheduler.device.ordinal is None or scheduler.peers.recording:
+        # There is no second stream to keep in order: it is the queue's own, or there is no GPU, or nothing runs yet.
         _launch(scheduler, dispatcher, args, configuration)
         return True
     if streams.is_capturing(stream):  # the user is building a CUDA graph
         return False
     streams.join(scheduler, stream)
     _launch(scheduler, dispatcher, args, configuration)
-    if not scheduler.has_pending:
+    if not scheduler.has_pending:  # it has run at once; otherwise Numba's next call on the stream does this
         streams.lead(scheduler, stream)
     return True
 
 
 def _for_all(original: Any, tasks: Any, *args: Any) -> None:
-    """Numba would compile the kernel, to ask the GPU for a block size."""
+    """Choose the block size for `forall`. Numba would compile the kernel, to ask the GPU for one."""
     if hooks.innermost() is None or streams.THREAD.is_unwatched or not tasks.ntasks:
         original(tasks, *args)
         return
@@ -59,12 +62,13 @@ def _for_all(original: Any, tasks: Any, *args: Any) -> None:
 
 
 def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> None:
+    """Give a launch to the queue, or else to Numba. Its host arrays are copied in and out."""
     host, plain = None, []
     for each in args:
         if type(each) in _EVERYDAY:
             plain.append(each)
-        elif (note := getattr(each, NOTE, None)) is not None and not note[1].is_exported:
-            plain.append(note[0])
+        elif (note := getattr(each, NOTE, None)) is not None and not note.watch.is_exported:
+            plain.append(note.array)
         else:
             host = host or HostArrays(scheduler)
             plain.append(host.take(each))
@@ -98,6 +102,7 @@ def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
 
 
 def _as_in_numba(scheduler: Scheduler, dispatcher: Any, count: int, failure: Exception) -> BaseException:
+    """Return the error for a failed launch where there is no GPU, and so no Numba to raise its own."""
     if isinstance(failure, Untakeable):
         return without_a_gpu(scheduler, failure)
     if isinstance(failure, CompileError):

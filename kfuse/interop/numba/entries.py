@@ -14,17 +14,20 @@ _LOCK = threading.RLock()
 
 
 def on_opening() -> None:
+    """Hook into Numba, once, if the user has imported it by now."""
     if "numba.cuda" in sys.modules and hooks.LAUNCHES["numba"] is launch:
         with _LOCK:
             _install()
 
 
 def launch(*call: Any) -> Any:
+    """Stands in `hooks.LAUNCHES` until then."""
     on_opening()
     return None if (hook := hooks.LAUNCHES["numba"]) is launch else hook(*call)
 
 
 def watch(*call: Any) -> Any:
+    """Stands in `hooks.WATCHED_ARRAYS` until then."""
     on_opening()
     return None if (hook := hooks.WATCHED_ARRAYS["numba"]) is watch else hook(*call)
 

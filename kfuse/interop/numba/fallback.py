@@ -46,7 +46,7 @@ def launch(
 
 
 def without_a_gpu(scheduler: Scheduler, refusal: Untakeable) -> Untakeable:
-    return Untakeable(f"{refusal}. Numba could run it on a GPU, but this queue is on {scheduler.device.name!r}")
+    return Untakeable(f"{refusal}. Leaving it to Numba needs a GPU, and this queue is on {scheduler.device.name!r}")
 
 
 def run_through_numba(
@@ -57,26 +57,32 @@ def run_through_numba(
     plain: tuple[Any, ...],
     after: Iterable[Event],
 ) -> Event:
-    """`args` are what the user gave, and `plain` the same without hints, so that the scheduler sees their arrays."""
+    """Have Numba launch a kernel in the queue's order.
+
+    `args` are what the user gave, and `plain` the same without hints such as `cuda.In`, so that the scheduler sees
+    their arrays.
+    """
     ordinal, is_recorded = scheduler.device.ordinal, scheduler.peers.recording is not None
 
     def for_numba(given: Any, taken: Any) -> Any:
+        """Return the user's argument, or a Numba array on the memory of the kfuse array that was made of it."""
         if isinstance(given, tuple):
             return getattr(given, "_make", tuple)(map(for_numba, given, taken))
         given = given.default if isinstance(given, Param) else given
         value = given.value if isinstance(given, cuda.In | cuda.Out) else given
+        is_foreign = isinstance(taken, Array) and not private.is_device_array(value)
         # Numba would make a capturing stream wait for the stream of another library's array.
-        if isinstance(value, Array) or (
-            is_recorded and isinstance(taken, Array) and not private.is_device_array(value)
-        ):
+        if isinstance(value, Array) or (is_recorded and is_foreign):
             address = taken.__cuda_array_interface__["data"][0]
             return private.device_array(address, taken.shape, taken.strides, taken.dtype)
         return given
 
     def run(stream: int, taken: Sequence[Any]) -> None:
         with streams.unwatched(), contextlib.nullcontext() if current_gpu() == ordinal else cuda.gpus[ordinal]:
-            arguments, own = for_numba(args, taken), stream if is_recorded else configuration.stream_handle
-            order(scheduler, stream, own)  # Numba takes host arrays only on some streams, so it keeps the user's
+            arguments = for_numba(args, taken)
+            # Numba takes host arrays only on some streams, so outside a recording it keeps the one that the user gave.
+            own = stream if is_recorded else configuration.stream_handle
+            order(scheduler, stream, own)
             try:
                 private.launch_on(own, configuration, arguments)
             finally:

@@ -17,6 +17,8 @@ from kfuse.scheduler.scheduler import Scheduler
 
 
 class HostArrays:
+    """The copies that one launch needs."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._outputs: list[tuple[NDArray[Any], Array]] = []
@@ -45,6 +47,7 @@ class HostArrays:
         return array
 
     def copy_back(self) -> None:
+        """Wait for the launch if it may write a host array, and bring the results home."""
         if self._outputs:
             self._scheduler.flush("a host array")
         for host, array in self._outputs:
@@ -53,7 +56,7 @@ class HostArrays:
             private.warn_of_host_array()
 
     def _copy_of(self, host: NDArray[Any], *, is_read: bool) -> Array:
-        """The axes keep their order in memory, which decides the array's type."""
+        """Return a copy on the device. Its axes keep their order in memory, which decides the array's type."""
         axes = list(range(host.ndim))
         if not host.flags.c_contiguous:
             axes.sort(key=lambda axis: -abs(host.strides[axis]))

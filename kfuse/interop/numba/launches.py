@@ -92,6 +92,7 @@ def _known_about(dispatcher: Any) -> _Known:
 def _build(
     nesting: Nesting, scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *leaves: Any
 ) -> list[Command]:
+    """The slow way to a command, which also leaves the shape for the next launch to find."""
     args = put_together(nesting, iter(leaves))
     kernel, forms = specialization_for(dispatcher, args)
     shape = launcher_for(kernel, scheduler, functools.partial(binder_for, forms)).shape(grid, block, shared)

@@ -91,7 +91,7 @@ def stream_finder(place: Place) -> Callable[[tuple[Any, ...], dict[str, Any]], i
 
 
 def handle_of(stream: Any) -> int:
-    """What is no stream counts as the default one, and Numba then complains of it."""
+    """Return a stream's CUDA handle. What is no stream counts as the default one, and Numba then complains of it."""
     return int(stream.__cuda_stream__()[1]) if hasattr(stream, "__cuda_stream__") else 0
 
 
@@ -116,7 +116,7 @@ def launch_on(stream: int, model: Any, args: tuple[Any, ...]) -> None:
 
 
 def for_any_types(dispatcher: Any) -> Any:
-    """`forall` compiles for the types that it is given, even if the kernel has a list of signatures."""
+    """Return the dispatcher that `forall` uses: it compiles for any types, even if the kernel lists signatures."""
     if dispatcher._can_compile or dispatcher.specialized:
         return dispatcher
     if "_for_any_types" not in vars(dispatcher):
@@ -128,7 +128,7 @@ def for_any_types(dispatcher: Any) -> Any:
 
 
 def is_device_array(value: Any) -> bool:
-    """A slice of a managed or a mapped array has that class, but has lost its device memory."""
+    """Whether this is Numba's and has device memory. A slice of a managed or mapped array has only the class."""
     return isinstance(value, DeviceArray) and "gpu_data" in vars(value)
 
 
@@ -154,6 +154,7 @@ def allocation_of(memory: Any) -> Any:
 
 
 def device_array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Return a Numba array on memory that Numba does not own."""
     memory = _MemoryPointer(cuda.current_context(), cu.CUdeviceptr(address), 0)
     if dtype.names and not shape:
         return _DeviceRecord(dtype, gpu_data=memory)

@@ -22,9 +22,13 @@ from kfuse.scheduler.loans import order
 from kfuse.scheduler.peers import Peers, peers_on_gpus
 from kfuse.scheduler.scheduler import Scheduler
 
-READ, WRITE, LAUNCH, WAIT, EVENT, EXPORT = (
-    f"Numba's {what}" for what in ("read", "write", "own launch", "synchronisation", "event or callback", "export")
-)
+# The kinds of access, as a report gives them for the cause of an early submission.
+READ = "Numba's read"
+WRITE = "Numba's write"
+LAUNCH = "Numba's own launch"
+WAIT = "Numba's synchronisation"
+EVENT = "Numba's event or callback"
+EXPORT = "Numba's export"
 _UNRECORDABLE = {
     READ: "a Numba array cannot be read while a graph is recorded, since nothing has run: replay it first",
     WRITE: "Numba's copies and fills cannot be recorded in a graph: use queue.copy or queue.fill",
@@ -41,11 +45,13 @@ THREAD = _Thread()
 
 @dataclass
 class _Progress:
-    """Holds until a queue submits more."""
+    """How far a queue has got. It is replaced whenever the queue submits more."""
 
     submitted: int
     marker: Marker | None = None
+    """Stands behind all that has been submitted."""
     joined: set[int] = field(default_factory=set)
+    """The streams that the queue has followed since."""
 
 
 _PROGRESS: weakref.WeakKeyDictionary[Scheduler, _Progress] = weakref.WeakKeyDictionary()
@@ -62,6 +68,7 @@ def unwatched() -> Iterator[None]:
 
 
 def before(access: str, stream: int) -> None:
+    """Submit what is pending, and make the stream that Numba is about to use wait for it."""
     for peers in peers_on_gpus():
         if peers.recording is not None and access in _UNRECORDABLE:
             raise LaunchError(_UNRECORDABLE[access])
@@ -71,23 +78,22 @@ def before(access: str, stream: int) -> None:
 
 
 def after(stream: int) -> None:
-    for peers in peers_on_gpus():
-        for scheduler in _schedulers(peers):
-            follow(scheduler, stream)
+    """Make every queue wait for the stream that Numba has just used."""
+    for scheduler in _all_schedulers():
+        follow(scheduler, stream)
 
 
 def submit(access: str) -> None:
-    for peers in peers_on_gpus():
-        for scheduler in _schedulers(peers):
-            scheduler.flush(access)
+    """Submit what every queue has pending."""
+    for scheduler in _all_schedulers():
+        scheduler.flush(access)
 
 
 def finish(access: str) -> None:
     """Submit what is pending, and wait for all that the queues have submitted."""
-    for peers in peers_on_gpus():
-        for scheduler in _schedulers(peers):
-            scheduler.flush(access)
-            _marker(scheduler).wait()
+    for scheduler in _all_schedulers():
+        scheduler.flush(access)
+        _marker(scheduler).wait()
 
 
 def release_memory() -> None:
@@ -108,6 +114,7 @@ def lead(scheduler: Scheduler, stream: int) -> None:
 
 
 def follow(scheduler: Scheduler, stream: int) -> None:
+    """Make a queue wait for what a stream has so far."""
     if _needs_event(scheduler, stream):
         order(scheduler, stream, scheduler.stream.handle)
 
@@ -125,6 +132,7 @@ def is_capturing(stream: int) -> bool:
 
 
 def _needs_event(scheduler: Scheduler, stream: int) -> bool:
+    """Whether ordering a stream with a queue's takes an event, and can have one."""
     lower, higher = sorted((scheduler.stream.handle or LEGACY_DEFAULT_STREAM, stream or LEGACY_DEFAULT_STREAM))
     if lower == higher or scheduler.device.ordinal is None or scheduler.device.ordinal != current_gpu():
         return False
@@ -146,6 +154,10 @@ def _marker(scheduler: Scheduler) -> Marker:
         progress = _progress(scheduler)
         progress.marker = progress.marker or scheduler.stream.mark()
         return progress.marker
+
+
+def _all_schedulers() -> list[Scheduler]:
+    return [scheduler for peers in peers_on_gpus() for scheduler in _schedulers(peers)]
 
 
 def _schedulers(peers: Peers) -> list[Scheduler]:
