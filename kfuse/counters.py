@@ -5,7 +5,7 @@ import dataclasses
 
 @dataclasses.dataclass(slots=True)
 class Stats:
-    """Counts for this process."""
+    """What `kfuse.stats()` returns: counts for this process since it started."""
 
     compiles: int = 0
     """Kernels turned into machine code."""

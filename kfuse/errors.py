@@ -39,7 +39,7 @@ class UnknownKernelError(LaunchError, KeyError):
 
 
 class UnsupportedError(Error, TypeError):
-    """An array was asked for something that only a host array can do."""
+    """An object was asked for what it cannot do, such as arithmetic on an array."""
 
 
 class ViewError(Error, IndexError, ValueError):

@@ -11,6 +11,8 @@ _MEMOS: list[Any] = []
 
 
 def memoized(most: int) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Like `functools.lru_cache(most)`, but `clear_all` empties it."""
+
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         _MEMOS.append(memo := functools.lru_cache(most)(function))
         return cast("Callable[P, T]", memo)

@@ -7,4 +7,5 @@ _getenv.restype = ctypes.c_char_p
 
 
 def is_on(name: bytes) -> bool:
+    """Whether a variable is set to anything but nothing or 0."""
     return _getenv(name) not in (None, b"", b"0")

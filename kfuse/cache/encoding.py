@@ -7,10 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 _SEPARATOR = b"\n"  # JSON escapes its own
+_COLLECTIONS: dict[str, type] = {each.__name__: each for each in (tuple, list, frozenset, dict)}
 
 
 def encode(value: object) -> bytes:
-    """Take numbers, text, bytes, None, tuples, frozen sets, dicts, enums, named tuples and dataclasses."""
+    """Take numbers, text, bytes, None, tuples, lists, frozen sets, dicts, enums, named tuples and dataclasses.
+
+    All but the simplest become `{tag: parts}`, where the tag is the name of the class.
+    """
     raw = bytearray()
 
     def plain(value: Any) -> Any:
@@ -31,6 +35,7 @@ def encode(value: object) -> bytes:
 
 
 def decode(data: bytes, records: Mapping[str, type]) -> Any:
+    """Undo `encode`. `records` has the classes that may be built, by name."""
     text, _, raw = data.partition(_SEPARATOR)
 
     def build(tagged: dict[str, list[Any]]) -> Any:
@@ -40,6 +45,3 @@ def decode(data: bytes, records: Mapping[str, type]) -> Any:
         return _COLLECTIONS[tag](parts) if tag in _COLLECTIONS else records[tag](*parts)
 
     return json.loads(text, object_hook=build)
-
-
-_COLLECTIONS: dict[str, type] = {each.__name__: each for each in (tuple, list, frozenset, dict)}

@@ -17,14 +17,14 @@ def digest(*parts: object) -> str:
 
 
 class Shelf(Generic[T]):
-    """A key is any value that `digest` takes. kfuse's own version is part of it without saying."""
+    """Values of one kind, by key. A key is anything that `digest` takes, and kfuse's version is always part of it."""
 
     def __init__(self, kind: str, *records: type) -> None:
         """`records` are the enums, named tuples and dataclasses that the values are made of."""
         self._kind, self._records = kind, {record.__name__: record for record in records}
 
     def get(self, key: object, holds: Callable[[T], bool] = lambda _: True) -> T | None:
-        """`holds` checks what a value depends on that could not be known before it was made."""
+        """Return the stored value, or None. `holds` checks what a value depends on beyond its key."""
         if not store.is_on() or (data := store.read(self._name(key))) is None:
             return None
         try:
@@ -37,6 +37,7 @@ class Shelf(Generic[T]):
         return value
 
     def put(self, key: object, value: T) -> T:
+        """Store a value, and return it."""
         if store.is_on():
             with suppress(TypeError):  # something of the user's, such as a NumPy integer, is not plain data
                 store.write(self._name(key), encoding.encode(value))

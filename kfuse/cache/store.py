@@ -7,7 +7,6 @@ no `fsync`: what a crash or a full disk leaves behind fails the check, and is wr
 import hashlib
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,17 +28,20 @@ _ENTRY = re.compile(r"[a-z]+-[0-9a-f]{64}(\.[0-9a-f]{16})?")  # with the suffix,
 
 
 class File(NamedTuple):
+    """An entry on disk. Files sort by when they were last used."""
+
     last_used: float
     nbytes: int
     path: Path
 
 
 def root() -> Path:
+    """Return the folder that holds the folders of all versions."""
     if chosen := os.environ.get("KFUSE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's would raise where there is no home)
     base = os.environ.get("XDG_CACHE_HOME", "")
     if not base.startswith("/"):
-        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")  # noqa: PTH111
+        base = os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(base, "kfuse")
 
 
@@ -61,6 +63,7 @@ def is_on() -> bool:
 
 
 def read(name: str) -> bytes | None:
+    """Return an entry's contents, or None if it is missing, damaged or not safely the user's own."""
     try:
         with open(folder() / name, "rb", buffering=0, opener=_open) as file:
             status = os.fstat(file.fileno())
@@ -69,7 +72,7 @@ def read(name: str) -> bytes | None:
             contents = file.read(status.st_size) or b""
             if time.time() - status.st_mtime > _SECONDS_BETWEEN_TOUCHES:
                 with suppress(OSError):
-                    os.utime(file.fileno())
+                    os.utime(file.fileno())  # a sweep takes this for the time of its last use
     except OSError:
         return None
     data = contents[_CHECKSUM_BYTES:]
@@ -77,8 +80,9 @@ def read(name: str) -> bytes | None:
 
 
 def write(name: str, data: bytes) -> None:
+    """Store an entry if that is possible, and now and then make room."""
     checksum, nbytes, most = _checksum(name, data), _on_disk(_CHECKSUM_BYTES + len(data)), limit()
-    if nbytes > most // 4:
+    if nbytes > most // 4:  # it would push out too much else
         return
     draft = folder() / f"{name}.{os.urandom(8).hex()}"
     try:
@@ -91,8 +95,10 @@ def write(name: str, data: bytes) -> None:
         with suppress(OSError):
             draft.unlink()
         return
-    # The checksum serves as a die, so that sweeps keep pace with all processes' writes although nobody counts those.
-    if int.from_bytes(checksum) % (most // _SWEEPS_PER_FILLING) < nbytes:
+    # Nobody counts what all processes write, so each write sweeps with a chance in proportion to its size. The checksum
+    # is the random number.
+    bytes_between_sweeps = most // _SWEEPS_PER_FILLING
+    if int.from_bytes(checksum) % bytes_between_sweeps < nbytes:
         with suppress(OSError):
             _sweep(most)
 
@@ -109,6 +115,7 @@ def files() -> Iterator[File]:
 
 
 def remove(doomed: list[File]) -> None:
+    """Delete some entries, and the folders of versions that have none left."""
     for file in doomed:
         file.path.unlink(missing_ok=True)
     for version in _version_folders():

@@ -17,15 +17,18 @@ from kfuse.ir.values import Value
 
 @functools.cache
 def copy_kernel(word_bytes: int, rank: int) -> Kernel:
+    """Return the kernel that copies words of one size between strided arrays of one rank."""
     return _strided_kernel("copy", Int(8 * word_bytes), rank, arrays=2)
 
 
 @functools.cache
 def fill_kernel(word_bytes: int, rank: int) -> Kernel:
+    """Return the kernel that sets every word of a strided array."""
     return _strided_kernel("fill", Int(8 * word_bytes), rank, arrays=1)
 
 
 def _strided_kernel(name: str, word: Type, rank: int, arrays: int) -> Kernel:
+    """Each thread takes one word. `arrays` is 2 for a copy, and 1 for a fill."""
     function = Function(name, convention=KERNEL_CONVENTION)
 
     def parameter(of: Type, name: str) -> Value:

@@ -19,7 +19,7 @@ _COMPILATIONS: Shelf[_Compilation] = Shelf("ptx", _Compilation, Output)
 
 
 def output_of(unit: Unit, purpose: object, compile_it: Callable[[], Output]) -> Output:
-    """`purpose` stands for whatever `compile_it` depends on beside the unit."""
+    """Return the stored output, or else compile. `purpose` is whatever `compile_it` depends on beside the unit."""
     if not store.is_on():
         return compile_it()
     settings = sorted(item for item in os.environ.items() if item[0].startswith("NVRTC_"))

@@ -1,5 +1,6 @@
 """Takes a program's kernels from the disk cache, and starts its front end only for what is not there."""
 
+import collections
 import functools
 import threading
 from collections.abc import Callable, Iterable
@@ -24,7 +25,7 @@ class Source(Protocol):
 
 
 class _Image(NamedTuple):
-    """A variable that names those which it points into."""
+    """A `Variable` as plain data: those that it points into are named."""
 
     name: str
     nbytes: int
@@ -34,6 +35,8 @@ class _Image(NamedTuple):
 
 
 class _Code(NamedTuple):
+    """A `Body` as plain data: the variables among its inputs are named."""
+
     listing: Listing
     inputs: tuple[Field | str, ...]
     images: list[_Image]
@@ -46,6 +49,8 @@ _IMAGES: Shelf[list[_Image]] = Shelf("variable", _Image)
 
 
 class CachedSource:
+    """A `Source` in front of another, which `start` makes when it is first needed."""
+
     def __init__(self, recipe: Recipe, start: Callable[[Recipe], Source]) -> None:
         self._recipe, self._key = recipe, digest(recipe.language, recipe.code)
         self._front_end = functools.cache(lambda: start(recipe))
@@ -94,11 +99,13 @@ def _code_of(body: Body) -> _Code:
 
 
 def _images_of(variables: list[Variable]) -> list[_Image]:
-    """Return these variables, and then all that they lead to."""
+    """Return the images of these variables, and then of all that they lead to."""
     images: dict[str, _Image] = {}
-    for variable in variables:
+    pending = collections.deque(variables)
+    while pending:
+        variable = pending.popleft()
         if (name := variable.name) not in images:
             pointers = [(start, target.name, offset) for start, target, offset in variable.pointers]
             images[name] = _Image(name, len(variable.initial), variable.initial.rstrip(b"\0"), pointers)
-            variables += [target for _, target, _ in variable.pointers]
+            pending += [target for _, target, _ in variable.pointers]
     return list(images.values())

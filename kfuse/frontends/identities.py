@@ -23,6 +23,7 @@ class Identities(Generic[T]):
         self._alive[identity] = value
 
     def find(self, identity: str, make: Callable[[], T]) -> T:
+        """Return the object that has an identity, or else the one that `make` returns."""
         with self._lock:
             if (value := self._alive.get(identity)) is None:
                 self.add(identity, value := make())

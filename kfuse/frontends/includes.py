@@ -50,10 +50,12 @@ def dependencies(unit: Unit, toolkit: Sequence[str]) -> dict[str, State] | None:
 
 
 def folders_in(options: Sequence[str]) -> list[str]:
+    """Return the folders that `-I` and its other spellings name."""
     return [*_values(_FOLDER_OPTION, options)]
 
 
 def are_unchanged(states: dict[str, State]) -> bool:
+    """Whether what `dependencies` found still holds."""
     for path, state in states.items():
         if state != (installation.stamp(path) if isinstance(state, tuple) else _digest(_read(path))):
             return False
@@ -61,6 +63,8 @@ def are_unchanged(states: dict[str, State]) -> bool:
 
 
 class _Search:
+    """Follows includes from file to file, and notes the state of every path that it tries."""
+
     def __init__(self, folders: Sequence[str], toolkit: Sequence[str]) -> None:
         self._folders = [f"{folder}/" if folder else "" for folder in dict.fromkeys(["", *folders, *toolkit])]
         self._installed = tuple(f"{folder}/" for folder in (*toolkit, *installation.package_folders()))
@@ -102,7 +106,7 @@ def _included_by_installed(path: str, stamp: installation.Stamp) -> frozenset[st
 
 
 def _included_by(text: str, *, is_installed: bool) -> Iterator[str]:
-    """Where a library computes a header's name, that is taken to be one of its own."""
+    """Yield the names that a text may include. Where a library computes one, it is taken to be of its own headers."""
     text = re.sub(r"\\[ \t]*\r?\n", "", text).replace("%:", "#")
     if not is_installed and ("\0" in text or _CLOCK.search(text)):
         raise _UnknowableError

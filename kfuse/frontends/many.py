@@ -31,7 +31,8 @@ class SomeFailedError(CompileError):
 def compile_all(items: Iterable[Item], *, jobs: int | None = None) -> list[Program]:
     """Compile paths and source strings in `jobs` processes, by default one for each core. Return programs in order.
 
-    If some fail, the rest are still compiled, and are the `programs` of the `CompileError`.
+    A string with a line break, a semicolon or a brace is CUDA C++, PTX or LLVM IR, and any other a path. If some items
+    fail, the rest are still compiled, and are the `programs` of the `CompileError`.
     """
     if isinstance(items, str | bytes | bytearray) or not isinstance(items, Iterable):
         raise CompileError(f"compile_all takes a list of paths and source strings, not a {type(items).__name__}")

@@ -15,7 +15,10 @@ _UNNAMED_SCOPES = re.compile(r"(_INTERNAL_\w+|\(anonymous namespace\)|_GLOBAL__N
 
 
 def find_variable(module: Module, table: dict[str, Variable], name: object) -> Variable:
-    """`module` holds all of a program's variables, and `table` those that its kernels share so far."""
+    """Return a variable by its symbol or its name in the source.
+
+    `module` holds all of a program's variables, and `table` those that its kernels share so far.
+    """
     names = {
         symbol: _UNNAMED_SCOPES.sub("", demangle(symbol))
         for symbol, variable in module.variables.items()

@@ -46,6 +46,7 @@ def demangle(symbol: str) -> str:
 
 
 def signature_of(symbol: str) -> Signature:
+    """Return the name and the parameter types that a kernel's symbol holds."""
     text = demangle(symbol)
     if text == symbol or not text.endswith(")"):
         return Signature(text)

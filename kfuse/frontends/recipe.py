@@ -19,6 +19,8 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that is needed to make a `Program` again, with no compiler for C++."""
+
     language: Literal["ptx", "llvm"]
     code: str | bytes
     """Text, or LLVM's bitcode."""

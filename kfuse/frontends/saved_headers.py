@@ -58,7 +58,7 @@ def _suits_nvrtc(data: bytes) -> bool:
 
 
 class _Copies:
-    """`place` names the copy of a header. Those that are `given` in memory hide any on disk."""
+    """Decoded copies of the user's headers. `place` names a copy, and headers `given` in memory hide any on disk."""
 
     def __init__(
         self,
@@ -73,6 +73,8 @@ class _Copies:
         self.are_needed = False
 
     def redirected(self, text: str, includer: Path) -> str:
+        """Return a text whose includes name copies, and note those headers for `finish`."""
+
         def redirect(directive: re.Match[str]) -> str:
             folders = [includer.parent, *self._folders] if directive["quoted"] else self._folders
             if (found := self._find(directive["quoted"] or directive["angled"], folders)) is None:

@@ -21,6 +21,7 @@ _DOUBTFUL_BACKSLASH = re.compile(rb"[\x81-\xfe]\\\Z")
 
 
 def read_bytes(path: Path) -> bytes:
+    """Return a file's contents, or raise `CompileError`. It may be a pipe."""
     try:
         with path.open("rb") as file:
             _check_size(path.stat().st_size, str(path), str(path))

@@ -32,6 +32,8 @@ class IndescribableError(Exception):
 
 
 class Describer:
+    """Turns values into plain data whose `repr` differs whenever Numba could tell the values apart."""
+
     def __init__(self) -> None:
         self.functions: dict[Any, str] = {}
         """A digest for each dispatcher that was met, which covers those that it calls."""
@@ -91,7 +93,7 @@ class Describer:
 
 
 def _outside_names(code: CodeType, free: Sequence[str] | None = None) -> dict[tuple[str, ...], None]:
-    """Return each global or enclosed variable that is read, after how it is loaded and before its attributes."""
+    """Return each read of a global or an enclosed variable, in order, as (opcode, name, attributes...)."""
     free = code.co_freevars if free is None else [name for name in code.co_freevars if name in free]
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     found: dict[tuple[str, ...], None] = {}

@@ -13,6 +13,7 @@ _checked: dict[int, tuple[list[Any], int]] = {}
 
 
 def is_numba_extended() -> bool:
+    """Whether any of Numba's tables of typing, lowering and rewriting has an entry from outside Numba."""
     for table in _tables():
         start, stop = _checked.get(id(table), (table, 0))[1], len(table)
         if not all(str(getattr(x, "__module__", None)).partition(".")[0] in _OWN for x in _code_in(table[start:stop])):

@@ -14,6 +14,7 @@ _RELAXED = 'syncscope("device") monotonic'
 
 
 def follow_nvvm(module: Module, *, fastmath: bool) -> None:
+    """Rewrite each operation that NVVM compiles differently from LLVM, so that results are those under Numba."""
     for function in module.functions.values():
         if function.blocks:
             rewrite(function, partial(_as_in_nvvm, fastmath))

@@ -40,6 +40,7 @@ def _ptx_of(source: str) -> str:
 
 
 def add_shims(module: Module, shims: Module) -> None:
+    """Link lifted functions into a module, and adapt its calls of them."""
     for function in module.functions.values():
         if function.blocks and shims.functions:
             rewrite(function, partial(_pass_integers, shims.functions))
