@@ -211,7 +211,7 @@ def test_bad_launches_raise_what_numba_raises_and_lose_nothing(queue):
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 def test_what_only_numba_can_run_needs_a_gpu(queue):
     checked, x = cuda.jit(debug=True, opt=False)(scale.py_func), queue.zeros(4)
-    with queue.fusion(), pytest.raises(kfuse.CompileError, match=r"debug=True.*on a GPU"):
+    with queue.fusion(), pytest.raises(kfuse.CompileError, match=r"debug=True.*needs a GPU"):
         checked[1, 4](x, 2.0, x)
 
 
