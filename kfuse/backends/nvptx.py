@@ -41,8 +41,9 @@ def assembler_version() -> tuple[int, int]:
 
 
 def emit_ptx(module: Module, architecture: str) -> str:
+    """Return optimised PTX for an architecture such as `sm_90`."""
     capability = int(re.sub(r"\D", "", architecture))
-    version = 90 if capability == 110 else 88
+    version = 90 if capability == 110 else 88  # PTX 8.8 has every architecture but that one
     ptx = _with_newest_version(llvm.emit_ptx(keep_system_scope(module, capability), architecture, version))
     dump(module.entry.name, "ptx", ptx)
     return ptx
@@ -58,15 +59,17 @@ def _with_newest_version(ptx: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def build(listing: Listing, architecture: str) -> Cubin:
-    """The planner asks before the device does, and it is compiled once."""
+    """Return a kernel's cubin. It is remembered, since the planner asks for it first and the device again."""
     return _cubin(listing.digest, lambda: emit_ptx(listing.module, architecture), listing.name, architecture)
 
 
 def build_ptx(ptx: str, name: str, architecture: str) -> Cubin:
+    """Return the cubin of PTX as it stands, for a kernel that cannot be lifted."""
     return _cubin(ptx, lambda: ptx, name, architecture)
 
 
 def _cubin(source: str, ptx: Callable[[], str], name: str, architecture: str) -> Cubin:
+    """`source` identifies the code in the disk cache, and `ptx` is called only if it is not there."""
     key = source, name, toolchain(architecture)
     if (cubin := _CUBINS.get(key)) is None:
         cubin = Cubin(*assemble(ptx(), name, architecture))
@@ -82,6 +85,7 @@ def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:
 
 def _resources(ptx: str, name: str, log: str) -> Resources:
     def figure(pattern: str) -> int:
+        """The log has a section for each function, which starts with "properties for" and its name."""
         found = re.search(rf"properties for '?{re.escape(name)}'?:?\n(?:(?!properties for).)*?{pattern}", log, re.S)
         return int(found[1]) if found else 0
 

@@ -12,18 +12,18 @@ INLINED_INSTRUCTIONS = 2_000_000
 
 
 def check_sizes(module: Module) -> None:
-    """The module holds one kernel and what that reaches."""
+    """Raise `CompileError` if anything is too large in a module that holds one kernel and what that reaches."""
     kernel = module.entry
     for variable in module.variables.values():
         check_variable(variable)
     values: set[Type] = set()
     for function in module.functions.values():
-        values |= {function.return_type, *(each.byval or each.type for each in function.parameters)}
+        values |= {function.return_type, *(each.passed_type for each in function.parameters)}
         values |= {each.type for each in function.instructions()}
         values |= {operand.type for each in function.instructions() for operand in each.operands}
     if problems := sorted(filter(None, map(_problem_with, values))):
         raise CompileError(f"{kernel.name} has {problems[0]}: keep the data in memory, and pass a pointer")
-    if (size := lay_out(each.byval or each.type for each in kernel.parameters)[1]) > PARAMETER_BYTES:
+    if (size := lay_out(each.passed_type for each in kernel.parameters)[1]) > PARAMETER_BYTES:
         excess = f"{size:,} bytes of parameters, and the limit is {PARAMETER_BYTES:,}"
         raise CompileError(f"{kernel.name} has {excess}: pass a pointer")
 
@@ -46,7 +46,7 @@ def _problem_with(of: Type) -> str | None:
 
 
 def _scalars(of: Type) -> int:
-    """An empty struct has no bytes, but takes as long to compile as any other member."""
+    """Count the members. An empty struct has no bytes, but takes as long to compile as any other member."""
     if isinstance(of, Array):
         return max(of.count * _scalars(of.element), 1)
     return max(sum(map(_scalars, of.fields)), 1) if isinstance(of, Struct) else 1

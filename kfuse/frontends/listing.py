@@ -25,20 +25,19 @@ class Listing:
     @staticmethod
     @functools.lru_cache(maxsize=64)
     def of(module: Module) -> "Listing":
-        """The module must not change any more."""
-        parameters = [each.byval or each.type for each in module.entry.parameters]
+        """Return the listing of a module, which must not change any more."""
+        parameters = [each.passed_type for each in module.entry.parameters]
         scalars = list(types.scalars_in(types.Struct(tuple(parameters))))
+        shared = [each for each in module.variables.values() if each.space == types.SHARED and each.initializer]
         listing = Listing(
-            print_module(module),
-            module.entry.name,
-            tuple((offset, of.size) for offset, of in scalars),
-            types.lay_out(parameters)[1],
-            frozenset(index for index, (_, of) in enumerate(scalars) if isinstance(of, types.Pointer)),
-            sum(
-                each.type.size for each in module.variables.values() if each.space == types.SHARED and each.initializer
-            ),
+            text=print_module(module),
+            name=module.entry.name,
+            fields=tuple((offset, of.size) for offset, of in scalars),
+            argument_bytes=types.lay_out(parameters)[1],
+            pointers=frozenset(index for index, (_, of) in enumerate(scalars) if isinstance(of, types.Pointer)),
+            static_shared=sum(each.type.size for each in shared),
         )
-        vars(listing)["module"] = module
+        vars(listing)["module"] = module  # fills the cached property, so the text need not be read back
         return listing
 
     @functools.cached_property

@@ -169,6 +169,7 @@ def _capability() -> int:
 
 
 def first_gpu_capability() -> int | None:
+    """Return a number such as 90, or None if there is no GPU."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -184,6 +185,7 @@ def first_gpu_capability() -> int | None:
 
 @functools.cache
 def toolkit_includes() -> tuple[str, ...]:
+    """Return the folders that every compilation searches for headers, after the user's own."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     folders = [find_nvidia_header_directory("cudart"), find_nvidia_header_directory("cccl")]

@@ -12,8 +12,7 @@ from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
 from kfuse.frontends.parameters import declared_pointers, with_declared_types, with_names
-from kfuse.frontends.ptx import PtxFunction, lift_kernel, parse_ptx
-from kfuse.frontends.ptx.variables import lift_variables
+from kfuse.frontends.ptx import PtxFunction, lift_kernel, lift_variables, parse_ptx
 from kfuse.ir.model import Module
 from kfuse.ir.types import BF16, Float
 from kfuse.ir.values import Value
@@ -25,6 +24,8 @@ _ENTRY = re.compile(r"^(?:\.visible |\.weak )?\.entry\s+([\w$%]+)", re.MULTILINE
 
 
 class PtxSource:
+    """Parses a module at once. Each kernel is lifted and normalised when its body is first wanted."""
+
     def __init__(
         self, text: str, file: str | None = None, declaration_of: Callable[[str], Declaration] | None = None
     ) -> None:
@@ -94,6 +95,7 @@ def _with_floats(parameters: tuple[Parameter, ...], normalized: Callable[[], Bod
 
 
 def _float_kind(body: Body, value: Value) -> Kind | None:
+    """Return the kind of float that a value is read as, if it is otherwise only moved about."""
     users = [user for user in body.module.entry.instructions() if value in user.operands]
     of = next((user.type for user in users if user.opcode == "bitcast" and isinstance(user.type, Float)), None)
     if of is None or any(user.opcode not in _MOVES for user in users):

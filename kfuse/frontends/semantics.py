@@ -5,7 +5,7 @@ Each takes scalars or vectors, and builds no control flow.
 
 from kfuse.ir.builder import Builder
 from kfuse.ir.types import BF16, F32, F64, I1, I8, I16, I32, I64, I128, PTR, Float, Int, Type, Vector, scalar_type
-from kfuse.ir.values import Assembly, Integer, Value, integer, leaves, undefined
+from kfuse.ir.values import Assembly, Integer, Value, integer, leaves
 
 PURE = ("nounwind", "willreturn", "memory(none)")
 """The attributes of inline assembly that only computes."""
@@ -52,11 +52,8 @@ def float_to_int(builder: Builder, value: Value, to: Type, signed: bool) -> Valu
     This is assembly because `llvm.fptosi.sat` takes seven instructions in LLVM 22, and treats NaN differently.
     """
     if isinstance(to, Vector):
-        result: Value = undefined(to)
-        for lane in range(to.count):
-            converted = float_to_int(builder, builder.extract(value, lane), to.element, signed)
-            result = builder.insert(result, converted, lane)
-        return result
+        lanes = (builder.extract(value, lane) for lane in range(to.count))
+        return builder.aggregate(to, (float_to_int(builder, lane, to.element, signed) for lane in lanes))
     if to not in (I8, I16, I32, I64):  # PTX has no such conversion
         name = f"llvm.fpto{'s' if signed else 'u'}i.sat.{_suffix(to)}.{_suffix(value.type)}"
         return builder.call(to, name, value)
@@ -88,18 +85,19 @@ def register_type(of: Type) -> Type:
 
 def reinterpret(builder: Builder, value: Value, to: Type, *, signed: bool = False) -> Value:
     """Return the bits of `value` as another type, cut or extended if that has another width."""
-    source, target = _as_integer(value.type), _as_integer(to)
+    source, target = as_integer(value.type), as_integer(to)
     if source != target:
         value = builder.resize(builder.cast("bitcast", value, source), target, signed=signed)
     return builder.cast("bitcast", value, to)
 
 
-def _as_integer(of: Type) -> Int:
+def as_integer(of: Type) -> Int:
+    """Return the integer type with the same number of bits."""
     return of if isinstance(of, Int) else Int(8 * of.size)
 
 
 def _bits(of: Type) -> int:
-    return _as_integer(scalar_type(of)).bits
+    return as_integer(scalar_type(of)).bits
 
 
 def _constants(value: Value) -> list[int]:

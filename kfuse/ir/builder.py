@@ -1,12 +1,12 @@
 """Appends instructions to a function."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kfuse.ir.model import Block, Function, Instruction
-from kfuse.ir.types import I1, I8, I32, I64, PTR, VOID, Float, Int, Type, member_type, scalar_type, shaped_like
-from kfuse.ir.values import TRUE, Local, Symbol, Value, integer
+from kfuse.ir.types import I1, I8, I32, I64, PTR, VOID, Float, Int, Type, Vector, member_type, scalar_type, shaped_like
+from kfuse.ir.values import TRUE, Local, Symbol, Value, integer, undefined
 
 
 class Builder:
@@ -50,6 +50,7 @@ class Builder:
         return self.emit(Instruction("select", if_true.type, operands=[condition, if_true, _like(if_true, if_false)]))
 
     def cast(self, opcode: str, value: Value, to: Type) -> Value:
+        """Return `value` converted, or as it is if it has that type already."""
         return value if value.type == to else self.emit(Instruction(opcode, to, operands=[value]))
 
     def resize(self, value: Value, to: Type, *, signed: bool = False) -> Value:
@@ -84,15 +85,23 @@ class Builder:
     def extract(self, aggregate: Value, index: int) -> Value:
         """Return one element of a vector, an array or a struct."""
         of = member_type(aggregate.type, index)
-        if scalar_type(aggregate.type) != aggregate.type:
+        if isinstance(aggregate.type, Vector):
             return self.emit(Instruction("extractelement", of, operands=[aggregate, integer(I32, index)]))
         return self.emit(Instruction("extractvalue", of, operands=[aggregate], indices=(index,)))
 
     def insert(self, aggregate: Value, element: Value, index: int) -> Value:
-        if scalar_type(aggregate.type) != aggregate.type:
+        """Return a vector, an array or a struct with one element replaced."""
+        if isinstance(aggregate.type, Vector):
             operands = [aggregate, element, integer(I32, index)]
             return self.emit(Instruction("insertelement", aggregate.type, operands=operands))
         return self.emit(Instruction("insertvalue", aggregate.type, operands=[aggregate, element], indices=(index,)))
+
+    def aggregate(self, of: Type, members: Iterable[Value]) -> Value:
+        """Return a vector, an array or a struct that holds `members`."""
+        whole: Value = undefined(of)
+        for index, member in enumerate(members):
+            whole = self.insert(whole, member, index)
+        return whole
 
     def phi(self, incoming: Sequence[tuple[Value, Block]]) -> Value:
         values, labels = [value for value, _ in incoming], [block.label for _, block in incoming]
@@ -141,4 +150,5 @@ class Builder:
 
 
 def _like(model: Value, value: Value | int) -> Value:
+    """Give a Python integer the type of the other operand."""
     return integer(model.type, value) if isinstance(value, int) else value

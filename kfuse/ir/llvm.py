@@ -26,6 +26,7 @@ def reprint(source: str | bytes) -> str:
 
 
 def read(source: str | bytes) -> Module:
+    """Return the model of anything that `reprint` takes. Raises `InvalidIRError` if LLVM rejects it."""
     return read_printed(reprint(source))
 
 
@@ -35,6 +36,7 @@ def run_passes(source: Module | str, *passes: str) -> Module:
 
 
 def emit_ptx(source: Module | str, architecture: str, ptx_version: int, *, optimize: bool = True) -> str:
+    """Return a module's PTX. `ptx_version` is written as LLVM's features write it: 88 for 8.8."""
     pipeline = Pipeline(level=3 if optimize else None)
     return workers.call(native.emit_assembly, _text(source), _nvptx(architecture, ptx_version), pipeline)
 

@@ -145,6 +145,11 @@ class Block:
         return Block(self.label, [instruction.copy() for instruction in self.instructions])
 
 
+def stated_alignment(attributes: tuple[str, ...]) -> int | None:
+    """Return the number of the `align` among the attributes of a parameter or an argument."""
+    return next((int(word.split()[1]) for word in attributes if word.startswith("align ")), None)
+
+
 @dataclass(eq=False)
 class Parameter:
     type: Type
@@ -152,10 +157,23 @@ class Parameter:
     attributes: tuple[str, ...] = ()
     """Each as LLVM spells it, such as `noalias` or `align 16`; all but `byval`."""
     byval: Type | None = None
+    """What is passed by value, if the parameter is a pointer to the callee's own copy of it."""
 
     @property
     def value(self) -> Local:
         return Local(self.type, self.name)
+
+    @property
+    def passed_type(self) -> Type:
+        """What the caller hands over."""
+        return self.byval or self.type
+
+    @property
+    def passed_align(self) -> int:
+        """The alignment of those bytes among a kernel's arguments."""
+        if self.byval is None:
+            return self.type.align
+        return stated_alignment(self.attributes) or self.byval.align
 
 
 @dataclass(eq=False)

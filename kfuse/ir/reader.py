@@ -203,8 +203,8 @@ def _trailing_operands(instruction: Instruction, tokens: Tokens) -> None:
         elif token.isdigit():
             instruction.indices += (int(tokens.take()),)
         elif token[0] == "!":  # metadata, which comes last
-            instruction.invariant = "!invariant.load" in tokens.line
-            return
+            while tokens.peek():
+                instruction.invariant |= tokens.take() == "!invariant.load"
         else:
             instruction.operands.append(tokens.typed_value())
 

@@ -13,6 +13,8 @@ def round_up(value: int, multiple: int) -> int:
 
 
 class Type:
+    """Types are immutable and compare by value. `str` gives LLVM's spelling."""
+
     @property
     def size(self) -> int:
         """The bytes that a load or a store touches."""
@@ -20,6 +22,7 @@ class Type:
 
     @property
     def align(self) -> int:
+        """The size, rounded up to a power of two."""
         return 1 << max(self.size - 1, 0).bit_length()
 
     @property
@@ -154,7 +157,22 @@ def member_type(aggregate: Type, index: int) -> Type:
     return aggregate.element
 
 
+def result_types(returned: Type) -> tuple[Type, ...]:
+    """Return the type of each result of a call: it returns none as `void`, and several as a struct."""
+    if isinstance(returned, Struct):
+        return returned.fields
+    return () if returned == VOID else (returned,)
+
+
+def returned_type(results: tuple[Type, ...]) -> Type:
+    """The inverse of `result_types`."""
+    if len(results) > 1:
+        return Struct(results)
+    return results[0] if results else VOID
+
+
 def scalar_type(of: Type) -> Type:
+    """Return the element of a vector, and any other type as it is."""
     return of.element if isinstance(of, Vector) else of
 
 

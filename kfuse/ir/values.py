@@ -121,7 +121,8 @@ class Assembly(Value):
     side_effects: bool
 
     def __str__(self) -> str:
-        return f"asm {'sideeffect ' * self.side_effects}{quote(self.template)}, {quote(self.constraints)}"
+        keyword = "asm sideeffect" if self.side_effects else "asm"
+        return f"{keyword} {quote(self.template)}, {quote(self.constraints)}"
 
 
 _WITH_OPERANDS = (Aggregate, Expression)
@@ -146,7 +147,7 @@ def float_from_bits(of: Float, bits: int) -> Literal:
     if of in (F16, BF16):
         return Literal(of, f"0x{'H' if of == F16 else 'R'}{bits:04X}")
     if of == F32:  # LLVM spells a float as a double
-        if bits >> 23 & 0xFF == 0xFF:  # by hand, since converting would quieten a NaN
+        if (bits >> 23) & 0xFF == 0xFF:  # by hand, since converting would quieten a NaN
             sign, payload = bits >> 31, bits & 0x7FFFFF
             bits = (sign << 63) | (0x7FF << 52) | (payload << 29)
         else:

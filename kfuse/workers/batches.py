@@ -55,7 +55,10 @@ _fallbacks = itertools.count()
 
 
 def call(function: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
-    """Run a module's function on plain data, in a worker. If that dies, raise `WorkerDiedError`."""
+    """Run a module's function on plain data, in a worker. If that dies, raise `WorkerDiedError`.
+
+    If no worker can be started, the function runs in this process, after a warning.
+    """
     workers, batch = pool.current(), _PER_THREAD.batch or _Batch()
     while True:
         try:
@@ -89,7 +92,7 @@ def run_each(function: Callable[[T], R], items: Sequence[T], jobs: int | None = 
     if len(items) < 2 or in_batch():
         return list(map(attempt, items))
     batch, jobs = _Batch(), min(jobs or len(os.sched_getaffinity(0)), len(items))
-    threads = ThreadPoolExecutor(jobs, "kfuse-compile", setattr, (_PER_THREAD, "batch", batch))
+    threads = ThreadPoolExecutor(jobs, "kfuse-compile", initializer=_join, initargs=(batch,))
     try:
         with pool.current().reserving(jobs):
             try:
@@ -102,6 +105,10 @@ def run_each(function: Callable[[T], R], items: Sequence[T], jobs: int | None = 
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         batch.cancel()
+
+
+def _join(batch: _Batch) -> None:
+    _PER_THREAD.batch = batch
 
 
 def _attempt(function: Callable[[T], R], item: T) -> R | Exception:

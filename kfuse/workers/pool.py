@@ -23,8 +23,12 @@ class Pool:
         self._changed = threading.Condition()
         self._all: set[Worker] = set()
         self._idle: list[Worker] = []
-        self._coming = self._waiting = self._reserved = 0
-        """How many workers are getting ready, callers are waiting, and workers are wanted by running batches."""
+        self._coming = 0
+        """How many workers are getting ready."""
+        self._waiting = 0
+        """How many callers are waiting for one."""
+        self._reserved = 0
+        """How many workers the running batches want."""
         self._warmed: set[Callable[[], object]] = set()
         self._failure: Exception | None = None
         """Why a worker could not get ready, if the next would fare no better."""
@@ -41,7 +45,8 @@ class Pool:
                     if len(self._deaths) > earlier_deaths + self._waiting:  # each caller gets a second try
                         raise self._deaths[-1]
                     if self._coming < self._waiting:
-                        self._prepare(self._start(), callable, function)  # unpickling it imports its module
+                        # The chore, `callable(function)`, does nothing, but unpickling it imports the module.
+                        self._prepare(self._start(), callable, function)
                     else:
                         self._changed.wait()
             finally:
@@ -57,6 +62,7 @@ class Pool:
             self._changed.notify_all()
 
     def discard(self, worker: Worker) -> None:
+        """End a worker that is not idle."""
         with self._changed:
             self._all.discard(worker)
         worker.close()
@@ -109,6 +115,7 @@ class Pool:
             self._do(worker, *chore)
 
     def _do(self, worker: Worker, *chore: Any) -> None:
+        """A worker that exits before it has begun could not import what it needs, and no other one could."""
         failure = None
         try:
             worker.run(*chore)  # what the function itself raises is dropped: the first real call meets it again

@@ -17,7 +17,7 @@ from kfuse.errors import CompileError
 _SCRIPT = Path(__file__).absolute().with_name("serve.py")
 _KEPT_OUTPUT = 16_384
 _CHUNK = 1 << 18
-_HEADER = 1 + 8
+_HEADER = 1 + 8  # the byte that says that the call has begun, and the length of the reply
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 Outcome = tuple[Exception | None, Any]
@@ -37,6 +37,8 @@ class WorkerKilledError(WorkerDiedError):
 
 
 class Worker:
+    """A process that runs one function at a time, for one thread at a time."""
+
     def __init__(self) -> None:
         """Start the process, without waiting for it. Raise OSError if that cannot be done."""
         if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
@@ -73,6 +75,7 @@ class Worker:
         return outcome
 
     def kill(self) -> None:
+        """End the process. Another thread may call this, to interrupt the one that waits in `run`."""
         self._process.kill()
 
     def close(self) -> None:
@@ -84,7 +87,7 @@ class Worker:
         """Let go of the process without ending it, as a forked child must."""
         self._socket.close()
         self._output.close()
-        self._process.returncode = self._process.returncode or 0
+        self._process.returncode = self._process.returncode or 0  # or Popen would warn, and try to reap it
 
     def _exchange(self, request: bytes) -> bytearray:
         """Send and receive, and meanwhile read the worker's output, or a talkative one would block."""

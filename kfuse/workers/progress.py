@@ -10,6 +10,7 @@ _FRAME_SECONDS = 0.1
 
 
 def wait_for(futures: Sequence[Future[Any]]) -> None:
+    """Wait until all are done. On a terminal, show a bar once that has taken a while."""
     if wait(futures, PATIENCE_SECONDS if _has_terminal() else None).not_done:
         _wait_visibly(futures)
 

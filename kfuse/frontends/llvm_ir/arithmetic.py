@@ -8,11 +8,12 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.model import BINARY, Function, Instruction
 from kfuse.ir.rewriting import rewrite
 from kfuse.ir.types import F32, Vector, scalar_type
-from kfuse.ir.values import FALSE, Local, Symbol, Value, undefined
+from kfuse.ir.values import FALSE, Local, Symbol, Value
 
 _SHIFTS, _DIVISIONS = ("shl", "lshr", "ashr"), ("udiv", "sdiv", "urem", "srem")
 _CONVERSIONS = ("fptosi", "fptoui")
 _POISON_ON_REQUEST = ("llvm.ctlz.", "llvm.cttz.", "llvm.abs.")
+# Intrinsics that leave a choice open, of rounding twice or of the sign of zero, and those that settle it.
 _SETTLED = {"fmuladd": "fma", "minnum": "minimumnum", "maxnum": "maximumnum"}
 _FLUSHING = frozenset(
     {"fma", "sqrt", "minimumnum", "maximumnum", "minimum", "maximum", "canonicalize"}
@@ -56,24 +57,23 @@ def split_maths_vectors(builder: Builder, instruction: Instruction) -> Value | N
 
 
 def split_float_vectors(builder: Builder, instruction: Instruction) -> Value | None:
+    """Work lane by lane where subnormals are flushed, since each lane becomes inline assembly of its own."""
     return _lane_by_lane(builder, instruction) if can_flush(instruction) else None
 
 
 def _lane_by_lane(builder: Builder, instruction: Instruction) -> Value | None:
-    if not isinstance(instruction.type, Vector):
+    if not isinstance(of := instruction.type, Vector):
         return None
-    whole: Value = undefined(instruction.type)
-    for index in range(instruction.type.count):
-        lane = instruction.copy()
-        lane.name, lane.type = None, instruction.type.element
-        lane.operands = [
-            builder.extract(each, index) if isinstance(each.type, Vector) else each for each in lane.operands
-        ]
-        if isinstance(lane.callee, Symbol):
-            name = lane.callee.name.replace(f".v{instruction.type.count}", ".")
-            lane.callee = Symbol(lane.callee.type, name)
-        whole = builder.insert(whole, builder.emit(lane), index)
-    return whole
+    return builder.aggregate(of, (_one_lane(builder, instruction, of, index) for index in range(of.count)))
+
+
+def _one_lane(builder: Builder, instruction: Instruction, of: Vector, index: int) -> Value:
+    lane = instruction.copy()
+    lane.name, lane.type = None, of.element
+    lane.operands = [builder.extract(each, index) if isinstance(each.type, Vector) else each for each in lane.operands]
+    if isinstance(lane.callee, Symbol):  # llvm.sin.v2f32 becomes llvm.sin.f32
+        lane.callee = Symbol(lane.callee.type, lane.callee.name.replace(f".v{of.count}", "."))
+    return builder.emit(lane)
 
 
 def choose_fused_multiply_adds(function: Function) -> None:

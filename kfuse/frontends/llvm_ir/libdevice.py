@@ -11,7 +11,7 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module, Variable
 from kfuse.ir.reader import read_printed
 from kfuse.ir.types import F32, F64, I32, I64, Float, Int, member_type
-from kfuse.ir.values import Literal, Local, Symbol, Value, integer, leaves, undefined, unquote
+from kfuse.ir.values import Literal, Local, Symbol, Value, integer, leaves, unquote
 
 # The intrinsics that NVPTX has no instruction for.
 _MATHS = re.compile(
@@ -22,6 +22,7 @@ _ARCHITECTURE = 750  # the oldest GPU of CUDA 13
 
 
 def needs_library(instruction: Instruction) -> bool:
+    """Whether NVPTX has no instruction for an operation, and libdevice has a function."""
     return instruction.opcode == "frem" or _MATHS.match(instruction.callee_name) is not None
 
 
@@ -49,7 +50,7 @@ def call_for_maths(builder: Builder, instruction: Instruction) -> Value | None:
         pair = call(name, slot), builder.resize(builder.load(I32, slot), member_type(instruction.type, 1), signed=True)
     else:
         return call(name)
-    return builder.insert(builder.insert(undefined(instruction.type), pair[0], 0), pair[1], 1)
+    return builder.aggregate(instruction.type, pair)
 
 
 def _widen(builder: Builder, value: Value, to: Float) -> Value:
@@ -111,6 +112,7 @@ def _library() -> tuple[dict[str, str], str]:
 
 
 def answers(*, flushes: bool, precise: bool) -> dict[bytes, int]:
+    """Return what `__nvvm_reflect` gives for each question, by which libdevice chooses among its variants."""
     precision = dict.fromkeys((b"__CUDA_PREC_SQRT", b"__CUDA_PREC_DIV"), int(precise))
     return {b"__CUDA_FTZ": int(flushes), b"__CUDA_ARCH": _ARCHITECTURE, **precision}
 

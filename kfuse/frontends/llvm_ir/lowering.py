@@ -7,7 +7,8 @@ from functools import partial
 from kfuse.errors import CompileError
 from kfuse.frontends import limits
 from kfuse.frontends.llvm_ir import arithmetic, libdevice, refusals, selection, warp
-from kfuse.frontends.normalize.attributes import drop_hints, mark_for_inlining
+from kfuse.frontends.normalize.attributes import drop_hints
+from kfuse.frontends.normalize.inlining import mark_for_inlining
 from kfuse.frontends.ptx import lift_assembly
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder

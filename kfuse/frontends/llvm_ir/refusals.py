@@ -13,11 +13,14 @@ from kfuse.ir.values import Assembly, Integer, Symbol
 _SPACES = (GENERIC, GLOBAL, SHARED, CONSTANT, LOCAL)
 _RUNTIME = ("vprintf", "__assertfail", "malloc", "free")
 _SCOPES = ("block", "cluster", "device")
+_NO_VALUES = ("undef", "poison", "zeroinitializer")
+_CONVERSIONS_TO_INTEGER = ("llvm.fptos", "llvm.fptou")
 _CONSTRAINT = re.compile(r"=?&?[bchrlfdqni]|\d+")
 _ESCAPE = re.compile(r"\$[$(|)]|\$\{:uid\}")
 
 
 def check_interface(module: Module, symbol: str) -> None:
+    """Refuse a kernel that no launch could call, with all the reasons at once."""
     problems = [f"refers to the kernel {demangle(other.name)}" for other in module.kernels if other.name != symbol]
     if module.functions[symbol].return_type != VOID:
         problems.append("returns a value")
@@ -30,6 +33,7 @@ def check_interface(module: Module, symbol: str) -> None:
 
 
 def check_code(module: Module, linked_later: Collection[str]) -> None:
+    """Refuse variables and instructions that NVPTX cannot compile, with all the reasons at once."""
     problems = [
         f"has the variable {variable.name} in address space {variable.space}"
         for variable in module.variables.values()
@@ -38,7 +42,7 @@ def check_code(module: Module, linked_later: Collection[str]) -> None:
     problems += [
         f"gives the shared variable {variable.name} an initial value"
         for variable in module.variables.values()
-        if variable.space == SHARED and str(variable.initializer) not in ("None", "undef", "poison", "zeroinitializer")
+        if variable.space == SHARED and variable.initializer and str(variable.initializer) not in _NO_VALUES
     ]
     for function in module.functions.values():
         for instruction in function.instructions():
@@ -79,9 +83,7 @@ def _problems(instruction: Instruction) -> Iterator[str]:
 
 
 def _converts(instruction: Instruction) -> bool:
-    return instruction.opcode in ("sitofp", "uitofp") or instruction.callee_name.startswith(
-        ("llvm.fptos", "llvm.fptou")
-    )
+    return instruction.opcode in ("sitofp", "uitofp") or instruction.callee_name.startswith(_CONVERSIONS_TO_INTEGER)
 
 
 def _atomic_problems(instruction: Instruction) -> Iterator[str]:
@@ -102,7 +104,7 @@ def _assembly_problems(call: Instruction, code: Assembly) -> Iterator[str]:
         yield "has inline assembly with a constraint that NVPTX lacks"
     inputs = [constraint for constraint in constraints if constraint[0] != "="]
     pairs = zip(inputs, call.operands, strict=False)
-    if any(constraint in "ni" and not isinstance(operand, Integer) for constraint, operand in pairs):
+    if any(constraint in ("n", "i") and not isinstance(operand, Integer) for constraint, operand in pairs):
         yield "gives inline assembly a variable where it needs a constant"
     references = re.findall(r"\$(\d*)", re.sub(r"\$\{(\d+)\}", r"$\1", _ESCAPE.sub("", code.template)))
     if any(not number or int(number) >= len(constraints) for number in references):

@@ -9,17 +9,17 @@ import re
 
 from kfuse.errors import CompileError
 from kfuse.frontends.llvm_ir.arithmetic import can_flush, intrinsic_family
+from kfuse.frontends.semantics import CONSTRAINTS, as_integer
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module
 from kfuse.ir.printer import print_module
 from kfuse.ir.rewriting import DELETE
-from kfuse.ir.types import I16, I32, I64, PTR, VOID, Int, Pointer, Struct, Type
-from kfuse.ir.values import Assembly, Local, Symbol, Value, undefined
+from kfuse.ir.types import I16, I32, I64, PTR, VOID, Int, Pointer, Struct, Type, result_types, returned_type
+from kfuse.ir.values import Assembly, Local, Symbol, Value
 from kfuse.workers import WorkerDiedError, WorkerKilledError
 
 _ARCHITECTURE, _PTX_VERSION = "sm_90", 88
-_CONSTRAINTS: dict[Type, str] = {I16: "h", I32: "r", I64: "l"}
 _FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 
 # What every device runs as it stands.
@@ -43,10 +43,11 @@ _PURE = re.compile(
 
 
 def select_instruction(flushes: bool, builder: Builder, instruction: Instruction) -> Value | None:
+    """Replace an intrinsic that is not portable, or with `flushes` an operation on floats, by inline assembly."""
     name, must_flush = instruction.callee_name, flushes and can_flush(instruction)
     if not must_flush and (not intrinsic_family(instruction) or _PORTABLE.match(name)):
         return None
-    results = _members(instruction.type)
+    results = result_types(instruction.type)
     operands = [operand for operand in instruction.operands if isinstance(operand, Local | Symbol)]
     if any(of.size > 8 for of in (*results, *(operand.type for operand in operands))):
         raise _unsupported(name)
@@ -59,37 +60,36 @@ def select_instruction(flushes: bool, builder: Builder, instruction: Instruction
     except WorkerDiedError as error:  # which is how LLVM says that it has no instruction
         raise _unsupported(name, error.log) from None
     outputs = tuple(map(_register, results))
-    constraints = [f"={_CONSTRAINTS[of]}" for of in outputs] + [_CONSTRAINTS[_register(each.type)] for each in operands]
+    constraints = [f"={CONSTRAINTS[of]}" for of in outputs] + [CONSTRAINTS[_register(each.type)] for each in operands]
     is_pure = must_flush or (_PURE.fullmatch(name) is not None and bool(operands))
-    code = Assembly(PTR, template, ",".join(constraints + ["~{memory}"] * (not is_pure)), side_effects=not is_pure)
-    of = Struct(outputs) if len(outputs) > 1 else outputs[0] if outputs else VOID
-    value = builder.call(of, code, *(_to_register(builder, operand) for operand in operands))
+    if not is_pure:
+        constraints.append("~{memory}")
+    code = Assembly(PTR, template, ",".join(constraints), side_effects=not is_pure)
+    value = builder.call(returned_type(outputs), code, *(_to_register(builder, operand) for operand in operands))
     if not isinstance(instruction.type, Struct):
         return _from_register(builder, value, instruction.type) if results else DELETE
-    whole: Value = undefined(instruction.type)
-    for index, member in enumerate(results):
-        part = builder.extract(value, index) if len(results) > 1 else value
-        whole = builder.insert(whole, _from_register(builder, part, member), index)
-    return whole
+    parts = (builder.extract(value, index) if len(results) > 1 else value for index in range(len(results)))
+    members = (_from_register(builder, part, of) for part, of in zip(parts, results, strict=True))
+    return builder.aggregate(instruction.type, members)
 
 
 def _alone(instruction: Instruction, flushes: bool) -> str:
     """Return a module that does only `instruction`, on operands and results that are named as in inline assembly."""
-    function = Function("operation", attributes=(_FLUSH,) * flushes)
-    builder, results = Builder(function), _members(instruction.type)
+    function = Function("operation", attributes=(_FLUSH,) if flushes else ())
+    builder, results = Builder(function), result_types(instruction.type)
     copy = instruction.copy()
     copy.name, copy.flags, copy.attributes, copy.argument_attributes = None, (), (), ()
     number = len(results)
     for position, operand in enumerate(copy.operands):
         if isinstance(operand, Local | Symbol):
             of = _register(operand.type)
-            move = Assembly(PTR, f"mov.b{of.bits} $0, OPERAND{number};", f"={_CONSTRAINTS[of]}", side_effects=True)
+            move = Assembly(PTR, f"mov.b{of.bits} $0, OPERAND{number};", f"={CONSTRAINTS[of]}", side_effects=True)
             copy.operands[position] = _from_register(builder, builder.call(of, move), operand.type)
             number += 1
     value = builder.emit(copy)
     for number, member in enumerate(results):
         part, of = builder.extract(value, number) if isinstance(value.type, Struct) else value, _register(member)
-        move = Assembly(PTR, f"mov.b{of.bits} OPERAND{number}, $0;", _CONSTRAINTS[of], side_effects=True)
+        move = Assembly(PTR, f"mov.b{of.bits} OPERAND{number}, $0;", CONSTRAINTS[of], side_effects=True)
         builder.call(VOID, move, _to_register(builder, part))
     builder.ret()
     return print_module(Module({function.name: function}))
@@ -97,6 +97,7 @@ def _alone(instruction: Instruction, flushes: bool) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _template(module: str) -> str:
+    """Return the PTX of the one function of a module, as the text of inline assembly."""
     ptx = llvm.emit_ptx(module, _ARCHITECTURE, _PTX_VERSION, optimize=False)
     code = re.sub(r"//.*", "", ptx)
     if ".extern" in code:  # LLVM took an unknown intrinsic for a function
@@ -106,25 +107,17 @@ def _template(module: str) -> str:
     return " ".join(body.replace("OPERAND", "$").split())
 
 
-def _members(of: Type) -> tuple[Type, ...]:
-    return of.fields if isinstance(of, Struct) else () if of == VOID else (of,)
-
-
 def _register(of: Type) -> Int:
     return I16 if of.size <= 2 else I32 if of.size <= 4 else I64
 
 
-def _bits(of: Type) -> Int:
-    return of if isinstance(of, Int) else Int(8 * of.size)
-
-
 def _to_register(builder: Builder, value: Value) -> Value:
-    bits = builder.cast("ptrtoint" if isinstance(value.type, Pointer) else "bitcast", value, _bits(value.type))
+    bits = builder.cast("ptrtoint" if isinstance(value.type, Pointer) else "bitcast", value, as_integer(value.type))
     return builder.resize(bits, _register(value.type))
 
 
 def _from_register(builder: Builder, value: Value, to: Type) -> Value:
-    return builder.cast("inttoptr" if isinstance(to, Pointer) else "bitcast", builder.resize(value, _bits(to)), to)
+    return builder.cast("inttoptr" if isinstance(to, Pointer) else "bitcast", builder.resize(value, as_integer(to)), to)
 
 
 def _unsupported(name: str, log: str = "") -> CompileError:

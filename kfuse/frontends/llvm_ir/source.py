@@ -10,7 +10,6 @@ from kfuse.frontends.llvm_ir.lowering import lower_kernel
 from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
-from kfuse.frontends.normalize.structs import alignment_of
 from kfuse.frontends.parameters import declared_pointers, with_declared_types
 from kfuse.ir import llvm, model
 from kfuse.ir.model import NVPTX_TRIPLE, Function, Module
@@ -28,6 +27,8 @@ def is_bitcode(data: object) -> bool:
 
 
 class LlvmSource:
+    """Checks and reads a module at once. Each kernel is lowered and normalised when its body is first wanted."""
+
     def __init__(self, source: str | bytes, file: str | None = None) -> None:
         """`source` is text, or else bitcode."""
         printed = _printed(source, file)
@@ -87,7 +88,8 @@ def _makes_pointers(module: Module) -> bool:
 
 
 def _describe(parameter: model.Parameter, makes_pointers: bool) -> Parameter:
-    of = parameter.byval or parameter.type
+    """In code that makes pointers out of integers, an `i64` may be either."""
+    of = parameter.passed_type
     if parameter.byval or not isinstance(of, Int | Float | Pointer):
         kind = Kind.STRUCT
     elif isinstance(of, Pointer):
@@ -98,7 +100,7 @@ def _describe(parameter: model.Parameter, makes_pointers: bool) -> Parameter:
         kind = Kind.BOOL
     else:
         kind = Kind.WORD if of == I64 and makes_pointers else Kind.INTEGER
-    return Parameter(parameter.name, kind, of.stride, alignment_of(parameter), str(of))
+    return Parameter(parameter.name, kind, of.stride, parameter.passed_align, str(of))
 
 
 def _dimensions(function: Function, attribute: str) -> Dim3 | None:

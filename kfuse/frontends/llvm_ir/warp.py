@@ -4,7 +4,7 @@ from kfuse.errors import CompileError
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction
 from kfuse.ir.types import I1, I32, I64, Struct
-from kfuse.ir.values import FALSE, Integer, Value, integer, undefined
+from kfuse.ir.values import FALSE, Integer, Value, integer
 
 _SHUFFLES = ("idx", "up", "down", "bfly")
 _VOTES = ("all", "any", "uni", "ballot")
@@ -18,6 +18,7 @@ _SIGNATURES = {
 
 
 def map_warp_intrinsic(builder: Builder, call: Instruction) -> Value | None:
+    """Each returns an integer and a flag, as do those of LLVM's whose names end in `p`."""
     name = call.callee_name
     if _SIGNATURES.get(name) != (call.type, *(operand.type for operand in call.operands)):
         return None
@@ -27,8 +28,7 @@ def map_warp_intrinsic(builder: Builder, call: Instruction) -> Value | None:
     if name == "llvm.nvvm.vote.sync":
         mode, (mask, _, predicate) = _mode(call, _VOTES), call.operands
         result = builder.call(I32 if mode == "ballot" else I1, f"llvm.nvvm.vote.{mode}.sync", mask, predicate)
-        ballot, answer = (result, FALSE) if mode == "ballot" else (integer(I32, 0), result)
-        return builder.insert(builder.insert(undefined(call.type), ballot, 0), answer, 1)
+        return builder.aggregate(call.type, (result, FALSE) if mode == "ballot" else (integer(I32, 0), result))
     return builder.call(call.type, f"{name}p", *call.operands)
 
 

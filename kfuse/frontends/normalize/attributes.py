@@ -2,12 +2,8 @@
 
 import re
 
-import networkx as nx
-
-from kfuse.errors import CompileError
-from kfuse.frontends.limits import INLINED_INSTRUCTIONS
 from kfuse.frontends.normalize.draft import Draft
-from kfuse.ir.model import FAST_MATH_FLAGS, POISON_FLAGS, Function, Instruction, Module
+from kfuse.ir.model import FAST_MATH_FLAGS, POISON_FLAGS, Function, Instruction
 from kfuse.ir.values import Literal, Value, undefined
 
 _HINTS = (
@@ -42,6 +38,7 @@ def drop_flags(function: Function, flags: frozenset[str]) -> None:
 
 
 def drop_hints(function: Function) -> None:
+    """Drop the calls that only inform the optimiser, and the attributes of other calls that do."""
     for block in function.blocks:
         block.instructions = [kept for kept in block.instructions if not kept.callee_name.startswith(_HINTS)]
         for instruction in block.instructions:
@@ -49,28 +46,8 @@ def drop_hints(function: Function) -> None:
                 _strip_call(instruction)
 
 
-def mark_for_inlining(module: Module) -> None:
-    """Make every function but the entry internal, and have LLVM inline those that cannot call themselves."""
-    calls: nx.DiGraph[str] = nx.DiGraph()
-    calls.add_nodes_from(module.functions)
-    for name, function in module.functions.items():
-        calls.add_edges_from((name, call.callee_name) for call in function.instructions() if call.callee_name in calls)
-    inlined_sizes: dict[str, int] = {}
-    for cycle in nx.strongly_connected_components(calls):  # callees come first
-        for name in cycle:
-            function, is_recursive = module.functions[name], len(cycle) > 1 or calls.has_edge(name, name)
-            size = sum(1 + inlined_sizes.get(each.callee_name, 0) for each in function.instructions())
-            if size > INLINED_INSTRUCTIONS:
-                excess = f"more than {INLINED_INSTRUCTIONS:,} instructions once its calls are inlined"
-                raise CompileError(f"{name} has {excess}, which is the limit: use loops, or several kernels")
-            if function.blocks and not function.is_kernel:
-                function.linkage = "internal"
-                function.attributes = ("convergent", "noinline" if is_recursive else "alwaysinline")
-                inlined_sizes[name] = 0 if is_recursive else size
-    module.entry.linkage = ""
-
-
 def _how_passed(attributes: tuple[str, ...], *, by_value: bool) -> tuple[str, ...]:
+    """Keep what decides how an argument is passed. Unless its bytes are copied, an alignment is only a promise."""
     return tuple(word for word in attributes if word.startswith(_PASSING) and (by_value or "align " not in word))
 
 

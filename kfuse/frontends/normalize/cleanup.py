@@ -9,6 +9,7 @@ from kfuse.ir.model import FAST_MATH_FLAGS
 
 
 def drop_unused(draft: Draft) -> None:
+    """Drop dead code, unused inputs, functions and variables, and the assumptions that LLVM's passes have added."""
     for function in draft.module.functions.values():
         drop_hints(function)  # LLVM has made new ones
         drop_flags(function, FAST_MATH_FLAGS)  # the flags on integers stay, since LLVM has proved them

@@ -6,10 +6,11 @@ from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction
 from kfuse.ir.rewriting import prologue
-from kfuse.ir.values import Aggregate, Expression, Symbol, Value, leaves, undefined
+from kfuse.ir.values import Aggregate, Expression, Symbol, Value, leaves
 
 
 def expand_constant_expressions(draft: Draft) -> None:
+    """Compute each at the start of its function. None can trap or has an effect, so the place does not matter."""
     for function in draft.module.functions.values():
         if users := [user for user in function.instructions() if any(map(_is_computed, user.operands))]:
             _expand_in(function, users)
@@ -28,8 +29,8 @@ def _expand_in(function: Function, users: list[Instruction]) -> None:
         if not isinstance(value, Expression | Aggregate) or not _is_computed(value):
             return value
         if value not in expanded:
-            value_of_parts = replace(value, operands=tuple(expand(builder, part) for part in value.operands))
-            expanded[value] = _build(builder, value_of_parts)
+            parts = tuple(expand(builder, part) for part in value.operands)
+            expanded[value] = _build(builder, replace(value, operands=parts))
         return expanded[value]
 
     with prologue(function) as builder:
@@ -40,7 +41,4 @@ def _expand_in(function: Function, users: list[Instruction]) -> None:
 def _build(builder: Builder, value: Expression | Aggregate) -> Value:
     if isinstance(value, Expression):
         return builder.emit(Instruction(value.opcode, value.type, operands=list(value.operands), element=value.element))
-    whole: Value = undefined(value.type)
-    for index, part in enumerate(value.operands):
-        whole = builder.insert(whole, part, index)
-    return whole
+    return builder.aggregate(value.type, value.operands)

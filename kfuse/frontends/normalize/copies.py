@@ -1,8 +1,10 @@
 """Small `memcpy`, `memmove` and `memset` calls become the loads and stores that the analyses understand."""
 
+import math
+
 from kfuse.frontends.normalize.draft import Draft
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import Instruction
+from kfuse.ir.model import Instruction, stated_alignment
 from kfuse.ir.rewriting import DELETE, rewrite
 from kfuse.ir.types import Int
 from kfuse.ir.values import FALSE, Integer, Value, integer
@@ -12,6 +14,7 @@ _MOST_PIECES = 64
 
 
 def expand_small_copies(draft: Draft) -> None:
+    """Expand each copy or fill that has a constant size, is not volatile, and takes few enough aligned pieces."""
     if any(call.callee_name.startswith((*_COPIES, _FILL)) for call in draft.entry.instructions()):
         rewrite(draft.entry, _expand)
 
@@ -42,16 +45,17 @@ def cut(start: int, stop: int, width: int) -> list[tuple[int, Int]]:
     """Cover a range of bytes with aligned integers of at most `width` bytes."""
     pieces = []
     while start < stop:
-        size = min(_alignment_at(width, start), 1 << (stop - start).bit_length() - 1)
+        largest_that_fits = 1 << ((stop - start).bit_length() - 1)
+        size = min(_alignment_at(width, start), largest_that_fits)
         pieces.append((start, Int(8 * size)))
         start += size
     return pieces
 
 
 def _alignment(call: Instruction, argument: int) -> int:
-    words = call.argument_attributes[argument] if call.argument_attributes else ()
-    return next((int(word.split()[1]) for word in words if word.startswith("align ")), 1)
+    return stated_alignment(call.argument_attributes[argument] if call.argument_attributes else ()) or 1
 
 
 def _alignment_at(base: int, offset: int) -> int:
-    return min(base, offset & -offset or base)
+    """Return the alignment of an address that lies `offset` bytes after a multiple of `base`, a power of two."""
+    return math.gcd(base, offset)

@@ -24,11 +24,13 @@ class Draft:
         return self.module.entry
 
     def add_input(self, of: Type, name: str, source: Field | Variable) -> Local:
+        """Give the entry one more parameter, and return its value."""
         self.entry.parameters.append(Parameter(of, name))
         self.inputs.append(source)
         return Local(of, name)
 
     def keep_inputs(self, wanted: Callable[[Parameter], bool]) -> None:
+        """Drop the other parameters, which nothing may use."""
         kept = [pair for pair in zip(self.entry.parameters, self.inputs, strict=True) if wanted(pair[0])]
         self.entry.parameters = [parameter for parameter, _ in kept]
         self.inputs = [source for _, source in kept]

@@ -16,6 +16,7 @@ class Image:
 
 
 def image_of(value: Value) -> Image:
+    """Return a constant as memory holds it. Raises `CompileError` if only a linker could work it out."""
     image = Image(bytearray(value.type.stride))
     _write(image, 0, value)
     return image
@@ -24,11 +25,9 @@ def image_of(value: Value) -> Image:
 def _write(image: Image, start: int, value: Value) -> None:
     of = value.type
     if isinstance(value, Aggregate):
-        offsets = (
-            of.offsets if isinstance(of, Struct) else [i * part.type.stride for i, part in enumerate(value.operands)]
-        )
-        for offset, part in zip(offsets, value.operands, strict=True):
-            _write(image, start + offset, part)
+        offsets = of.offsets if isinstance(of, Struct) else None
+        for index, part in enumerate(value.operands):
+            _write(image, start + (offsets[index] if offsets else index * part.type.stride), part)
         return
     symbol, number = _evaluate(value)
     if symbol is None and number == 0:
@@ -62,15 +61,18 @@ def _evaluate(value: Value) -> tuple[str | None, int]:
 
 
 def _distance(step: Expression) -> int:
+    """Return the bytes that a constant `getelementptr` adds."""
     element, distance = step.element, 0
     assert element is not None
     for position, index in enumerate(step.operands[1:]):
         if not isinstance(index, Integer):
             raise _unsupported(step)
-        outer, element = element, member_type(element, index.value) if position else element
-        distance += (
-            outer.offsets[index.value] if position and isinstance(outer, Struct) else index.value * element.stride
-        )
+        if position and isinstance(element, Struct):
+            distance += element.offsets[index.value]
+            element = element.fields[index.value]
+        else:  # the first index steps over whole elements, and the others go inside
+            element = member_type(element, 0) if position else element
+            distance += index.value * element.stride
     return distance
 
 
@@ -86,8 +88,9 @@ def _literal_bits(literal: Literal) -> int:
     bits = int(text, 16) if text.startswith("0x") else int.from_bytes(struct.pack("<d", float(text)), "little")
     if literal.type != F32:
         return bits
-    if bits >> 52 & 0x7FF == 0x7FF:  # by hand, since converting would quieten a NaN
-        return bits >> 63 << 31 | 0xFF << 23 | bits >> 29 & 0x7FFFFF
+    if (bits >> 52) & 0x7FF == 0x7FF:  # by hand, since converting would quieten a NaN
+        sign, payload = bits >> 63, (bits >> 29) & 0x7FFFFF
+        return (sign << 31) | (0xFF << 23) | payload
     return int.from_bytes(struct.pack("<f", *struct.unpack("<d", bits.to_bytes(8, "little"))), "little")
 
 

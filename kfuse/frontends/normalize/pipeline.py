@@ -6,12 +6,13 @@ from kfuse.errors import CompileError
 from kfuse.frontends import limits
 from kfuse.frontends.kernel import Body, Field, Variable
 from kfuse.frontends.listing import Listing
-from kfuse.frontends.normalize.attributes import mark_for_inlining, strip_assumptions
+from kfuse.frontends.normalize.attributes import strip_assumptions
 from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
 from kfuse.frontends.normalize.constants import expand_constant_expressions
 from kfuse.frontends.normalize.copies import expand_small_copies
 from kfuse.frontends.normalize.division import restore_divisions
 from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.inlining import inline
 from kfuse.frontends.normalize.pointers import type_pointers
 from kfuse.frontends.normalize.rebase import rebase_addresses
 from kfuse.frontends.normalize.structs import split_structs
@@ -22,12 +23,6 @@ from kfuse.ir.model import Module
 from kfuse.ir.printer import print_module
 
 
-def inline(draft: Draft) -> None:
-    """Inline calls and turn registers into values, leaving the arithmetic on addresses as its author wrote it."""
-    mark_for_inlining(draft.module)
-    draft.module = llvm.run_passes(draft.module, "always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg")
-
-
 def promote_locals(draft: Draft) -> None:
     """Turn structs and local arrays into values, which uncovers the pointers that were kept in them."""
     if any(instruction.opcode == "alloca" for instruction in draft.entry.instructions()):
@@ -36,6 +31,7 @@ def promote_locals(draft: Draft) -> None:
 
 
 def simplify(draft: Draft) -> None:
+    """Fold what the front end left, remove `switch`, and bring loops into the forms that the analyses assume."""
     tidy = ("instruction_combine", "simplify_cfg")
     loop_forms = ("lower_switch", "loop_simplify", "lcssa")
     # The second SROA finds the locals whose addresses were kept in struct values, as Numba's loop counters are.

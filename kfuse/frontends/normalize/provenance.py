@@ -38,6 +38,7 @@ class Based:
     """What the root's address is known to be a multiple of."""
 
     def seen_through(self, window: int) -> Based | Unbased:
+        """Return the origin after a cast to another address space, which must contain the root."""
         return replace(self, window=window) if window in (GENERIC, self.home) else MIXED
 
 
@@ -45,7 +46,8 @@ Origin = Based | Unbased
 
 
 def alternatives(choice: Instruction) -> list[Value]:
-    return choice.operands[choice.opcode == "select" :]
+    """Return the values among which a `phi` or a `select` chooses."""
+    return choice.operands[1:] if choice.opcode == "select" else choice.operands
 
 
 def is_undefined(value: Value) -> bool:
@@ -53,18 +55,22 @@ def is_undefined(value: Value) -> bool:
 
 
 class Provenance:
+    """The origins of a function's values.
+
+    A choice between addresses in different global objects is made a root itself, so that what is added to it is still
+    an offset. That outdates what was derived from it, and the analysis starts again.
+    """
+
     def __init__(self, module: Module, function: Function) -> None:
         self._instructions = [instruction for instruction in function.instructions() if instruction.name is not None]
         self._given = _given_origins(module, function)
         self._choices: set[Value] = set()
         self._origins: dict[Value, Origin] = {}
-        while not self._solve():
+        while not self._solve():  # each new start knows one more root
             pass
 
-    def origin(self, value: Value) -> Origin:
-        return self._known(value) or MIXED
-
     def based(self, value: Value) -> Based | None:
+        """Return the origin of a value, if it is an address in one known object."""
         origin = self._origins.get(value)
         return origin if isinstance(origin, Based) else None
 
@@ -85,10 +91,12 @@ class Provenance:
                         return False
                 new = self._transfer(instruction)
                 if new is not None and new != old:
-                    self._origins[result], changed = new if old is None else MIXED, True
+                    self._origins[result] = new if old is None else MIXED
+                    changed = True
         return True
 
     def _known(self, value: Value) -> Origin | None:
+        """Return None for a result that has not been worked out yet."""
         origin = self._origins.get(value)
         return origin if origin or isinstance(value, Local) else _unknown_contents(value.type)
 
@@ -142,6 +150,7 @@ def _given_origins(module: Module, function: Function) -> dict[Value, Origin]:
 
 
 def _unknown_contents(of: Type) -> Unbased:
+    """A pointer that comes from nowhere known may point anywhere. An integer is taken for a number."""
     return MIXED if isinstance(scalar_type(of), Pointer) else PLAIN
 
 

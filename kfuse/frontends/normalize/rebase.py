@@ -14,6 +14,7 @@ from kfuse.ir.values import Integer, Value, integer, undefined
 
 
 def rebase_addresses(draft: Draft) -> None:
+    """Make the address of each access `root + offset`, where its root is known. Every block must be reachable."""
     _Rebaser(draft.module, draft.entry).run()
     remove_dead_code(draft.entry)
 

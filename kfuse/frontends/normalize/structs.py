@@ -34,11 +34,11 @@ def _is_struct(parameter: Parameter) -> bool:
 
 
 def _rebuild(draft: Draft, parameter: Parameter, argument: int) -> None:
-    whole = parameter.byval or parameter.type
+    whole = parameter.passed_type
     fields = _loaded_fields(draft.entry, parameter.value) if parameter.byval else []
     draft.declared_pointers.pop(argument, None)
     with prologue(draft.entry) as builder:
-        slot = builder.alloca(Array(whole.size, I8), max(alignment_of(parameter), 8), f"{parameter.name}.copy")
+        slot = builder.alloca(Array(whole.size, I8), max(parameter.passed_align, 8), f"{parameter.name}.copy")
         for start, of in _cover(whole.size, fields + _scalars_of(whole, 0)):
             value = draft.add_input(of, builder.fresh(f"{parameter.name}.{start}"), Field(argument, start))
             builder.store(value, builder.offset(slot, start))
@@ -46,15 +46,8 @@ def _rebuild(draft: Draft, parameter: Parameter, argument: int) -> None:
     substitute(draft.entry, {parameter.value: rebuilt})
 
 
-def alignment_of(parameter: Parameter) -> int:
-    """Return the alignment of a kernel parameter's bytes."""
-    if parameter.byval is None:
-        return parameter.type.align
-    stated = (int(word.split()[1]) for word in parameter.attributes if word.startswith("align "))
-    return next(stated, parameter.byval.align)
-
-
 def _loaded_fields(function: Function, struct: Value) -> list[tuple[int, Type]]:
+    """Return the offset and the type of each scalar that is loaded from a constant place in a struct."""
     offsets = {struct: 0}
     for step in function.instructions():
         is_field = step.opcode == "getelementptr" and step.element == I8 and step.operands[0] == struct

@@ -45,10 +45,10 @@ def merge_dynamic_shared(draft: Draft) -> None:
 
 
 def is_open_to_the_host(variable: model.Variable) -> bool:
-    is_fixed = (variable.constant and not variable.externally_initialized) or variable.name.startswith(
-        _COMPILER_PREFIXES
-    )
-    return variable.space != SHARED and variable.initializer is not None and not is_fixed
+    """Whether the host may read and write a variable, so that its initial value says nothing of its contents."""
+    is_fixed = variable.constant and not variable.externally_initialized
+    is_the_compilers = variable.name.startswith(_COMPILER_PREFIXES)
+    return variable.space != SHARED and variable.initializer is not None and not (is_fixed or is_the_compilers)
 
 
 def classify_variables(draft: Draft) -> None:
@@ -80,6 +80,8 @@ def _in_need_of_linking(module: Module) -> set[model.Variable]:
 
 
 def _move_constant_memory_to_global(module: Module) -> None:
+    """A parameter cannot point into constant memory. Loads from there stay read-only, as `invariant`."""
+
     def moved(of: Type) -> Type:
         return Pointer(GLOBAL) if of == Pointer(CONSTANT) else of
 
@@ -110,7 +112,7 @@ def bind_variables(draft: Draft) -> None:
             users.setdefault(name, []).append(function)
     bound = [variable for variable in map(module.variables.__getitem__, users) if _is_bound(variable)]
     addresses: dict[Function, dict[Value, Value]] = {}
-    with ExitStack() as stack:
+    with ExitStack() as stack:  # keeps the prologue of each function open until all variables are bound
         start_of = functools.cache(lambda function: stack.enter_context(prologue(function)))
         for variable in bound:
             callees = [function for function in users[variable.name] if not function.is_kernel]

@@ -6,6 +6,7 @@ from kfuse.frontends.ptx.syntax import Declaration, Instruction, Label, Scope
 
 
 def lift_scope(frame: Frame, scope: Scope) -> None:
+    """Emit the statements at the builder's place. Code after a jump gets a block that nothing leads to."""
     builder = frame.builder
     with frame.entering(scope):
         for statement in scope.statements:

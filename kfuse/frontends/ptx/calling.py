@@ -10,8 +10,8 @@ from kfuse.frontends.ptx.datatypes import TYPES, DataType
 from kfuse.frontends.ptx.frame import Frame
 from kfuse.frontends.ptx.syntax import Declaration, Name, Operand, PtxFunction
 from kfuse.ir.model import Function, Parameter
-from kfuse.ir.types import I1, I32, I64, PTR, VOID, Array, Int, Struct, Type, Vector
-from kfuse.ir.values import Value, undefined
+from kfuse.ir.types import I1, I32, I64, PTR, VOID, Array, Int, Type, Vector, returned_type
+from kfuse.ir.values import Value
 
 ATTRIBUTES = ("convergent", "nounwind")  # any function may hold a barrier
 
@@ -23,8 +23,7 @@ _SYSTEM_CALLS: dict[str, tuple[Type, tuple[Type, ...]]] = {
 
 def signature(function: PtxFunction) -> Function:
     """Return the declaration of a `.func` or a `.callprototype`."""
-    results = tuple(map(_passed_type, function.results))
-    returned = VOID if not results else results[0] if len(results) == 1 else Struct(results)
+    returned = returned_type(tuple(map(_passed_type, function.results)))
     taken = tuple(map(_passed_type, function.parameters))
     if function.body is None and function.name in _SYSTEM_CALLS:
         system_returned, system_taken = _SYSTEM_CALLS[function.name]
@@ -48,11 +47,12 @@ def deposit(frame: Frame, operand: Operand, value: Value) -> None:
     if found := _param_variable(frame, operand, value.type):
         frame.builder.store(value, *found)
     else:
-        _register_type(frame, value.type)
+        _register_type(frame, value.type)  # refuses what no register can hold
         frame.write(operand, value)
 
 
 def deposit_results(frame: Frame, operands: Sequence[Operand], returned: Value) -> None:
+    """Put what a call returned into its destinations."""
     for number, operand in enumerate(operands):
         deposit(frame, operand, returned if len(operands) == 1 else frame.builder.extract(returned, number))
 
@@ -63,13 +63,10 @@ def leave(frame: Frame) -> None:
         raise frame.error("inline assembly cannot return from its function")
     builder = frame.builder
     values = [fetch(frame, Name(result.name), _passed_type(result)) for result in frame.function.results]
-    if len(values) <= 1:
+    if len(values) > 1:
+        builder.ret(builder.aggregate(builder.function.return_type, values))
+    else:
         builder.ret(*values)
-        return
-    returned: Value = undefined(builder.function.return_type)
-    for number, value in enumerate(values):
-        returned = builder.insert(returned, value, number)
-    builder.ret(returned)
 
 
 def _passed_type(declaration: Declaration) -> Type:

@@ -36,7 +36,7 @@ _LEVELS: tuple[dict[str, Callable[[Any, Any], Any]], ...] = (
     {"&": operator.and_},
     {"==": operator.eq, "!=": operator.ne},
     {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge},
-    {"<<": lambda left, right: left << min(right % _WORD, 64), ">>": lambda left, right: left >> right % _WORD},
+    {"<<": lambda left, right: left << min(right % _WORD, 64), ">>": lambda left, right: left >> (right % _WORD)},
     {"+": operator.add, "-": operator.sub},
     {"*": operator.mul, "/": _quotient, "%": lambda left, right: left % _WORD % (right % _WORD)},
 )
@@ -44,6 +44,7 @@ _PRECEDENCE = {symbol: level for level, operators in enumerate(_LEVELS) for symb
 
 
 def read_constant(tokens: Tokens) -> Number:
+    """Read a constant expression, and return its value."""
     value = _binary(tokens, 0)
     if not tokens.accept("?"):
         return value
@@ -121,7 +122,7 @@ def _unary(tokens: Tokens) -> Number:
         case "+", operand:
             return operand
         case "-", Real(bits, width):
-            return Real(bits ^ 1 << width - 1, width)
+            return Real(bits ^ (1 << (width - 1)), width)
         case "-", operand:
             return _apply("-", 0, operand)
         case "!", int(operand):

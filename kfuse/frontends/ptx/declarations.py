@@ -10,7 +10,7 @@ from kfuse.frontends.ptx.tokens import DEEPEST, Tokens
 
 SPACES = frozenset({".reg", ".param", ".local", ".shared", ".global", ".const", ".tex"})
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
-_BYTE_MASKS = {0xFF << 8 * byte: byte for byte in range(8)}
+_BYTE_MASKS = {0xFF << (8 * byte): byte for byte in range(8)}
 _LARGEST, _LARGEST_INITIALIZED = 2**48, 2**28
 
 Elements = dict[int, Number | Reference]
@@ -56,7 +56,8 @@ def _qualifiers(tokens: Tokens) -> Declaration:
         elif tokens.accept(".attribute"):
             skip_attributes(tokens)
         elif word == ".ptr" or (common.is_pointer and word in SPACES):
-            common.is_pointer = bool(tokens.take())
+            tokens.take()
+            common.is_pointer = True
         elif word in _LANES:
             common.lanes = _LANES[tokens.take()]
         elif not common.type and (word[1:] in TYPES or word[1:] in OPAQUE_TYPES):
@@ -91,7 +92,7 @@ def _initialize(tokens: Tokens, declaration: Declaration) -> None:
     if declaration.type in OPAQUE_TYPES:
         tokens.skip_past("}")
         return
-    shape = declaration.dimensions + (declaration.lanes,) * (declaration.lanes > 1)
+    shape = (*declaration.dimensions, declaration.lanes) if declaration.lanes > 1 else declaration.dimensions
     declaration.initializer = {}
     length = _elements(tokens, shape, 0, declaration.initializer)
     if declaration.dimensions[:1] == (0,):
@@ -110,7 +111,7 @@ def _elements(tokens: Tokens, shape: tuple[int, ...], start: int, elements: Elem
     while not tokens.accept("}"):
         if length:
             tokens.expect(",")
-        if length == shape[0] > 0:
+        if shape[0] and length == shape[0]:  # an extent of 0 was left open
             raise tokens.error(f"more than {length} values in an initialiser")
         _elements(tokens, shape[1:], start + length * stride, elements)
         length += 1
@@ -140,4 +141,4 @@ def _masked(tokens: Tokens) -> int | Reference:
     if isinstance(value, Reference):
         return replace(value, byte=byte)
     assert isinstance(value, int)
-    return value >> 8 * byte & 0xFF
+    return (value >> (8 * byte)) & 0xFF

@@ -85,13 +85,15 @@ class Frame:
         self._names = self._names.parents
 
     def declare(self, item: Meaning) -> None:
+        """Enter a name in the innermost scope. A range of registers, `%r<9>`, is entered once, as `%r<>`."""
         is_range = isinstance(item, Declaration) and item.count is not None
-        key = item.name + "<>" * is_range
+        key = f"{item.name}<>" if is_range else item.name
         if key in self._names.maps[0]:
             raise error_at(self.ptx.file, item.line, f"{item.name} is declared twice")
         self._names[key] = item
 
     def find(self, name: str) -> Meaning | None:
+        """Return what a name means in the innermost scope that has it, or else in the module."""
         stem = name.rstrip("0123456789")
         number = name[len(stem) :]
         for names in self._names.maps:
@@ -103,6 +105,7 @@ class Frame:
         return self.ptx.find(name)
 
     def resolve(self, operand: Operand, kind: type[M], what: str) -> M:
+        """Return what an operand names, which must be of this kind. `what` says so in the error."""
         if not isinstance(operand, Name):
             raise self.error(f"expected {what}")
         found = self.find(operand.text)
@@ -158,7 +161,8 @@ class Frame:
             if isinstance(of.ir, Float):
                 return float_from_bits(of.ir, bits)
             return self.builder.cast("bitcast", integer(Int(of.bits), bits), of.ir)
-        if not isinstance(operand, Name) or operand.prefix not in ("", "!" * (of == PRED)):
+        prefixes = ("", "!") if of == PRED else ("",)
+        if not isinstance(operand, Name) or operand.prefix not in prefixes:
             raise self.error(f"expected a .{of.name} register or constant")
         value = self.value(operand, Int(of.bits))
         if (value.type == I1) != (of == PRED) or value.type.size < of.ir.size:
@@ -183,7 +187,7 @@ class Frame:
         """Put a value in a register, extending it if that is wider."""
         if operand == SINK:
             return
-        register = self.register(operand.text) if isinstance(operand, Name) and operand == Name(operand.text) else None
+        register = self.register(operand.text) if isinstance(operand, Name) and operand.is_bare else None
         if register is None:
             self.resolve(operand, Declaration, "a register")
             raise self.error("the destination is not a register")

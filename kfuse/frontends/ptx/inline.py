@@ -13,8 +13,8 @@ from kfuse.frontends.ptx.syntax import Declaration, Name, PtxFunction, PtxModule
 from kfuse.frontends.semantics import reinterpret
 from kfuse.ir import model
 from kfuse.ir.builder import Builder
-from kfuse.ir.types import I64, VOID, Array, Pointer, Struct, Type
-from kfuse.ir.values import Integer, Value, undefined
+from kfuse.ir.types import I64, Array, Pointer, Struct, Type, result_types
+from kfuse.ir.values import Integer, Value
 
 _FILE = "<inline assembly>"
 _REGISTERS = {
@@ -41,7 +41,7 @@ def lift_assembly(builder: Builder, call: model.Instruction) -> Value | None:
     start = builder.block
     with _all_or_nothing(builder):
         frame = Frame(builder, PtxModule(_FILE), None, _refuse_variable)
-        results = call.type.fields if isinstance(call.type, Struct) else () if call.type == VOID else (call.type,)
+        results = result_types(call.type)
         spellings, outputs = _bind_operands(frame, call, len(results))
         text = _substitute(frame, call.assembly.template, spellings)
         scope = parse_statements(text, _FILE)
@@ -54,16 +54,14 @@ def lift_assembly(builder: Builder, call: model.Instruction) -> Value | None:
         for block in builder.function.blocks:
             for phi in block.phis:
                 phi.labels = [builder.block.label if label == start.label else label for label in phi.labels]
-    if not isinstance(call.type, Struct):
-        return values[0] if values else None
-    result: Value = undefined(call.type)
-    for number, value in enumerate(values):
-        result = builder.insert(result, value, number)
-    return result
+    if isinstance(call.type, Struct):
+        return builder.aggregate(call.type, values)
+    return values[0] if values else None
 
 
 @contextmanager
 def _all_or_nothing(builder: Builder) -> Iterator[None]:
+    """Undo what was built if lifting fails. It only adds blocks, allocas, and instructions at the builder's place."""
     blocks, start = builder.function.blocks, builder.block
     block_count = len(blocks)
     saved = [(block, list(block.instructions)) for block in (blocks[0], start)]

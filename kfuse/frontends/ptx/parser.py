@@ -211,7 +211,7 @@ def _target_names(tokens: Tokens) -> list[str]:
 def _instruction(tokens: Tokens) -> Instruction:
     line, guard = tokens.line, None
     if tokens.accept("@"):
-        prefix = "!" * tokens.accept("!")
+        prefix = "!" if tokens.accept("!") else ""
         guard = Name(tokens.name(), prefix=prefix)
     mnemonic = tokens.name(dotted=True)
     while tokens.at_directive():

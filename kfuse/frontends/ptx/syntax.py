@@ -47,6 +47,10 @@ class Name:
     prefix: str = ""
     """`!` or `-`."""
 
+    @property
+    def is_bare(self) -> bool:
+        return not (self.offset or self.index or self.prefix)
+
 
 @dataclass(frozen=True)
 class Address:

@@ -28,6 +28,8 @@ _NESTING = dict.fromkeys("([{", 1) | dict.fromkeys(")]}", -1)
 
 
 class Tokens:
+    """A cursor over a text without its comments. Beyond the last token, `peek` gives `END`."""
+
     def __init__(self, text: str, file: str | None) -> None:
         self.file = file
         self._texts: list[str] = []
@@ -71,7 +73,8 @@ class Tokens:
 
     def accept(self, token: str) -> bool:
         found = self._texts[self._position] == token
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def expect(self, token: str) -> None:

@@ -28,11 +28,12 @@ _MEMBAR_SCOPES = {"cta": 'syncscope("block") ', "gl": 'syncscope("device") ', "s
 def _read_modify_write(op: Operation) -> None:
     builder, frame, count = op.builder, op.frame, lane_count(op)
     returns = op.opcode == "atom"
-    expect_operands(op, 2 + returns)
+    expect_operands(op, 3 if returns else 2)
+    address, sources = op.operands[1:3] if returns else op.operands[:2]
     operations = _SIGNED_OPERATIONS if op.type.is_signed else _UNSIGNED_OPERATIONS
     operation = "fadd" if op.type.is_float else operations[op.choice(operations)]
-    pointer = frame.pointer(op.operands[returns], address_space(op))
-    values = [frame.read(source, op.type) for source in op.lanes(op.operands[1 + returns], count)]
+    pointer = frame.pointer(address, address_space(op))
+    values = [frame.read(source, op.type) for source in op.lanes(sources, count)]
     ordering = _ordering(op)
 
     # LLVM 22's NVPTX drops the ordering of an `atomicrmw`, so fences have to carry it.

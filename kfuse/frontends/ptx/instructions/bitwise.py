@@ -1,14 +1,13 @@
 """Logic, shifts and bit fields."""
 
 from kfuse.frontends.ptx.datatypes import U32
-from kfuse.frontends.ptx.instructions.rules import BITS, INTEGERS, Operation, Rules
+from kfuse.frontends.ptx.instructions.rules import BITS, INTEGERS, WORDS, Operation, Rules
 from kfuse.frontends.semantics import intrinsic, shift
 from kfuse.ir.builder import Builder
 from kfuse.ir.types import I8, I32, I64, Type
 from kfuse.ir.values import FALSE, Integer, Value, integer
 
 rule = Rules()
-_WORDS = "s32 u32 s64 u64"
 
 _PERMUTATION_MODES = {  # the selectors of plain `prmt` that the values 3, 2, 1 and 0 stand for
     "f4e": 0x6543_5432_4321_3210,
@@ -47,9 +46,9 @@ def _look_up_bits(op: Operation) -> Value:
 def _truth_table(builder: Builder, inputs: list[Value], table: int) -> Value:
     """Return the function as `f(0, ...) ^ (first & (f(0, ...) ^ f(1, ...)))`, which has few terms."""
     if not inputs or not table:
-        return integer(I32, -table)
-    half = 1 << len(inputs) - 1
-    if_clear, if_set = table & (1 << half) - 1, table >> half
+        return integer(I32, -1 if table else 0)
+    rows_in_half = 1 << (len(inputs) - 1)
+    if_set, if_clear = divmod(table, 1 << rows_in_half)
     change = builder.binary("and", inputs[0], _truth_table(builder, inputs[1:], if_clear ^ if_set))
     return builder.binary("xor", _truth_table(builder, inputs[1:], if_clear), change)
 
@@ -58,7 +57,7 @@ def _truth_table(builder: Builder, inputs: list[Value], table: int) -> Value:
 @rule("shr", f"{BITS} {INTEGERS}")
 def _shift(op: Operation) -> Value:
     value, amount = op.sources(op.type, U32)
-    return shift(op.builder, "shl" if op.opcode == "shl" else "ashr" if op.type.is_signed else "lshr", value, amount)
+    return shift(op.builder, "shl" if op.opcode == "shl" else _right_shift(op), value, amount)
 
 
 @rule("shf", "b32", allows="l r wrap clamp")
@@ -86,7 +85,7 @@ def _reverse(op: Operation) -> Value:
     return intrinsic(op.builder, "bitreverse", *op.inputs(1))
 
 
-@rule("bfind", _WORDS, allows="shiftamt")
+@rule("bfind", WORDS, allows="shiftamt")
 def _find_highest_bit(op: Operation) -> Value:
     builder, top = op.builder, op.type.bits - 1
     (value,) = op.inputs(1)
@@ -98,12 +97,12 @@ def _find_highest_bit(op: Operation) -> Value:
     return builder.binary("sub", integer(I32, top), zeros)
 
 
-@rule("bfe", _WORDS)
+@rule("bfe", WORDS)
 def _extract_field(op: Operation) -> Value:
     builder = op.builder
     value, start, length = op.sources(op.type, U32, U32)
     start, length = (builder.binary("and", number, 0xFF) for number in (start, length))
-    return _low_bits(op, shift(builder, "ashr" if op.type.is_signed else "lshr", value, start), length)
+    return _low_bits(op, shift(builder, _right_shift(op), value, start), length)
 
 
 @rule("bfi", "b32 b64")
@@ -148,6 +147,10 @@ def _select_byte(builder: Builder, low: Value, high: Value, selector: Value) -> 
     start = builder.binary("shl", builder.binary("and", selector, 3), 3)
     byte = builder.resize(builder.binary("lshr", builder.select(from_high, high, low), start), I8)
     return builder.select(wants_sign, builder.binary("ashr", byte, 7), byte)
+
+
+def _right_shift(op: Operation) -> str:
+    return "ashr" if op.type.is_signed else "lshr"
 
 
 def _wrapped(op: Operation, number: Value) -> Value:

@@ -1,6 +1,6 @@
 """Moves and conversions."""
 
-from kfuse.frontends.ptx.datatypes import TYPES
+from kfuse.frontends.ptx.datatypes import TYPES, DataType
 from kfuse.frontends.ptx.instructions.rules import BITS, FLOATS, INTEGERS, Operation, Rules
 from kfuse.frontends.ptx.syntax import SINK
 from kfuse.frontends.semantics import intrinsic, pure_assembly
@@ -49,11 +49,17 @@ def _integer_to_integer(op: Operation) -> Value:
     (value,) = op.sources(source)
     if op.has("sat"):
         if source.is_signed and (not target.is_signed or target.bits < source.bits):
-            lowest = -(1 << target.bits - 1) if target.is_signed else 0
+            lowest = -(1 << (target.bits - 1)) if target.is_signed else 0
             value = intrinsic(builder, "smax", value, integer(source.ir, lowest))
-        if (magnitude := target.bits - target.is_signed) < source.bits - source.is_signed:
-            value = intrinsic(builder, f"{source.name[0]}min", value, integer(source.ir, (1 << magnitude) - 1))
+        if _largest(target) < _largest(source):
+            value = intrinsic(
+                builder, "smin" if source.is_signed else "umin", value, integer(source.ir, _largest(target))
+            )
     return builder.resize(value, target.ir, signed=source.is_signed)
+
+
+def _largest(of: DataType) -> int:
+    return (1 << (of.bits - 1 if of.is_signed else of.bits)) - 1
 
 
 @rule("cvt", _SCALAR_FLOATS, _INTEGERS, needs="rn", allows="ftz")  # no integer is subnormal

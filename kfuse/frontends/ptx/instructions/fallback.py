@@ -3,7 +3,7 @@
 from kfuse.frontends.ptx.instructions.rules import Operation
 from kfuse.frontends.ptx.syntax import SINK, Address, Group, Name, Operand, Pair, Real
 from kfuse.frontends.semantics import CONSTRAINTS, PURE, register_type, reinterpret
-from kfuse.ir.types import PTR, VOID, Struct, Type
+from kfuse.ir.types import PTR, Type, returned_type
 from kfuse.ir.values import Assembly, Value
 
 _VIDEO = ("vadd", "vsub", "vavrg", "vabsdiff", "vmin", "vmax", "vset", "vshl", "vshr", "vmad")
@@ -25,6 +25,7 @@ on control flow, the carry flag, the stack, or, as `wgmma` has, on registers aft
 
 
 def keep_as_assembly(op: Operation) -> None:
+    """Emit the instruction as it stands. Unless it only computes, LLVM is told that it may touch any memory."""
     if (op.opcode not in _PURE and op.opcode not in _IMPURE) or op.has("cc") or _names_parameter(op):
         raise op.frame.error(f"the instruction {op.mnemonic} is not supported")
     builder, is_pure = op.builder, op.opcode in _PURE
@@ -37,8 +38,8 @@ def keep_as_assembly(op: Operation) -> None:
         constraints += [*map(str, range(len(types))), "~{memory}"]
         arguments += [reinterpret(builder, op.frame.value(name), of) for name, of in template.outputs]
     assembly = Assembly(PTR, f"{op.mnemonic} {', '.join(spelled)}".rstrip() + ";", ",".join(constraints), not is_pure)
-    returned = VOID if not types else types[0] if len(types) == 1 else Struct(types)
-    result = builder.call(returned, assembly, *arguments, attributes=PURE if is_pure else ("convergent", "nounwind"))
+    attributes = PURE if is_pure else ("convergent", "nounwind")
+    result = builder.call(returned_type(types), assembly, *arguments, attributes=attributes)
     for number, (name, _) in enumerate(template.outputs):
         register = op.frame.register(name.text)
         assert register is not None

@@ -1,14 +1,13 @@
 """Integer arithmetic. All of it is plain IR, since fusion has to follow it."""
 
 from kfuse.frontends.ptx.datatypes import S32, U32
-from kfuse.frontends.ptx.instructions.rules import INTEGERS, SIGNED, Operation, Rules
+from kfuse.frontends.ptx.instructions.rules import INTEGERS, SIGNED, WORDS, Operation, Rules
 from kfuse.frontends.semantics import divide, intrinsic
 from kfuse.ir.builder import Builder
 from kfuse.ir.types import I1, I32, I64, Int
 from kfuse.ir.values import FALSE, Value, integer
 
 rule = Rules()
-_WORDS = "s32 u32 s64 u64"
 _PAIRS = "s16x2 u16x2"
 
 
@@ -23,8 +22,8 @@ def _add_saturating(op: Operation) -> Value:
     return intrinsic(op.builder, f"s{op.opcode}.sat", *op.inputs(2))
 
 
-@rule("add sub", _WORDS, needs="cc")
-@rule("addc subc", _WORDS, allows="cc")
+@rule("add sub", WORDS, needs="cc")
+@rule("addc subc", WORDS, allows="cc")
 def _add_in_chain(op: Operation) -> Value:
     left, right = op.inputs(2)
     return _with_carry(op, op.opcode.removesuffix("c"), left, right)
@@ -45,8 +44,8 @@ def _multiply_add(op: Operation) -> Value:
     return _accumulate(op, _product(op, left, right), addend)
 
 
-@rule("mad", _WORDS, needs="cc", allows="lo hi")
-@rule("madc", _WORDS, allows="lo hi cc")
+@rule("mad", WORDS, needs="cc", allows="lo hi")
+@rule("madc", WORDS, allows="lo hi cc")
 def _multiply_add_in_chain(op: Operation) -> Value:
     left, right, addend = op.inputs(3)
     return _with_carry(op, "add", _product(op, left, right), addend)

@@ -32,6 +32,7 @@ _HINTS = " ".join(
 
 
 def address_space(op: Operation) -> int:
+    """Return the address space that the instruction's modifiers name, or the generic one."""
     name = op.choice((*_SPACES, *_PARAMETER_SPACES), "")
     return op.frame.parameter_space if name in _PARAMETER_SPACES else _SPACES.get(name, GENERIC)
 
@@ -47,7 +48,7 @@ def lane_count(op: Operation) -> int:
 
 def expect_operands(op: Operation, count: int) -> None:
     """Allow for the cache policy, which is only a hint and is dropped."""
-    op.expect_operands(count + op.has("L2::cache_hint"))
+    op.expect_operands(count + 1 if op.has("L2::cache_hint") else count)
 
 
 @rule("ld", f"{_SCALARS} b128", allows=f"{_ANY_SPACE} {VECTORS} {_HINTS} weak volatile cv nc")
@@ -87,7 +88,7 @@ def _prefetch(op: Operation) -> None:
 def _convert_address(op: Operation) -> Value:
     op.expect_operands(2)
     builder, source = op.builder, op.operands[1]
-    op.choice((*_SPACES, *_PARAMETER_SPACES))
+    op.choice((*_SPACES, *_PARAMETER_SPACES))  # unlike a load, it must name a space
     specific = Pointer(address_space(op))
     before, after = (PTR, specific) if op.has("to") else (specific, PTR)
     is_variable = isinstance(source, Name) and not op.frame.register(source.text)
@@ -110,7 +111,8 @@ def _load_used_bytes(op: Operation, of: Type, pointer: Value) -> Value:
     """Read zero for the other bytes, which may lie outside the array or belong to another thread."""
     builder, whole = op.builder, Int(8 * of.size)
     result = integer(whole, 0)
-    for run in re.finditer("1+", f"{op.used_bytes:b}"[::-1][: of.size]):
+    flags = f"{op.used_bytes:b}"[::-1][: of.size]  # a digit for each byte, in the order of their addresses
+    for run in re.finditer("1+", flags):
         start = run.start()
         part = _emit_load(op, Int(8 * len(run[0])), builder.offset(pointer, start), math.gcd(start, of.size))
         result = builder.binary("or", result, builder.binary("shl", builder.resize(part, whole), 8 * start))

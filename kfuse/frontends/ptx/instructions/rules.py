@@ -8,10 +8,11 @@ from kfuse.frontends.ptx.datatypes import TYPES, DataType
 from kfuse.frontends.ptx.frame import Frame
 from kfuse.frontends.ptx.syntax import Instruction, Operand, Pair
 from kfuse.ir.types import Type, Vector
-from kfuse.ir.values import Value, undefined
+from kfuse.ir.values import Value
 
 SIGNED = "s16 s32 s64"
 INTEGERS = f"{SIGNED} u16 u32 u64"
+WORDS = "s32 u32 s64 u64"
 BITS = "b16 b32 b64"
 HALVES = "f16 bf16 f16x2 bf16x2"
 FLOATS = f"f32 f64 f32x2 {HALVES}"
@@ -86,16 +87,14 @@ class Operation:
         self.frame.write(destination, first)
 
     def lanes(self, operand: Operand, count: int) -> tuple[Operand, ...]:
+        """Return the `count` elements of a vector operand. A scalar is its own only element."""
         items = self.frame.lanes(operand) or (operand,)
         if len(items) != count:
             raise self.frame.error(f"{self.mnemonic} takes {count} elements, not {len(items)}")
         return items
 
     def vector(self, element: Type, values: list[Value]) -> Value:
-        result: Value = undefined(Vector(len(values), element))
-        for lane, value in enumerate(values):
-            result = self.builder.insert(result, value, lane)
-        return result
+        return self.builder.aggregate(Vector(len(values), element), values)
 
 
 Lift = Callable[[Operation], Value | None]
@@ -104,6 +103,8 @@ Lift = Callable[[Operation], Value | None]
 
 @dataclass(frozen=True)
 class Rule:
+    """`types` has the choices for each type suffix. Of the modifiers, `needs` must be there and `allows` may."""
+
     opcodes: frozenset[str]
     types: tuple[frozenset[str], ...]
     needs: frozenset[str]
@@ -121,6 +122,8 @@ class Rule:
 
 
 class Rules(list[Rule]):
+    """The rules of one family, in the order in which they are tried."""
+
     def __call__(self, opcodes: str, *types: str, needs: str = "", allows: str = "") -> Callable[[Lift], Lift]:
         """Return a decorator that adds a rule. Each string lists words; `types` has one for each type suffix."""
 

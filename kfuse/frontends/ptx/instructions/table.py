@@ -26,6 +26,7 @@ TABLE = tuple(rule for family in _FAMILIES for rule in family.rule)
 
 
 def lift_instruction(frame: Frame, instruction: Instruction) -> None:
+    """Emit an instruction, behind a branch if it has a guard."""
     operation, lift = Operation(frame, instruction), _look_up(instruction.mnemonic)
     condition = frame.read(instruction.guard, PRED) if instruction.guard else TRUE
     if lift is control.jump and instruction.guard:

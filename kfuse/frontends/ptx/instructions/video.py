@@ -39,7 +39,7 @@ def _lane_by_lane(op: Operation) -> Value | None:
             total = builder.binary("add", total, builder.extract(lanes, lane))
         return total
     if op.has("sat"):
-        span = 1 << 32 // count
+        span = 1 << (32 // count)
         lowest = -span // 2 if op.type.is_signed else 0
         lanes = intrinsic(builder, "smax", lanes, integer(lanes.type, lowest))
         lanes = intrinsic(builder, "smin", lanes, integer(lanes.type, lowest + span - 1))

@@ -24,13 +24,14 @@ def _barrier(op: Operation) -> None:
 def _reducing_barrier(op: Operation) -> Value:
     op.expect_operands(3, 4)
     has_count = len(op.operands) == 4
+    types = (U32, U32, PRED) if has_count else (U32, PRED)
     name = _barrier_name(op, f"red.{op.choice(('popc', 'and', 'or'))}", has_count)
-    return op.builder.call(op.type.ir, name, *op.sources(*[U32] * (1 + has_count), PRED))
+    return op.builder.call(op.type.ir, name, *op.sources(*types))
 
 
 def _barrier_name(op: Operation, action: str, has_count: bool) -> str:
     is_aligned = op.opcode == "bar" or op.has("aligned")
-    return f"llvm.nvvm.barrier.cta.{action}{'.aligned' * is_aligned}.{'count' if has_count else 'all'}"
+    return f"llvm.nvvm.barrier.cta.{action}{'.aligned' if is_aligned else ''}.{'count' if has_count else 'all'}"
 
 
 @rule("bar", needs="warp sync")
