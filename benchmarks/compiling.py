@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import ctypes
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -79,51 +81,95 @@ def kernel_text(language: str, name: str, steps: int) -> str:
     return "\n".join([head.replace("NAME", name), *(step.replace("#", str(k + 1)) for k in range(steps)), tail])
 
 
+def cpu_seconds(process: int) -> float:
+    """The process's own clock is exact. The counts in /proc are in ticks of 10 ms, a tenth of the shortest timing."""
+    clock = ctypes.c_int()
+    if failure := ctypes.CDLL(None).clock_getcpuclockid(process, ctypes.byref(clock)):
+        raise OSError(failure, os.strerror(failure))
+    return time.clock_gettime(clock.value)
+
+
 def spent() -> tuple[float, float]:
     """Return the CPU seconds and the peak MiB of this process and its workers, as Linux counts them."""
-    seconds, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, peak = 0.0, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            fields = (process / "stat").read_text().rpartition(")")[2].split()
-            if int(fields[1]) == os.getpid():
-                seconds += (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            parent = int((process / "stat").read_text().rpartition(")")[2].split()[1])
+            if parent == os.getpid():
+                seconds += cpu_seconds(int(process.name))
                 peak += int((process / "status").read_text().partition("VmHWM:")[2].split()[0])
-    return seconds, peak / 1024
+    return seconds + time.process_time(), peak / 1024
 
 
 def time_size(language: str, kernels: int, steps: int) -> None:
-    """From text to every kernel's normalised body, and then to its cubin. The compilers' start does not count."""
+    """From text to the program, its normalised bodies, and their cubins. The compilers' start does not count."""
     import kfuse
     from kfuse.backends import nvptx
 
-    def bodies(name: str, kernels: int, steps: int) -> list:
+    def program_of(name: str, kernels: int, steps: int) -> kfuse.Program:
         text = "\n".join(kernel_text(language, f"{name}{number}", steps) for number in range(kernels))
-        program = getattr(kfuse.Program, f"from_{language}")(PTX_HEADER * (language == "ptx") + text)
-        return [kernel.body for kernel in program.kernels.values()]
+        return getattr(kfuse.Program, f"from_{language}")(PTX_HEADER * (language == "ptx") + text)
 
-    nvptx.build(bodies("first", 1, 1)[0].listing, "sm_90")
-    start, found, middle = spent()[0], bodies("k", kernels, steps), spent()[0]
-    for body in found:
+    nvptx.build(program_of("first", 1, 1)["first0"].body.listing, "sm_90")
+    start = spent()[0]
+    program = program_of("k", kernels, steps)
+    read = spent()[0]
+    bodies = [kernel.body for kernel in program.kernels.values()]
+    normalised = spent()[0]
+    for body in bodies:
         nvptx.build(body.listing, "sm_90")
     end, peak = spent()
-    print(middle - start, end - start, peak)
+    print(read - start, normalised - start, end - start, peak)
 
 
-def least_of_three(call: str) -> list[float]:
-    return [min(figures) for figures in zip(*(in_new_process(call) for _ in range(3)), strict=True)]
+def time_tools(steps: int) -> None:
+    """From CUDA C++ to PTX with NVRTC, and from that to a cubin with nvJitLink. kfuse is not even imported."""
+    from cuda.bindings import nvjitlink, nvrtc
+
+    def compile_and_assemble(steps: int) -> tuple[float, float]:
+        start = time.process_time()
+        _, program = nvrtc.nvrtcCreateProgram(kernel_text("cuda", "k", steps).encode(), b"k.cu", 0, [], [])
+        (status,) = nvrtc.nvrtcCompileProgram(program, 2, [b"-arch=compute_90", b"--no-cache"])
+        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, status
+        ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+        nvrtc.nvrtcGetPTX(program, ptx)
+        compiled = time.process_time()
+        linker = nvjitlink.create(2, ["-arch=sm_90", "-no-cache"])
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, bytes(ptx), len(ptx), "k")
+        nvjitlink.complete(linker)
+        return compiled - start, time.process_time() - compiled
+
+    compile_and_assemble(1)
+    compiling, assembling = compile_and_assemble(steps)
+    print(compiling, assembling, compiling + assembling)
+
+
+def least(runs: Sequence[list[float]]) -> list[float]:
+    return [min(figures) for figures in zip(*runs, strict=True)]
+
+
+def growth(usual_call: str, large_call: str) -> str:
+    """Compare the least figures of three runs of each call. The calls take turns, so that both meet the same load."""
+    runs = [(in_new_process(usual_call), in_new_process(large_call)) for _ in range(3)]
+    usual, large = (least(side) for side in zip(*runs, strict=True))
+    return " | ".join(f"{one:.3g} -> {ten:.3g} ({ten / one:.1f} x)" for one, ten in zip(usual, large, strict=True))
 
 
 def size() -> str:
-    lines = ["ten times the source: CPU seconds to normalised IR | to a cubin | peak MiB"]
+    lines = ["ten times the source: CPU seconds to a program | to normalised IR | to a cubin | peak MiB"]
     for language in SHAPES:
         for what, sizes in {"kernels": ((10, 5), (100, 5)), "length": ((1, 50), (1, 500))}.items():
-            usual, large = (least_of_three(f"time_size({language!r}, *{each})") for each in sizes)
-            figures = (f"{one:.4g} -> {ten:.4g} ({ten / one:.1f} x)" for one, ten in zip(usual, large, strict=True))
-            lines.append(f"{'':10} {language:4} {what:7}  {' | '.join(figures)}")
+            calls = (f"time_size({language!r}, *{each})" for each in sizes)
+            lines.append(f"{'':10} {language:4} {what:7}  {growth(*calls)}")
     return "\n".join(lines)
 
 
-CASES = {case.__name__: case for case in (parallel, size)}
+def tools() -> str:
+    heading = "ten times the length, without kfuse: CPU seconds of NVRTC | of the assembler | of both"
+    return f"{heading}\n{'':10} {growth('time_tools(50)', 'time_tools(500)')}"
+
+
+CASES = {case.__name__: case for case in (parallel, size, tools)}
 
 
 def main() -> None:
