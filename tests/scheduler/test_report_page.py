@@ -210,10 +210,11 @@ def test_size_is_bounded_when_nothing_repeats():
 
     def submission(number):
         kernels = tuple(kernel([f"k{number}_{k}_{m}" for m in range(40)], 40 * k, code=code) for k in range(40))
-        return Submission(1600, kernels)
+        far_apart = [(40 * k + m, 40 * (k + 11) + m) for k in range(12) for m in range(40)]
+        return Submission(1600, kernels, dependencies=(*itertools.pairwise(range(1600)), *far_apart))
 
     html = report_of(*map(submission, range(63)))._repr_html_()
-    assert len(html) < 1_500_000
+    assert len(html) < 3_000_000
     assert texts(find(parse(html), "caption"))[-1].startswith("Not drawn, for lack of room: 96000 launches")
     assert "Cut short" in html
 

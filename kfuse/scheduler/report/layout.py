@@ -23,6 +23,8 @@ _REFUSAL_SHIFT = 14  # keeps a refused edge apart from a dependency that meets t
 
 @dataclass(eq=False)
 class Box:
+    """A node in its place. `x` is its middle."""
+
     node: Node
     label: Label
     width: int
@@ -83,13 +85,13 @@ def lay_out(section: Section) -> list[list[Layer]]:
 def _layers_of(row: Row, predecessors: dict[Node, list[Node]]) -> list[Layer]:
     """Put each node in the first layer that is below its predecessors and has room."""
     labels = {node: label_of(node) for node in row.nodes}
-    width = math.ceil(max(label.columns for label in labels.values()) * COLUMN) + 2 * PADDING[0]
-    most_boxes = max((_WIDEST_LAYER + _BETWEEN_NODES) // (width + _BETWEEN_NODES), 1)
     layers: dict[int, Layer] = collections.defaultdict(Layer)
     depths: dict[Node, int] = {}
     for node in row.nodes:
+        columns = max(labels[each].columns for each in row.nodes if each.kind is node.kind)  # one width looks calmer
+        width = math.ceil(columns * COLUMN) + 2 * PADDING[0]
         depth = max((depths[each] + 1 for each in predecessors[node] if each in depths), default=0)
-        while len(layers[depth].boxes) == most_boxes:
+        while layers[depth].boxes and layers[depth].width_of_boxes + _BETWEEN_NODES + width > _WIDEST_LAYER:
             depth += 1
         layers[depth].boxes.append(Box(node, labels[node], width))
         depths[node] = depth
@@ -102,8 +104,9 @@ def _place(layer: Layer, wishes: dict[Box, float], room: int) -> None:
     slack = (room - width) // 2
     left = max(-slack, min(slack, round(statistics.fmean(wishes.values())))) - width // 2
     layer.reach = {-1: -left, 1: left + width}
-    for index, box in enumerate(sorted(wishes, key=wishes.__getitem__)):
-        box.x = left + index * (box.width + _BETWEEN_NODES) + box.width // 2
+    for box in sorted(wishes, key=wishes.__getitem__):
+        box.x = left + box.width // 2
+        left += box.width + _BETWEEN_NODES
 
 
 class _Router:

@@ -19,6 +19,7 @@ from kfuse.scheduler.report.wording import counted, ranges
 
 _FEW_LAUNCHES, _MOST_LAUNCHES = 12, 24  # of a kernel
 _FEW_KERNELS, _MOST_KERNELS = 6, 24  # of a submission
+_MOST_NODES = 192  # of a submission, whose kernels share them evenly
 _MOST_REFUSALS = 3  # of a kernel
 _ROWS_FOR_THE_NEW, _ROWS_FOR_THE_FAMILIAR = 60, 16  # of a page; a section that has begun is finished
 
@@ -127,7 +128,8 @@ class _Outliner:
     def rows(self) -> Iterator[Row]:
         yield from _refusal_rows(self._refusals[None])
         names = [kernel.member_names for kernel in self._kernels]
-        for piece in fold_repeats(names, _FEW_KERNELS, _MOST_KERNELS):
+        pieces = fold_repeats(names, _FEW_KERNELS, _MOST_KERNELS)
+        for piece in pieces:
             if isinstance(piece, Fold):
                 node = self._fold_node(piece, [kernel.members for kernel in self._kernels])
                 yield from _refusal_rows(self._new_refusals(piece))
@@ -135,7 +137,8 @@ class _Outliner:
                 yield FoldRow([node], piece, has_other_grids=set(grids) != set(grids[: piece.start]))
             else:
                 yield from _refusal_rows(self._refusals[piece])
-                yield KernelRow(list(self._nodes(self._kernels[piece])), self._kernels[piece])
+                nodes = self._nodes(self._kernels[piece], most=min(_MOST_LAUNCHES, _MOST_NODES // len(pieces)))
+                yield KernelRow(list(nodes), self._kernels[piece])
 
     def edges(self, rows: list[Row]) -> list[Edge]:
         """A refused edge runs through its refusal's node, and takes the place of a dependency with the same ends."""
@@ -166,8 +169,8 @@ class _Outliner:
                 firsts.setdefault(each.reason if _is_consequence(each) else (each.reason, names), (index, each))
         return [refusal for index, refusal in firsts.values() if index >= fold.start]
 
-    def _nodes(self, kernel: KernelReport) -> Iterator[Node]:
-        for piece in fold_repeats(kernel.member_names, _FEW_LAUNCHES, _MOST_LAUNCHES):
+    def _nodes(self, kernel: KernelReport, most: int) -> Iterator[Node]:
+        for piece in fold_repeats(kernel.member_names, min(_FEW_LAUNCHES, most), most):
             if isinstance(piece, Fold):
                 yield self._fold_node(piece, [[member] for member in kernel.members])
             else:
