@@ -6,7 +6,7 @@ import pytest
 
 import kfuse
 from kfuse.backends import driver, nvptx
-from kfuse.cli import demo, main
+from kfuse.cli import demo, info, main
 
 KERNELS = """
 __global__ void __launch_bounds__(128) plain(const float* x, unsigned n, float* out) { out[threadIdx.x] = x[n]; }
@@ -61,10 +61,21 @@ def test_info_says_what_is_broken_and_the_way_out(capsys, monkeypatch):
 
     monkeypatch.setattr(driver, "gpu_count", broken)
     monkeypatch.setattr(nvptx, "assembler_version", broken)
+    monkeypatch.setattr(info, "find_nvcc", lambda: None)
+    monkeypatch.setenv("PATH", "")
     assert main(["info"]) == 0
     output = capsys.readouterr().out
+    assert re.search(r"nvcc +missing.*kfuse\[run\].*\n +g\+\+ +missing", output)
     assert re.search(r"cuda +unusable: it is broken.*'cpu'", output)
     assert re.search(r"nvJitLink +missing.*pip install", output)
+
+
+@pytest.mark.parametrize(("folder", "is_usable"), [("not/made/yet", True), ("file", False), ("file/below", False)])
+def test_cache_info_says_when_nothing_can_be_kept(folder, is_usable, tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("KFUSE_CACHE_DIR", str(tmp_path / folder))
+    assert main(["cache", "info"]) == 0
+    assert ("cannot be written" not in capsys.readouterr().out) == is_usable
 
 
 def test_inspect(tmp_path, capsys):

@@ -14,9 +14,8 @@ _COMMANDS = {"cache": cache, "demo": demo, "info": info, "inspect": inspect, "ru
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    own = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)  # argparse drops later ones too
-    arguments = _parser().parse_args(words[:own], argparse.Namespace(passed_on=words[own + 1 :]))
+    own, passed_on = _split(list(sys.argv[1:] if argv is None else argv))
+    arguments = _parser().parse_args(own, argparse.Namespace(passed_on=passed_on))
     try:
         _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
@@ -29,6 +28,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"kfuse: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     return 0
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Return kfuse's words, and those for the program of `kfuse run`. argparse would drop a `--` among the latter."""
+    if words[:1] != ["run"] or "--" not in words:
+        return words, []
+    end = words.index("--")
+    return words[:end], words[end + 1 :]
 
 
 def _parser() -> argparse.ArgumentParser:

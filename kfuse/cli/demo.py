@@ -2,19 +2,22 @@
 
 import argparse
 import importlib.resources
+import math
 import statistics
 import time
 
 import numpy as np
 
 from kfuse.backends.registry import find_device
+from kfuse.cli import options
 from kfuse.errors import Error
 from kfuse.frontends.program import Program
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.queue import Queue
 from kfuse.scheduler.report import Report, check_destination
 
-_PIXELS = {"cuda": 1 << 26, "cpu": 1 << 23, "sim": 1 << 14}  # far beyond the caches, but for the slow simulator
+_PIXELS = {"cuda": 1 << 26, "cpu": 1 << 23, "sim": 1 << 14}
+"""Far more than the caches hold, except on the simulator, which is slow."""
 _ROUNDS = 15
 _THREADS = 256
 _WHITE = 4095
@@ -30,7 +33,7 @@ become one kernel, and the four images between them stay in registers.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="cuda, cuda:1, cpu or sim; by default the GPU if there is one, else the CPU")
+    options.add_device(parser)
     parser.add_argument("--html", metavar="PATH", help="save the report as a page")
 
 
@@ -58,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class _Darkroom:
+    """The kernels of `develop.cu`, and a random frame for them to work on."""
+
     def __init__(self, queue: Queue, pixels: int) -> None:
         random = np.random.default_rng(0)
         self.queue = queue
@@ -84,7 +89,7 @@ class _Darkroom:
 
     def _step(self, kernel: str, *inputs: Array | float, out: Array | None = None) -> Array:
         out = self.queue.empty_like(self.dark) if out is None else out
-        self.queue.launch(self.program[kernel], -(-out.size // _THREADS), _THREADS, *inputs, out, out.size)
+        self.queue.launch(self.program[kernel], math.ceil(out.size / _THREADS), _THREADS, *inputs, out, out.size)
         return out
 
 

@@ -1,9 +1,10 @@
-"""Show the versions, the devices, and which of NVIDIA's libraries are found or missing."""
+"""Show the versions, the devices, and which libraries and tools are found or missing."""
 
 import argparse
 import importlib.metadata
 import os
 import platform
+import shutil
 from collections.abc import Callable, Iterable
 
 from kfuse.backends import driver, nvptx, sim
@@ -13,6 +14,7 @@ from kfuse.interop.runtime.build import find_nvcc
 from kfuse.ir import llvm
 
 _PACKAGES = ("kfuse", "llvmlite", "islpy", "networkx", "numpy", "cuda-bindings")
+_OPTIONAL_PACKAGES = ("numba-cuda", "cupy-cuda13x")
 
 Row = tuple[str, str]
 
@@ -22,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    versions = [(name, package_version(name)) for name in _PACKAGES]
+    versions = [(name, package_version(name)) for name in (*_PACKAGES, *_OPTIONAL_PACKAGES)]
     _print_section("Versions", [*versions, ("LLVM", llvm.version()), ("Python", platform.python_version())])
     _print_section("Devices", _devices())
     _print_section("Libraries", _libraries())
@@ -34,7 +36,7 @@ def package_version(name: str) -> str:
     try:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        return "(not installed as a package)"
+        return "(not installed)"
 
 
 def _print_section(title: str, rows: Iterable[Row]) -> None:
@@ -75,22 +77,33 @@ def _unless_unusable(describe: Callable[[], str]) -> str:
 
 
 def _libraries() -> list[Row]:
+    def toolkit(extras: str) -> str:
+        return f"pip install 'cuda-toolkit[{extras}]<14'"
+
     return [
-        _library("NVRTC", _nvrtc, "CUDA C++", "nvrtc"),
-        _library("nvJitLink", lambda: "{}.{}".format(*nvptx.assembler_version()), "'cuda' and 'sim'", "nvjitlink"),
-        _library("libdevice", _libdevice, "maths functions in LLVM IR", "nvvm"),
-        _library("CUDA headers", lambda: _headers("cudart"), "#include <cuda_fp16.h> and its like", "cudart,crt"),
-        _library("CCCL headers", lambda: _headers("cccl"), "CUB and libcu++", "cccl"),
-        _library("nvcc", find_nvcc, "kfuse run, beside g++", "nvcc"),
+        _library("NVRTC", _nvrtc, "CUDA C++", toolkit("nvrtc")),
+        _library("nvJitLink", _nvjitlink, "'cuda' and 'sim'", toolkit("nvjitlink")),
+        _library("libdevice", _libdevice, "maths functions in LLVM IR", toolkit("nvvm")),
+        _library(
+            "CUDA headers", lambda: _headers("cudart"), "#include <cuda_fp16.h> and its like", toolkit("cudart,crt")
+        ),
+        _library("CCCL headers", lambda: _headers("cccl"), "CUB and libcu++", toolkit("cccl")),
+        _library("nvcc", find_nvcc, "kfuse run", "pip install 'kfuse[run]'"),
+        _library("g++", lambda: shutil.which("g++"), "kfuse run", "install the system's package"),
     ]
 
 
-def _library(name: str, find: Callable[[], str | None], purpose: str, extra: str) -> Row:
+def _library(name: str, find: Callable[[], str | None], purpose: str, remedy: str) -> Row:
     try:
         found = find()
     except (Error, ImportError, OSError, RuntimeError):
         found = None
-    return name, found or f"missing, and needed for {purpose}: pip install 'cuda-toolkit[{extra}]>=13,<14'"
+    return name, found or f"missing, and needed for {purpose}: {remedy}"
+
+
+def _nvjitlink() -> str:
+    major, minor = nvptx.assembler_version()
+    return f"{major}.{minor}"
 
 
 def _nvrtc() -> str:

@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from kfuse.cli import options
 from kfuse.frontends.kernel import Kernel, Parameter
 from kfuse.frontends.program import Program
 from kfuse.fusion.analysis.summary import Freedom, summary_of
@@ -16,17 +17,16 @@ _VERDICTS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a .cu, .ll, .bc or .ptx file")
-    for flag, name, metavar, text in (
-        ("-I", "folders", "FOLDER", "look for headers here too"),
-        ("-D", "macros", "NAME[=VALUE]", "define a macro"),
-        ("--instantiate", "templates", "TEMPLATE", "compile a template, such as 'scale<float>'"),
-    ):
-        parser.add_argument(flag, dest=name, metavar=metavar, help=text, action="append", default=[])
+    options.add_preprocessor(parser)
+    options.add_repeatable(
+        parser, "--instantiate", dest="templates", metavar="TEMPLATE", help="compile a template, such as 'scale<float>'"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = [*(f"-I{folder}" for folder in arguments.folders), *(f"-D{macro}" for macro in arguments.macros)]
-    program = Program.from_file(arguments.file, options=options, instantiate=arguments.templates)
+    program = Program.from_file(
+        arguments.file, options=options.for_preprocessor(arguments), instantiate=arguments.templates
+    )
     if program.log:
         print(program.log, file=sys.stderr)
     descriptions = "\n\n".join(map(_describe, program.kernels.values()))
@@ -47,5 +47,5 @@ def _describe(kernel: Kernel) -> str:
 
 
 def _parameter(parameter: Parameter) -> str:
-    size = f"{parameter.size} byte{'s' * (parameter.size != 1)}"
+    size = "1 byte" if parameter.size == 1 else f"{parameter.size} bytes"
     return f"{parameter.name}: {parameter.spelling}  ({parameter.kind.value}, {size})"

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from kfuse.cli import options
 from kfuse.frontends import saved_headers
 from kfuse.interop.runtime.process import Job, outcome_in, private_folder, started
 from kfuse.scheduler.report import Report, check_destination
@@ -21,13 +22,11 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] APP.cu [-- ARGS]"
     parser.add_argument("file", metavar="APP.cu", help="the program; what follows -- are its arguments")
-    for flag, name, metavar, text in (
-        ("-I", "folders", "FOLDER", "look for headers here too"),
-        ("-D", "macros", "NAME[=VALUE]", "define a macro"),
-        ("--nvcc", "options", "OPTION", "give nvcc an option, as in --nvcc=-O2"),
-    ):
-        parser.add_argument(flag, dest=name, metavar=metavar, help=text, action="append", default=[])
-    parser.add_argument("--device", metavar="NAME", help="cuda, cpu or sim; by default the GPU if there is one")
+    options.add_preprocessor(parser)
+    options.add_repeatable(
+        parser, "--nvcc", dest="nvcc", metavar="OPTION", help="give nvcc an option, as in --nvcc=-O2"
+    )
+    options.add_device(parser)
     parser.add_argument("--no-fusion", action="store_true", help="run each launch as it is written")
     parser.add_argument("--report", action="store_true", help="print what was fused to stderr, at the end")
     parser.add_argument("--html", metavar="PATH", help="save what was fused as a page, at the end")
@@ -36,14 +35,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.html is not None:
         check_destination(arguments.html)
-    options = [*(f"-I{each}" for each in arguments.folders), *(f"-D{each}" for each in arguments.macros)]
-    file, options, fuse = arguments.file, options + arguments.options, not arguments.no_fusion
+    file, fuse = arguments.file, not arguments.no_fusion
+    nvcc_options = options.for_preprocessor(arguments) + arguments.nvcc
     with private_folder() as folder:
-        source = saved_headers.for_nvcc(Path(file), options, folder / "decoded")
-        job = Job(source, file, arguments.passed_on, options, arguments.device, fuse, shows_warnings=True)
+        source = saved_headers.for_nvcc(Path(file), nvcc_options, folder / "decoded")
+        job = Job(source, file, arguments.passed_on, nvcc_options, arguments.device, fuse, shows_warnings=True)
         with started(job, folder) as child:
             status = _wait(child)
-        report = None if -status in _FROM_THE_TERMINAL + _PASSED_ON else outcome_in(folder).report
+        was_interrupted = -status in _FROM_THE_TERMINAL + _PASSED_ON
+        report = None if was_interrupted else outcome_in(folder).report
     if arguments.report or arguments.html is not None:
         _hand_over(report, arguments)
     if status:
@@ -61,6 +61,7 @@ def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:
+    """Return the program's status. Meanwhile, signals are the program's business."""
     with contextlib.ExitStack() as handlers:
         for number in _FROM_THE_TERMINAL:
             handlers.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
