@@ -18,10 +18,12 @@ _WORKSPACE = re.compile(r"%envreg[12]\b")  # where a cooperative launch leaves t
 
 
 def is_cooperative(ptx: str) -> bool:
+    """Whether a kernel uses the grid's barrier."""
     return "%envreg" in ptx and _WORKSPACE.search(ptx) is not None
 
 
 def check_fit(context: Context, function: Function, call: Call, multiprocessors: int) -> None:
+    """Refuse a grid that the GPU cannot hold at once."""
     occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
     most = multiprocessors * context.call(
         "be queried", occupancy, function.handle, math.prod(call.block), call.shared_bytes

@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from kfuse.backends.device import Device, Executable, Stream
 from kfuse.backends.host.executable import HostExecutable
-from kfuse.backends.host.memory import HostStream, Pool
+from kfuse.backends.host.memory import Pool
 from kfuse.backends.host.records import Launch
+from kfuse.backends.host.stream import HostStream
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.listing import Listing
@@ -37,10 +38,15 @@ os.register_at_fork(after_in_child=_helpers.cache_clear)  # the child has none o
 
 class _CpuExecutable(HostExecutable):
     seconds_per_thread = 1.0
-    """What the last launch took on one core. Size alone cannot tell, since a thread may loop for long."""
+    """What the last launch took on one core, which decides how many cores the next one gets.
+
+    The grid's size alone cannot tell, since a thread may loop for long. The first launch is taken to be slow.
+    """
 
 
 class CpuStream(HostStream):
+    """Runs each launch on as many cores as it can keep busy."""
+
     def __init__(self) -> None:
         self._pool = Pool()
 
@@ -55,7 +61,7 @@ class CpuStream(HostStream):
         launch = executable.prepare(grid, block, shared_bytes, arguments)
         threads = launch.blocks * math.prod(block)
         cores = min(launch.blocks, int(threads * executable.seconds_per_thread / _SECONDS_PER_CORE))
-        cores = min(cores, _count_cores()) if cores > 1 else 1
+        cores = min(cores, _count_cores()) if cores > 1 else 1  # a short launch is spared the system call
         seconds = _work_together(executable, launch, cores) if cores > 1 else _timed_work(executable, launch)
         executable.seconds_per_thread = seconds * cores / threads
 
@@ -67,7 +73,7 @@ def _timed_work(executable: HostExecutable, launch: Launch) -> float:
 
 
 def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> float:
-    """Return how long this thread's own share took."""
+    """Run a launch on several threads, this one included, and return how long this one's share took."""
     launch.chunk = max(1, launch.blocks // (cores * _CHUNKS_PER_CORE))
     helping: list[Future[None]] = []
     try:
@@ -83,6 +89,8 @@ def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> fl
 
 
 class CpuDevice(Device):
+    """The host's processor."""
+
     name = "cpu"
     target = CPU
 

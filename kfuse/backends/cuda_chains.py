@@ -12,10 +12,10 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cache import load_own_code
 from kfuse.backends.cuda_capture import Graph
 from kfuse.backends.device import Call, Chain, Executable
 from kfuse.backends.driver import Context, checked
+from kfuse.backends.own_code import load_own_code
 from kfuse.counters import COUNTERS
 from kfuse.ir import jit, llvm
 

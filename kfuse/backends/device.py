@@ -64,15 +64,18 @@ class Call(NamedTuple):
     shared_bytes: int
     argument_bytes: int
     members: tuple[str, ...] = ()
-    """The names of the author's kernels that it runs. This and `arrays` are for the messages of faults."""
+    """The names of the author's kernels that it runs."""
     arrays: Callable[[], Iterable[NamedArray]] = tuple
+    """Lists their pointer parameters. It is a function because only a fault needs the answer."""
 
     @property
     def title(self) -> str:
+        """What the message of a fault calls it."""
         if len(self.members) < 2:
             return self.members[0] if self.members else self.executable.name
         names = list(dict.fromkeys(self.members))
-        names[_MOST_MEMBERS_NAMED:] = ["others"] * (len(names) > _MOST_MEMBERS_NAMED)
+        if len(names) > _MOST_MEMBERS_NAMED:
+            names[_MOST_MEMBERS_NAMED:] = ["others"]
         return f"{self.executable.name} (fused from {', '.join(names)})"
 
 
@@ -85,6 +88,7 @@ class Chain:
         self.titles = tuple(call.title for call in calls)
 
     def split(self, arguments: bytes) -> Iterator[bytes]:
+        """Yield each call's own arguments."""
         return (arguments[start:stop] for start, stop in itertools.pairwise(self.starts))
 
 
@@ -99,7 +103,7 @@ class Replayer:
 
 
 class Marker:
-    """A point in a stream. This one has been passed already, as on a device whose calls return when they are done."""
+    """A point in a stream. In this base class it has been passed already, which suits synchronous devices."""
 
     @property
     def done(self) -> bool:
@@ -117,6 +121,7 @@ class Stream(ABC):
     keeper: object = None
     """The user's stream object, which would destroy the CUDA stream if it died."""
     heeds_discards = False
+    """Whether `discard` does anything. If not, the scheduler saves itself the calls."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -150,6 +155,7 @@ class Stream(ABC):
         """Learn that nobody will read what these bytes hold."""
 
     def mark(self) -> Marker:
+        """Return the point after everything submitted so far."""
         return Marker()
 
     def follow(self, marker: Marker) -> None:
@@ -161,7 +167,7 @@ class Stream(ABC):
 
 
 class Device(ABC):
-    """There is one object for each device in a process."""
+    """Compiles kernels and provides streams. There is one object for each device in a process."""
 
     name: str
     """What selects it, such as `cuda:0`, `cpu` or `sim:sm_90`."""
@@ -185,6 +191,7 @@ class Device(ABC):
         return False
 
     def chain(self, calls: Sequence[Call]) -> Chain:
+        """Prepare some calls for `Stream.run`. A device may return a subclass that launches faster."""
         return Chain(calls)
 
     def reserve(self, calls: Sequence[Call]) -> None:  # noqa: B027

@@ -52,6 +52,7 @@ def gpu_count() -> int:
 
 
 def driver_version() -> int:
+    """Return the newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
     return int(checked(cu.cuDriverGetVersion(), "tell its driver's version"))
 
 
@@ -72,7 +73,7 @@ class Memory(NamedTuple):
 
 
 def memory_at(address: int) -> Memory:
-    """The call for one attribute would fail on pageable memory, and alarm sanitizers."""
+    """Look an address up. `cuPointerGetAttribute`, in the singular, fails on pageable memory and alarms sanitizers."""
     found = checked(cu.cuPointerGetAttributes(len(_MEMORY_ATTRIBUTES), _MEMORY_ATTRIBUTES, address), "look up memory")
     kind, is_managed, ordinal, start, nbytes = map(int, found)
     return Memory(kind, bool(is_managed), ordinal, start, nbytes) if kind else Memory(0, False, 0, 0, 0)
@@ -88,6 +89,7 @@ class Context:
         """The streams under capture. Waiting for the whole context would break it."""
 
     def call(self, action: str, function: Any, *arguments: Any) -> Any:
+        """Return what a driver function gives in this context. `action` ends the sentence "the GPU could not ..."."""
         current = cu.cuCtxGetCurrent()[1]
         if int(current) == self.address:
             return checked(function(*arguments), action)

@@ -18,11 +18,13 @@ _ACTION = "reserve local memory"
 
 
 class LocalMemory:
+    """The pool of a GPU that holds `threads` threads. `arrays` is kfuse's own pool, whose idle memory may make room."""
+
     def __init__(self, context: Context, threads: int, arrays: Any) -> None:
-        """`arrays` is the memory pool, whose idle memory may make room."""
         self._call, self._threads, self._arrays = context.call, threads, arrays
 
     def reserve(self, calls: Iterable[Call]) -> None:
+        """Grow the pool for the largest frame among some calls, or raise a `LocalMemoryError`."""
         frames = ((each.resources.local_bytes, each.name) for each, *_ in calls if each.resources)
         frame, name = max(frames, default=(0, ""))
         if not frame or frame <= self._call(_ACTION, cu.cuCtxGetLimit, _FRAME):

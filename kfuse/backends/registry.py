@@ -1,20 +1,20 @@
 """Finds a device by its name."""
 
-import functools
 import os
 import re
 import threading
+from collections.abc import Callable
 
 from kfuse.backends import assembler, driver
 from kfuse.backends.cpu import CpuDevice
 from kfuse.backends.cuda import CudaDevice
 from kfuse.backends.device import Device
-from kfuse.backends.sim import SimDevice
+from kfuse.backends.sim import DEFAULT_ARCHITECTURE, SimDevice
 from kfuse.errors import DeviceError
 from kfuse.ir import llvm
 
-_NAME = re.compile(r"cpu|cuda(:[0-9]+)?|sim(:\w+)?")
 _LOCK = threading.Lock()
+_OPENED: dict[tuple[object, ...], Device] = {}
 
 
 def find_device(name: str | None = None) -> Device:
@@ -38,24 +38,36 @@ def _default() -> Device:
 
 
 def _named(name: str) -> Device:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise DeviceError(f"there is no device {name!r}: use 'cuda', 'cuda:1', 'cpu', 'sim' or 'sim:sm_80'")
-    kind, _, variant = name.partition(":")
-    _warm_up(kind)
-    if kind == "cuda":
-        variant = str(_checked_ordinal(variant))
-    with _LOCK:
-        return _open(kind, variant or "sm_90")
+    for pattern, open_device in OPENERS.items():
+        if isinstance(name, str) and (found := re.fullmatch(pattern, name)):
+            llvm.warm_up()  # workers get ready while the device opens
+            return open_device(*found.groups())
+    raise DeviceError(f"there is no device {name!r}: use 'cuda', 'cuda:1', 'cpu', 'sim' or 'sim:sm_80'")
 
 
-def _warm_up(kind: str) -> None:
-    """Workers get ready while the device opens."""
-    llvm.warm_up()
-    if kind != "cpu":
-        assembler.warm_up()
+def _open_cuda(ordinal: str | None) -> Device:
+    assembler.warm_up()
+    return _only(CudaDevice, _checked_ordinal(ordinal))
 
 
-def _checked_ordinal(given: str) -> int:
+def _open_cpu() -> Device:
+    return _only(CpuDevice)
+
+
+def _open_sim(architecture: str | None) -> Device:
+    assembler.warm_up()
+    return _only(SimDevice, architecture or DEFAULT_ARCHITECTURE)
+
+
+OPENERS: dict[str, Callable[..., Device]] = {
+    r"cuda(?::([0-9]+))?": _open_cuda,
+    r"cpu": _open_cpu,
+    r"sim(?::(\w+))?": _open_sim,
+}
+"""The names of each kind of device, and the function that opens one, given the pattern's groups."""
+
+
+def _checked_ordinal(given: str | None) -> int:
     count = driver.gpu_count()
     if not count:
         raise DeviceError("no NVIDIA GPU was found: use 'cpu', or 'sim' to try the GPU's code without one")
@@ -65,6 +77,10 @@ def _checked_ordinal(given: str) -> int:
     return ordinal
 
 
-@functools.cache
-def _open(kind: str, variant: str) -> Device:
-    return CpuDevice() if kind == "cpu" else SimDevice(variant) if kind == "sim" else CudaDevice(int(variant))
+def _only(kind: Callable[..., Device], *arguments: object) -> Device:
+    """Return the process's one object for a device."""
+    key = kind, *arguments
+    with _LOCK:
+        if key not in _OPENED:
+            _OPENED[key] = kind(*arguments)
+        return _OPENED[key]

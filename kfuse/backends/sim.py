@@ -3,22 +3,22 @@
 Blocks and threads run in a shuffled order, memory that holds nothing is poisoned, and every access is checked.
 """
 
-import bisect
 import ctypes
 import functools
 import math
 import random
 import threading
-from array import array
 from collections import deque
 from collections.abc import Callable
 
 from kfuse.backends import nvptx
 from kfuse.backends.device import Bytes, Call, Device, Executable, Resources, Stream
+from kfuse.backends.host.allocations import Allocations, poison
 from kfuse.backends.host.executable import HostExecutable
 from kfuse.backends.host.faults import KernelFault
-from kfuse.backends.host.memory import HostStream, Pool, bytes_at
-from kfuse.backends.host.records import POISON, Extent, Launch, TracedAccess
+from kfuse.backends.host.memory import Pool
+from kfuse.backends.host.records import Launch, TracedAccess
+from kfuse.backends.host.stream import HostStream
 from kfuse.backends.strays import describe_stray
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
@@ -29,54 +29,17 @@ from kfuse.ir.model import Module
 
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 """Those that both LLVM and CUDA 13's assembler know."""
-_EXTENT_WORDS = ctypes.sizeof(Extent) // 8
-
-
-def _poison(address: int, nbytes: int) -> None:
-    if nbytes:
-        memory, (low, high), odd = bytes_at(address, nbytes), POISON.to_bytes(2, "little"), address % 2
-        memory[:odd], memory[-1] = high, low if (address + nbytes) % 2 else high
-        memory[odd : nbytes - (nbytes - odd) % 2].view("<u2")[:] = POISON
-
-
-class _Allocations:
-    """The live allocations, as the sorted array of `Extent` that kernels search."""
-
-    def __init__(self) -> None:
-        self._starts = [0]
-        self._extents = array("Q", [0] * _EXTENT_WORDS)
-
-    def add(self, address: int, nbytes: int) -> None:
-        index = bisect.bisect(self._starts, address)
-        self._starts.insert(index, address)
-        self._extents[index * _EXTENT_WORDS : index * _EXTENT_WORDS] = array("Q", bytes(Extent(address, nbytes)))
-
-    def remove(self, address: int) -> None:
-        index = bisect.bisect_left(self._starts, address)
-        del self._starts[index], self._extents[index * _EXTENT_WORDS : (index + 1) * _EXTENT_WORDS]
-
-    def require(self, action: str, address: int, nbytes: int) -> None:
-        first = (bisect.bisect(self._starts, address) - 1) * _EXTENT_WORDS
-        start, size = self._extents[first : first + 2]
-        if nbytes and address + nbytes > start + size:
-            raise DeviceError(f"{action} of {nbytes} bytes at {address:#x}, outside every live allocation")
-
-    def around(self, address: int) -> range | None:
-        """Return the allocation that an address lies in, or just behind."""
-        first = (bisect.bisect(self._starts, address) - 1) * _EXTENT_WORDS
-        start, size = self._extents[first : first + 2]
-        return range(start, start + size) if start and address <= start + size else None
-
-    def show_to(self, launch: Launch) -> None:
-        launch.allocations, launch.allocation_count = self._extents.buffer_info()[0], len(self._starts)
+DEFAULT_ARCHITECTURE = "sm_90"
 
 
 class _SimExecutable(HostExecutable):
+    """A kernel's PTX, as host code with checks."""
+
     def __init__(self, name: str, resources: Resources) -> None:
         ptx = resources.ptx
         self.lift: Callable[[], Module] = lambda: lift_kernel(parse_ptx(ptx), name)
         super().__init__(name, ptx, self.lift, resources, checked=True)
-        self._most, self._required = map(_shape, self.bounds)
+        self._most, self._required = map(_parse_shape, self.bounds)
 
     def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
         """A GPU refuses a launch that breaks the kernel's bounds."""
@@ -92,20 +55,24 @@ def _checked_as_it_stands(listing: Listing) -> HostExecutable:
     return HostExecutable(listing.name, listing.digest, lambda: listing.module, checked=True)
 
 
-def _shape(bound: str | None) -> tuple[int, ...] | None:
+def _parse_shape(bound: str | None) -> tuple[int, ...] | None:
+    """Return the three extents of an attribute such as `"nvvm.reqntid"="32,4"`."""
     return (*map(int, bound.split(",")), 1, 1)[:3] if bound else None
 
 
 class SimStream(HostStream):
+    """Runs one block at a time, and checks copies as kernels check their accesses."""
+
     heeds_discards = True
 
     def __init__(self) -> None:
-        self._pool, self._allocations = Pool(), _Allocations()
+        self._pool, self._allocations = Pool(), Allocations()
         self._random, self._launches = random.Random(0), 0
         self._lock = threading.Lock()
         self._freed: deque[int] = deque()  # a finaliser may run while its own thread holds the lock
 
     def _reclaim(self) -> None:
+        """Finish what `free` has begun. The caller holds the lock."""
         while self._freed:
             address = self._freed.popleft()
             self._allocations.remove(address)
@@ -120,9 +87,9 @@ class SimStream(HostStream):
         nbytes = max(nbytes, 1)
         with self._lock:
             self._reclaim()
-            address = self._pool.take(2 * nbytes)  # the marks that follow it also keep its neighbours away
+            address = self._pool.take(2 * nbytes)  # the second half is for marks (see `checks`), and a margin
             self._allocations.add(address, nbytes)
-        _poison(address, nbytes)
+        poison(address, nbytes)
         return address
 
     def free(self, address: int) -> None:
@@ -142,7 +109,7 @@ class SimStream(HostStream):
 
     def discard(self, address: int, nbytes: int) -> None:
         self._require("discarding", address, nbytes)
-        _poison(address, nbytes)
+        poison(address, nbytes)
 
     def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
         assert isinstance(executable, _SimExecutable)
@@ -190,10 +157,12 @@ class SimStream(HostStream):
 
 
 class SimDevice(Device):
+    """Plans, emits and assembles as a GPU of the given architecture does."""
+
     target = GPU
     resident_threads = 132 * 2048  # an H100's
 
-    def __init__(self, architecture: str = "sm_90") -> None:
+    def __init__(self, architecture: str = DEFAULT_ARCHITECTURE) -> None:
         if architecture not in ARCHITECTURES:
             raise DeviceError(f"sim knows no architecture {architecture!r}; choose from {', '.join(ARCHITECTURES)}")
         self.architecture = architecture

@@ -1,5 +1,6 @@
 """Says which of the author's arrays an access that sim has stopped was meant for."""
 
+import ctypes
 from collections.abc import Callable
 
 from kfuse.backends.device import Call, NamedArray
@@ -26,17 +27,19 @@ def describe_stray(stray: Stray, module: Module, call: Call, arguments: bytes, l
         return None
 
     def remoteness(suspect: tuple[NamedArray, int, range]) -> tuple[int, bool]:
+        """Among arrays of one allocation, prefer one that the kernel uses as the stray access does."""
         array, _, room = suspect
         return max(room.start - stray.address, stray.address - room.stop, 0), array.is_written != stray.writes
 
     array, pointer, room = min(suspects, key=remoteness)
-    first_outside = max(stray.address, room.stop) if stray.address >= room.start else stray.address
-    index = ((first_outside - pointer + 2**63) % 2**64 - 2**63) // array.itemsize
+    first_outside = room.stop if stray.address in room else stray.address  # a wide access may start inside
+    index = ctypes.c_int64(first_outside - pointer).value // array.itemsize  # addresses wrap around
     extent = describe_room(array.name, array.itemsize, pointer - room.start, len(room))
     return f"That is {array.name}[{index}] of {array.kernel}, {extent}"
 
 
 def _argument_bytes_behind(site: int, module: Module) -> set[int]:
+    """Return the places in the packed arguments that the address of an access is computed from."""
     module = module.reachable_from(module.entry.name)
     kernel, (function, _, pointer) = module.entry, checked_accesses(module)[site]
     sources = sources_of(kernel, [pointer]) if function is kernel else ()

@@ -13,6 +13,7 @@ _BY_STREAM: weakref.WeakValueDictionary[tuple[int, int], Suspects] = weakref.Wea
 
 
 def suspects_on(context: int, stream: int | None) -> Suspects:
+    """Return a stream's list, which all its wrappers share. They add to it, and clear it after a wait."""
     return _BY_STREAM.setdefault((context, stream or 0), collections.deque(maxlen=MOST_SUBMISSIONS))
 
 
@@ -21,8 +22,9 @@ def name_suspects() -> str:
     streams = [tuple(suspects) for each in _BY_STREAM.valuerefs() if (suspects := each())]
     if not (titles := _latest_first(title for chains in streams for chain in chains for title in chain)):
         return ". kfuse has launched nothing since it last waited for the GPU"
-    is_partial = len(titles) > _MOST_NAMED or any(len(chains) == MOST_SUBMISSIONS for chains in streams)
-    names = "; ".join(titles[:_MOST_NAMED] + ["earlier ones"] * is_partial)
+    if len(titles) > _MOST_NAMED or any(len(chains) == MOST_SUBMISSIONS for chains in streams):
+        titles = [*titles[:_MOST_NAMED], "earlier ones"]
+    names = "; ".join(titles)
     return f". Launched since the last wait, latest first: {names}. The sim device names the thread and the array"
 
 

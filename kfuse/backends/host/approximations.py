@@ -26,6 +26,7 @@ def _power_of_two(exponent: Term) -> Term:
 
 
 def ex2(x: Term) -> Term:
+    """Split off the nearest integer, and sum Taylor's series for the rest."""
     x = x.unless(x < -160, -160).unless(x > 130, 130)
     rounded = x + _ROUNDER
     whole = rounded.bits - x.like(_ROUNDER).bits
@@ -35,6 +36,7 @@ def ex2(x: Term) -> Term:
 
 
 def lg2(x: Term) -> Term:
+    """Split off the exponent, so that the rest is within a factor of sqrt(2) of one, and sum a series for that."""
     is_tiny = x < 2.0 ** (1 - _BIAS)
     bits = x.unless(is_tiny, x * 2.0**32).bits
     exponent = x.code.term(x.code.binary("ashr", bits - x.like(math.sqrt(0.5)).bits, _FRACTION_BITS))
@@ -52,6 +54,7 @@ def _turns(x: Term) -> Term:
 
 
 def _series_of_turns(turns: Term, first_power: int) -> Term:
+    """Return Taylor's series of the cosine if `first_power` is 0, and of the sine over `turns` if it is 1."""
     powers = range(first_power, 22, 2)
     return _polynomial(turns * turns, [(-1) ** (n // 2) * math.tau**n / math.factorial(n) for n in powers])
 

@@ -1,13 +1,13 @@
 """sim's check of every memory access: the calls in a kernel, and the function that they call.
 
-To find read-only loads of written bytes, each byte of an allocation has a mark, which holds the number of the last
-launch that wrote it or loaded it so, and which of the two it did. A mark has room for `_ERA` launches; an allocation's
-marks are wiped when it is first marked in a new era.
+A launch must not write what it also reads with a read-only load (`ld.global.nc`). To find that, each byte of an
+allocation has a *mark* of one byte: the number of the last launch that did either, and a bit that says which. The
+numbers repeat after an *era* of `_ERA` launches, so an allocation's marks are wiped at its first use in a new era.
 
 A thread that polls the same value again and again, while no thread of its block makes any other access, is stalled.
 """
 
-from kfuse.backends.host.code import Cell, Code, Term, rewrite
+from kfuse.backends.host.code import Cell, Code, Term, lower_each
 from kfuse.backends.host.faults import MOST_IDLE_POLLS, SPACE_SHIFT, Access, fail
 from kfuse.backends.host.intrinsics import CHECK, in_local_memory, in_shared_memory
 from kfuse.backends.host.records import (
@@ -33,7 +33,7 @@ _ERA = 127
 
 
 def checked_accesses(module: Module) -> list[tuple[Function, Instruction, Value]]:
-    """Return each pointer that is followed, but whole allocas, which are a lifted kernel's registers.
+    """Return each access with its pointer, except those to a whole alloca, which is a register of a lifted kernel.
 
     The place of an access in this list is its *site*.
     """
@@ -77,10 +77,11 @@ def check_accesses(module: Module) -> None:
         code.emit(instruction)
 
     for function in module.functions.values():
-        rewrite(function, lower)
+        lower_each(function, lower)
 
 
 def _polls(function: Function) -> list[Instruction]:
+    """Return the atomic and volatile reads that a branch depends on."""
     reads = (each for each in function.instructions() if each.opcode in MEMORY and each.name)
     if not (signals := [each for each in reads if each.ordering or "volatile" in each.flags]):
         return []
@@ -104,12 +105,15 @@ def list_variables(module: Module) -> int:
 
 
 def build_check(module: Module) -> None:
+    """Define `CHECK`, which returns if an access is allowed, and fails the kernel if not."""
     context = {WORKER.name: PTR, THREAD.name: PTR}
     code = Code.define(module, CHECK, **context, address=I64, size=I64, access=I32, alignment=I32, site=I32)
     _Check(code).build()
 
 
 class _Check:
+    """Builds the body of `CHECK`."""
+
     def __init__(self, code: Code) -> None:
         self.code, self.worker = code, worker_of(code)
         self.launch = launch_of(self.worker)
@@ -144,6 +148,7 @@ class _Check:
         self.code.unreachable()
 
     def _accept(self) -> None:
+        """Return from the check, unless the thread is stalled. Any access but an unchanged poll is progress."""
         code, worker, thread = self.code, self.worker, thread_of(self.code)
         with code.when((self.access & Access.POLL).equals(0)):
             worker["progress"] += 1
@@ -157,6 +162,7 @@ class _Check:
         code.ret()
 
     def _trace(self) -> None:
+        """Add the access to the launch's trace."""
         length, thread = self.launch["trace_length"], thread_of(self.code)
         self.launch["trace_length"] = length + 1
         with self.code.when(length < self.launch["trace_capacity"]):
@@ -191,6 +197,7 @@ class _Check:
             self._accept()
 
     def _mark(self, allocation: Record) -> None:
+        """Mark the bytes, and fail if this launch has left the opposite mark on one."""
         code, number, length = self.code, self.launch["number"], allocation["size"]
         with code.when(allocation["marks_era"].differs(number / _ERA + 1)):
             allocation["marks_era"] = number / _ERA + 1

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module, Parameter
-from kfuse.ir.types import F32, F64, I64, VOID, Float, Int, Pointer, Type
-from kfuse.ir.values import Local, Value, float_from_bits, integer
+from kfuse.ir.rewriting import substitute
+from kfuse.ir.types import F32, F64, I1, I64, VOID, Float, Int, Pointer, Struct, Type
+from kfuse.ir.values import FALSE, Local, Value, float_from_bits, integer
 
 Operand = Value | int | float
 
@@ -115,9 +116,11 @@ class Term(Value):
         return self.code.term(self.code.resize(self, of, signed=signed))
 
     def where(self, condition: Value, otherwise: Operand) -> Term:
+        """Return `self if condition else otherwise`."""
         return self.code.term(self.code.select(condition, self, self.like(otherwise)))
 
     def unless(self, condition: Value, instead: Operand) -> Term:
+        """Return `instead if condition else self`."""
         return self.like(instead).where(condition, self)
 
     def apply(self, intrinsic: str, *others: Operand) -> Term:
@@ -177,9 +180,11 @@ class Code(Builder):
         return self.term(float_from_bits(of, int.from_bytes(encoding, "little")))
 
     def run(self, returns: Type, callee: str | Value, *arguments: Value) -> Term:
+        """Like `call`, but the result has operators."""
         return self.term(self.call(returns, callee, *arguments))
 
     def variable(self, of: Type, initial: Operand) -> Cell:
+        """Return a local variable."""
         cell = Cell(self.term(self.alloca(of)), of)
         cell.value = initial
         return cell
@@ -203,19 +208,33 @@ class Code(Builder):
             yield
             self.jump(header)
 
+    def update_atomically(self, update: Instruction, compute: Callable[[Term], Value]) -> Term:
+        """Emit an `atomicrmw` as a loop around `cmpxchg`, in which `compute` gives the new value for the old one."""
+        address, of, word = update.address, update.type, Int(8 * update.type.size)
+        old, done = self.variable(word, 0), self.variable(I1, FALSE)
+        old.value = self.emit(Instruction("load", word, operands=[address], align=of.size, ordering="monotonic"))
+        with self.repeat(lambda: ~done.value):
+            new = self.cast("bitcast", compute(old.value.cast("bitcast", of)), word)
+            swap = Instruction("cmpxchg", Struct((word, I1)), operands=[address, old.value, new], align=of.size)
+            swap.ordering = f"{update.ordering} monotonic"
+            outcome = self.emit(swap)
+            old.value, done.value = self.extract(outcome, 0), self.extract(outcome, 1)
+        return old.value.cast("bitcast", of)
+
 
 def plain(value: Value) -> Value:
+    """Return a value as instructions hold it, without a `Term` around it."""
     return value.value if isinstance(value, Term) else value
 
 
-def rewrite(function: Function, lower: Callable[[Code, Instruction], Value | None]) -> None:
+def lower_each(function: Function, lower: Callable[[Code, Instruction], Value | None]) -> None:
     """Rebuild a function by calling `lower` on each instruction but its phis.
 
-    `lower` emits what stands in the instruction's place, be that the instruction itself, and may add blocks.
-    If it returns a value, that takes over the instruction's uses.
+    `lower` emits whatever takes the instruction's place, and may add blocks. Unlike a rule of `ir.rewriting`, it must
+    emit the instruction itself to keep it. If it returns a value, that takes over the instruction's uses.
     """
     code = Code(function)
-    replacements: dict[str, Value] = {}
+    replacements: dict[Value, Value] = {}
     last_labels: dict[str, str] = {}
     phis = [phi for block in function.blocks for phi in block.phis]
     for block in list(function.blocks):
@@ -224,15 +243,8 @@ def rewrite(function: Function, lower: Callable[[Code, Instruction], Value | Non
             if instruction.opcode == "phi":
                 code.emit(instruction)
             elif (result := lower(code, instruction)) is not None and instruction.name is not None:
-                replacements[instruction.name] = plain(result)
+                replacements[instruction.result] = plain(result)
         last_labels[block.label] = code.block.label
     for phi in phis:
         phi.labels = [last_labels[label] for label in phi.labels]
-
-    def replace(value: Value) -> Value:
-        while isinstance(value, Local) and value.name in replacements:
-            value = replacements[value.name]
-        return value
-
-    if replacements:
-        function.map_uses(replace)
+    substitute(function, replacements)

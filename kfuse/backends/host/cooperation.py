@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import networkx as nx
 
-from kfuse.backends.host.code import Code, Operand, Term, rewrite
+from kfuse.backends.host.code import Code, Operand, Term, lower_each
 from kfuse.backends.host.records import THREAD, WARP_SIZE, Record, State, thread_of, worker_of
 from kfuse.backends.host.scheduler import each_lane
 from kfuse.errors import CompileError
@@ -27,6 +27,7 @@ _REDUCTIONS: dict[str, Callable[[Term, Term], Term]] = {
 
 
 def is_collective(instruction: Instruction) -> bool:
+    """Whether an instruction is a barrier or a warp operation."""
     return _collective(instruction.callee_name) is not None
 
 
@@ -73,7 +74,7 @@ def make_coroutine(kernel: Function, points: set[Instruction]) -> None:
 
     body = kernel.blocks[0]
     kernel.blocks.insert(0, entry := Block("kfuse.entry", [Instruction("br", labels=[body.label])]))
-    rewrite(kernel, lower)
+    lower_each(kernel, lower)
     entry.instructions[-1:] = allocas
     code = Code(kernel)
     code.block = entry
@@ -113,6 +114,7 @@ class _Cooperation:
         _suspend(self.code, self.leave)
 
     def _meet(self, mask: Term, offer: Term | None = None) -> None:
+        """Wait for the lanes of `mask`. Afterwards each one's offer is in its `shown`."""
         self.wait(State.MEETING, key=mask.to(I64), needed=mask, offered=0 if offer is None else _widened(offer))
 
     def _lane(self) -> Term:

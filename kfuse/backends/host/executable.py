@@ -54,6 +54,7 @@ class _MachineCode(NamedTuple):
     static_shared: int
     variable_count: int
     bounds: tuple[str | None, ...]
+    """The kernel's `maxntid` and `reqntid`."""
 
 
 _MACHINE_CODE: Shelf[_MachineCode] = Shelf("host", _MachineCode, Form)
@@ -70,8 +71,15 @@ def _compile(module: Module, *, checked: bool) -> _MachineCode:
     return _MachineCode(object_file, lowered.form, lowered.static_shared, lowered.variable_count, bounds)
 
 
+def _frame_bytes(launch: Launch) -> int:
+    """Ask a coroutine for the size of its frame, by starting it without a thread."""
+    start = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_void_p)(launch.start_thread)
+    worker = Worker(launch=ctypes.addressof(launch))
+    return int(start(ctypes.addressof(worker), None))
+
+
 class HostExecutable(Executable):
-    """If `checked`, the code is sim's: quick to compile, and it checks every access."""
+    """A kernel loaded into this process. If `checked`, as on sim, it is compiled quickly and checks every access."""
 
     def __init__(
         self,
@@ -103,9 +111,7 @@ class HostExecutable(Executable):
         else:
             template.run_block, template.start_thread = runtime.scheduler(hostile=checked), self._library[ENTRY]
         if code.form is Form.COROUTINE:
-            start = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_void_p)(template.start_thread)
-            worker = Worker(launch=ctypes.addressof(template))
-            template.frame_bytes = start(ctypes.addressof(worker), None)
+            template.frame_bytes = _frame_bytes(template)
 
     def prepare(self, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> Launch:
         """Return a launch that is ready for `work`, and count it."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kfuse.backends.host.code import Code, Term
 from kfuse.backends.host.records import Fault, Launch, Record, Worker
 from kfuse.errors import DeviceError
-from kfuse.ir.types import GLOBAL, I32, I64, LOCAL, SHARED, VOID
+from kfuse.ir.types import I32, I64, LOCAL, SHARED, VOID
 
 STACK_BYTES = 1 << 20
 """How much of the host's stack a recursive kernel may use. A GPU gives a thread at most half of this."""
@@ -39,7 +39,7 @@ class Stray(NamedTuple):
 
 
 class KernelFault(DeviceError):
-    """What is known of a fault before the stream adds what it knows of the call."""
+    """A fault as the worker saw it. The stream catches it, and adds the names of kernels and arrays."""
 
     def __init__(self, name: str, launch: Launch, worker: Worker) -> None:
         rest, x = divmod(worker.faulty_rank, launch.ntid_x)
@@ -80,7 +80,8 @@ def _reason(worker: Worker) -> str:
 
 def _bad_access(worker: Worker) -> str:
     address, size, access, alignment, _ = worker.details
-    kind = "write" if access & Access.WRITE else "read-only load" if access & Access.READ_ONLY else "read"
+    read = "read-only load" if access & Access.READ_ONLY else "read"
+    kind = "write" if access & Access.WRITE else read
     space = access >> SPACE_SHIFT
     place = f"offset {address - worker.shared} of shared memory" if space == SHARED else f"{address:#x}"
     what = f"{kind} of {size} bytes at {place}"
@@ -89,8 +90,8 @@ def _bad_access(worker: Worker) -> str:
     if worker.fault == Fault.READ_ONLY_CONFLICT:
         other = "reads with a read-only load" if access & Access.WRITE else "writes"
         return f"{what}, which the same launch {other}"
-    bounds = {SHARED: "the block's shared memory", LOCAL: "the thread's local memory", GLOBAL: "every live allocation"}
-    return f"{what}, outside {bounds.get(space, bounds[GLOBAL])}"
+    bounds = {SHARED: "the block's shared memory", LOCAL: "the thread's local memory"}
+    return f"{what}, outside {bounds.get(space, 'every live allocation')}"
 
 
 def _string(address: int) -> str:

@@ -37,6 +37,7 @@ class _Form:
         return next((mode for mode in rounding.MODES if mode in self.modifiers), "rn")
 
     def flushed(self, value: Term) -> Term:
+        """Apply `.ftz` to an operand or a result."""
         # A conversion flushes only a `float`, and the assembler drops `.ftz` from one that gives a half.
         applies = "ftz" in self.modifiers and (
             self.operation != "cvt" or (value.type == F32 and self.types[0] != "f16")
@@ -59,6 +60,7 @@ class _Form:
 
 
 def emulate_assembly(code: Code, call: Instruction) -> Value:
+    """Emit host code for inline assembly that is one arithmetic or conversion instruction. Refuse any other."""
     assert call.assembly is not None
     found = None if call.assembly.side_effects else _ONE_INSTRUCTION.fullmatch(call.assembly.template)
     if found and (form := _parse(found[1])):
@@ -95,6 +97,7 @@ def _packed(high: Term, low: Term, register: Type) -> Term:
 
 
 def _calculate(form: _Form, registers: list[Term], returns: Type) -> Term | None:
+    """Emulate arithmetic, or return None."""
     of = _FLOATS.get(form.types[0].removesuffix("x2"))
     operation = _operation(form)
     if of is None or operation is None:
@@ -165,6 +168,7 @@ def _extreme(form: _Form, inputs: tuple[Term, ...]) -> Term:
 
 
 def _convert(form: _Form, registers: list[Term], returns: Type) -> Term | None:
+    """Emulate a `cvt`, or return None."""
     target, source = form.types
     if target in _FLOAT8_PAIRS and source.removesuffix("x2") in _FLOATS:
         pair = registers if source == "f32" else [registers[0].bits >> 16, registers[0]]

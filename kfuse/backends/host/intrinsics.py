@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Container
 
-from kfuse.backends.host.code import Code, Term, rewrite
+from kfuse.backends.host.code import Code, Term, lower_each
 from kfuse.backends.host.cooperation import is_collective
 from kfuse.backends.host.faults import STACK_BYTES, fail
 from kfuse.backends.host.instructions import emulate_assembly
@@ -23,8 +23,8 @@ from kfuse.backends.host.records import (
 from kfuse.backends.host.rounding import flush
 from kfuse.errors import CompileError
 from kfuse.ir.model import Function, Instruction
-from kfuse.ir.types import F32, I1, I32, I64, PTR, SHARED, Pointer, Struct
-from kfuse.ir.values import FALSE, Symbol, Value
+from kfuse.ir.types import F32, I32, I64, PTR, SHARED, Pointer
+from kfuse.ir.values import Symbol, Value
 
 CHECK, NOW, PRINT = "kfuse.check", "kfuse.now", "kfuse.vprintf"
 """The runtime's functions."""
@@ -59,7 +59,7 @@ def lower_intrinsics(function: Function, defined: Container[str]) -> None:
         code.emit(instruction)
         return None
 
-    rewrite(function, lower)
+    lower_each(function, lower)
 
 
 def _add_float_atomically(code: Code, update: Instruction) -> Value:
@@ -70,18 +70,11 @@ def _add_float_atomically(code: Code, update: Instruction) -> Value:
     def flushed(value: Term) -> Term:
         return value.where(is_shared, flush(value))
 
-    old, done = code.variable(I32, 0), code.variable(I1, FALSE)
-    old.value = code.emit(Instruction("load", I32, operands=[address], align=4, ordering="monotonic"))
-    with code.repeat(lambda: ~done.value):
-        new = flushed(flushed(old.value.cast("bitcast", F32)) + flushed(addend))
-        swap = Instruction("cmpxchg", Struct((I32, I1)), operands=[address, old.value, new.bits], align=4)
-        swap.ordering = f"{update.ordering} monotonic"
-        outcome = code.emit(swap)
-        old.value, done.value = code.extract(outcome, 0), code.extract(outcome, 1)
-    return old.value.cast("bitcast", F32)
+    return code.update_atomically(update, lambda old: flushed(flushed(old) + flushed(addend)))
 
 
 def _check_stack(code: Code) -> None:
+    """Fail before a call that could overflow the host's stack."""
     worker = worker_of(code)
     with code.when(worker["stack_top"] - stack_pointer(code) > STACK_BYTES):
         fail(worker, thread_of(code)["rank"], Fault.STACK_OVERFLOW)
@@ -137,6 +130,7 @@ def _lane(code: Code) -> Term:
 
 
 def _lanes_from(code: Code, pattern: int) -> Term:
+    """Return a mask whose bit 0 has been moved to this thread's lane."""
     return code.constant(I32, pattern) << _lane(code)
 
 
@@ -167,6 +161,7 @@ _REGISTERS: dict[str, Callable[[Code], Term]] = {
 
 
 def in_shared_memory(code: Code, address: Term) -> Term:
+    """Whether a generic address lies in this block's shared memory."""
     worker = worker_of(code)
     return address - worker.fixed("shared").bits < launch_of(worker).fixed("total_shared").to(I64)
 

@@ -1,8 +1,8 @@
 """Lowers an NVPTX module to one that the host can run.
 
 Every function gains the parameters `WORKER` and `THREAD`, through which it finds its ids and its shared memory. The
-kernel then becomes `ENTRY`, in one of two forms: a function that runs a whole block as loops, which LLVM can vectorise,
-or one that starts a single thread for the runtime's scheduler.
+kernel then becomes `ENTRY`: either a function that runs a whole block as loops, which LLVM can vectorise, or one that
+the runtime's scheduler calls for each thread.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from kfuse.backends.host.records import MAX_THREADS, THREAD, WORKER, Record, Thr
 from kfuse.backends.host.shared_memory import lower_shared_pointers, place_shared_variables
 from kfuse.errors import CompileError
 from kfuse.ir.model import Function, Module, Parameter
+from kfuse.ir.rewriting import prologue
 from kfuse.ir.types import I8, PTR, VOID, Array, lay_out
 from kfuse.ir.values import Value
 
@@ -26,6 +27,8 @@ _VECTOR_WIDTH = '"prefer-vector-width"="512"'
 
 
 class Form(enum.Enum):
+    """What a call of `ENTRY` does."""
+
     LOOPS = "runs a block"
     THREAD = "runs one thread to its end"
     COROUTINE = "starts one thread"
@@ -37,6 +40,7 @@ class Lowered:
     form: Form
     static_shared: int
     variable_count: int
+    """The length of `checks.VARIABLES`, or 0 if the module is not checked."""
 
 
 def lower(original: Module, *, checked: bool) -> Lowered:
@@ -53,15 +57,15 @@ def lower(original: Module, *, checked: bool) -> Lowered:
         lower_intrinsics(function, module.functions)
         lower_shared_pointers(function)
     kernel.convention = ""
-    form = Form.COROUTINE if points else Form.THREAD if checked else Form.LOOPS
-    if form is Form.LOOPS:
+    if not points and not checked:
         _loop_over_threads(module, kernel)
-    else:
-        _read_own_arguments(kernel)
-        if points:
-            make_coroutine(kernel, points)
-        module.rename_symbols({kernel.name: ENTRY})
-        kernel.linkage = ""
+        return Lowered(module, Form.LOOPS, static_shared, 0)
+    _read_own_arguments(kernel)
+    if points:
+        make_coroutine(kernel, points)
+    module.rename_symbols({kernel.name: ENTRY})
+    kernel.linkage = ""
+    form = Form.COROUTINE if points else Form.THREAD
     return Lowered(module, form, static_shared, list_variables(module) if checked else 0)
 
 
@@ -83,6 +87,7 @@ def _worker_parameter() -> Parameter:
 
 
 def _load_arguments(code: Code, parameters: list[Parameter]) -> list[Value]:
+    """Take the kernel's arguments from the launch's packed bytes. A struct stays there, and is passed by address."""
     buffer = launch_of(worker_of(code)).fixed("arguments")
     offsets, _ = lay_out(parameter.byval or parameter.type for parameter in parameters)
     pairs = zip(parameters, offsets, strict=True)
@@ -95,15 +100,18 @@ def _load_arguments(code: Code, parameters: list[Parameter]) -> list[Value]:
 
 
 def _read_own_arguments(kernel: Function) -> None:
-    code, entry = Code(kernel), kernel.blocks[0]
-    rest, entry.instructions, code.block = entry.instructions, [], entry
-    own, kernel.parameters[2:] = kernel.parameters[2:], []
-    arguments: dict[Value, Value] = dict(zip((item.value for item in own), _load_arguments(code, own), strict=True))
-    entry.instructions += rest
-    kernel.map_uses(lambda value: arguments.get(value, value))
+    """Leave the kernel no parameters but `WORKER` and `THREAD`, so that the scheduler can call any kernel alike."""
+    code, own = Code(kernel), kernel.parameters[2:]
+    with prologue(kernel) as builder:
+        code.block = builder.block
+        arguments = _load_arguments(code, own)
+    del kernel.parameters[2:]
+    replaced: dict[Value, Value] = dict(zip((parameter.value for parameter in own), arguments, strict=True))
+    kernel.map_uses(lambda value: replaced.get(value, value))
 
 
 def _loop_over_threads(module: Module, kernel: Function) -> None:
+    """Define `ENTRY`, which runs a block's threads in order, with the kernel inlined into loops over z, y and x."""
     # The parameters' attributes move out to the block's function: there `noalias` holds across the loop's iterations.
     own = kernel.parameters[2:]
     kernel.parameters[2:] = [Parameter(parameter.type, parameter.name) for parameter in own]

@@ -2,22 +2,20 @@
 
 import ctypes
 import os
-from abc import abstractmethod
 from collections import deque
 from contextlib import suppress
 
 import numpy as np
 
-from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes, Call, Chain, Executable, Stream
-from kfuse.backends.host.faults import KernelFault
+from kfuse.backends.device import ALLOCATION_ALIGNMENT, Bytes
 from kfuse.errors import DeviceError
-from kfuse.frontends.kernel import Dim3
 from kfuse.ir.types import round_up
 
 PHYSICAL_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def aligned_bytes(nbytes: int, alignment: int = ALLOCATION_ALIGNMENT) -> Bytes:
+    """Return uninitialised memory, or raise a `DeviceError`."""
     try:
         if nbytes > PHYSICAL_BYTES:  # the system may promise it, and kill the process later
             raise MemoryError
@@ -29,6 +27,7 @@ def aligned_bytes(nbytes: int, alignment: int = ALLOCATION_ALIGNMENT) -> Bytes:
 
 
 def bytes_at(address: int, nbytes: int) -> Bytes:
+    """Return a view of memory that belongs to someone else."""
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(address)), np.uint8)
 
 
@@ -49,7 +48,9 @@ class Pool:
         return sum(size * len(blocks) for size, blocks in self._idle.copy().items())
 
     def take(self, nbytes: int) -> int:
-        size = round_up(max(nbytes, 1), max(ALLOCATION_ALIGNMENT, 1 << nbytes.bit_length() >> 4))  # wastes under 1/8
+        """Return the address of a block. Sizes are rounded up by less than an eighth, so that similar ones share."""
+        step = max(ALLOCATION_ALIGNMENT, 2 ** nbytes.bit_length() // 16)
+        size = round_up(max(nbytes, 1), step)
         try:
             address, block = self._idle[size].pop()
         except LookupError:
@@ -74,38 +75,10 @@ class Pool:
 
     def _trim(self) -> None:
         excess = self.idle_bytes - self._limit
-        for size, blocks in self._idle.copy().items() if excess > 0 else ():
+        if excess <= 0:
+            return
+        for size, blocks in self._idle.copy().items():
             with suppress(IndexError):
                 while excess > 0:
                     blocks.popleft()
                     excess -= size
-
-
-class HostStream(Stream):
-    """A stream whose calls return when they are done."""
-
-    @abstractmethod
-    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        """Run one kernel."""
-
-    def run(self, chain: Chain, arguments: bytes) -> None:
-        start = 0
-        for call in chain.calls:
-            executable, grid, block, shared_bytes, size, _, _ = call
-            own = arguments[start : (start := start + size)]
-            try:
-                self.launch(executable, grid, block, shared_bytes, own)
-            except KernelFault as fault:
-                raise DeviceError(f"kernel {call.title}, {self.explain(fault, call, own)}") from None
-
-    def explain(self, fault: KernelFault, call: Call, arguments: bytes) -> str:
-        return fault.problem
-
-    def upload(self, address: int, source: Bytes) -> None:
-        ctypes.memmove(address, source.ctypes.data, source.nbytes)
-
-    def download(self, target: Bytes, address: int) -> None:
-        ctypes.memmove(target.ctypes.data, address, target.nbytes)
-
-    def clear(self, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from kfuse.backends.host import rounding
 from kfuse.backends.host.code import Code, Term
 from kfuse.ir.model import Instruction, Module
-from kfuse.ir.types import BF16, F16, F32, F64, I1, I8, I16, I32, Int, Struct, Type, Vector, scalar_type
-from kfuse.ir.values import FALSE, Value, undefined
+from kfuse.ir.types import BF16, F16, F32, F64, I8, I16, I32, Type, Vector, scalar_type
+from kfuse.ir.values import Value, undefined
 
 _FLOAT8 = {"e4m3": (3, 7, 448), "e5m2": (2, 15, 57344)}  # the bits of the fraction, the bias, the largest number
 
@@ -34,17 +34,8 @@ def _lane_by_lane(code: Code, compute: Callable[..., Term], returns: Type, opera
 
 def _add_atomically(code: Code, update: Instruction) -> Value:
     """LLVM's own loop keeps the old value as a `float`. That changes some, and then its swap never succeeds."""
-    (address, addend), of, word = update.operands, update.type, Int(8 * update.type.size)
-    old, done = code.variable(word, 0), code.variable(I1, FALSE)
-    old.value = code.emit(Instruction("load", word, operands=[address], align=of.size, ordering="monotonic"))
-    with code.repeat(lambda: ~done.value):
-        add = functools.partial(rounding.compute, "add", "rn")
-        new = code.cast("bitcast", _lane_by_lane(code, add, of, [old.value.cast("bitcast", of), addend]), word)
-        swap = Instruction("cmpxchg", Struct((word, I1)), operands=[address, old.value, new], align=of.size)
-        swap.ordering = f"{update.ordering} monotonic"
-        outcome = code.emit(swap)
-        old.value, done.value = code.extract(outcome, 0), code.extract(outcome, 1)
-    return old.value.cast("bitcast", of)
+    add, addend = functools.partial(rounding.compute, "add", "rn"), update.operands[1]
+    return code.update_atomically(update, lambda old: _lane_by_lane(code, add, update.type, [old, addend]))
 
 
 def _emulation(instruction: Instruction) -> Callable[..., Term] | None:

@@ -5,6 +5,8 @@ import re
 import sys
 from typing import Any
 
+from kfuse.ir.types import round_up
+
 _CONVERSION = re.compile(rb"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|j|z|t|L|)([diouxXcspfFeEgGaA%])")
 _snprintf = ctypes.CDLL(None).snprintf
 
@@ -17,9 +19,10 @@ class _Arguments:
 
     def take(self, of: Any) -> Any:
         size = ctypes.sizeof(of)
-        self._address += -self._address % size + size
+        start = round_up(self._address, size)
+        self._address = start + size
         self.count += 1
-        return of.from_address(self._address - size)
+        return of.from_address(start)
 
 
 def _convert(conversion: re.Match[bytes], arguments: _Arguments) -> bytes:
@@ -33,8 +36,9 @@ def _convert(conversion: re.Match[bytes], arguments: _Arguments) -> bytes:
         values.append(arguments.take(ctypes.c_void_p))
     else:
         values.append(arguments.take(ctypes.c_int if length in (b"", b"h", b"hh") else ctypes.c_longlong))
-    # A GPU has neither long doubles nor wide characters.
-    form = conversion[0] if kind in b"diouxX" else conversion[0][: -len(length) - 1] + kind
+    form = conversion[0]
+    if kind not in b"diouxX":  # a GPU has neither long doubles nor wide characters
+        form = form.removesuffix(length + kind) + kind
     text = ctypes.create_string_buffer(_snprintf(None, ctypes.c_size_t(0), form, *values) + 1)
     _snprintf(text, ctypes.c_size_t(len(text)), form, *values)
     return text.raw[:-1]

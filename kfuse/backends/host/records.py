@@ -15,6 +15,7 @@ WARP_SIZE = 32
 MAX_THREADS = 1024
 BARRIERS = 16
 HINTS = 64
+"""How many sites of accesses remember their last allocation apart from each other."""
 POISON = 0x7FFB
 """Repeated, these 16 bits are a NaN in every float format, a huge integer and an impossible address."""
 
@@ -33,6 +34,8 @@ class State(enum.IntEnum):
 
 
 class Fault(enum.IntEnum):
+    """Why a kernel failed, and what the worker's `details` then hold."""
+
     NONE = 0
     TRAP = enum.auto()
     ASSERTION = enum.auto()  # details: text, file, line, function
@@ -84,6 +87,8 @@ class Extent(ctypes.Structure):
 
 
 class Thread(ctypes.Structure):
+    """One of a block's threads. Its rank is its linear index in the block."""
+
     _fields_ = (
         *_fields(c_uint32, "tid_x tid_y tid_z rank state"),
         ("needed", c_uint32),  # the lanes that a meeting waits for, or the thread count of a barrier (0 for all)
@@ -152,6 +157,7 @@ class Record:
         return self.code.term(self.code.load(cell.type, cell.address, invariant=True))
 
     def part(self, array: str, index: Value | int) -> Record:
+        """Return an element of an array of structures."""
         address, of = self.locate((array, index))
         return Record(of, address)
 
@@ -160,6 +166,7 @@ class Record:
         return Record(self.layout, self.address + distance.to(I64, signed=True) * ctypes.sizeof(self.layout))
 
     def locate(self, key: Key) -> tuple[Term, type]:
+        """Return a field's address and its ctypes type."""
         name, index = (key, None) if isinstance(key, str) else key
         of: Any = next(field[1] for field in self.layout._fields_ if field[0] == name)
         address = self.address + getattr(self.layout, name).offset

@@ -4,6 +4,7 @@ Narrow formats are computed in double precision and *rounded to odd*: an inexact
 rounding, in any mode, to a format at least two bits shorter then gives what one rounding of the exact result would.
 """
 
+import inspect
 from collections.abc import Callable
 
 from kfuse.backends.host.code import Code, Term
@@ -29,9 +30,11 @@ def flush(value: Term) -> Term:
 
 
 def flush_if_tiny(result: Term, doubled: Term) -> Term:
-    """A GPU flushes what would be subnormal if rounded to full precision, which twice the result is.
+    """Flush the result of an `.ftz` operation as a GPU does. `doubled` is the same operation, scaled by two.
 
-    Such a value may still round up to the smallest normal number, on the coarser grid of the subnormal ones.
+    A GPU rounds to full precision, and then flushes what is below the smallest normal number. `result` cannot tell,
+    since the host rounds such a value on the coarser grid of the subnormal numbers, and may reach a normal one.
+    `doubled` is still normal there, and so has full precision.
     """
     sign = sign_bit(result.type)
     is_tiny = (doubled.bits & (sign - 1)) < 2 << _FRACTION_BITS[result.type]
@@ -66,6 +69,7 @@ def convert(value: Term, to: Type, mode: str) -> Term:
 
 
 def from_integer(value: Term, to: Type, mode: str, *, signed: bool) -> Term:
+    """Return an integer as a float, rounded once."""
     value = value.to(I64, signed=signed)
     nearest = value.cast("sitofp" if signed else "uitofp", F64)
     if to == F64 and mode == "rn":
@@ -97,6 +101,7 @@ ROUNDED_OPERATIONS = frozenset(_OPERATIONS)
 
 
 def compute(operation: str, mode: str, *operands: Term) -> Term:
+    """Return the result of one of `ROUNDED_OPERATIONS`, rounded once in `mode`."""
     of = operands[0].type
     if mode == "rn" and of in (F32, F64):
         return _OPERATIONS[operation](*operands)
@@ -129,7 +134,7 @@ def build_directed_doubles(module: Module) -> None:
     They must stay out of line: LLVM would move a kernel's other arithmetic between the switches.
     """
     for name, operation in _OPERATIONS.items():
-        operands = dict.fromkeys("abc"[: operation.__code__.co_argcount], F64)
+        operands = dict.fromkeys("abc"[: len(inspect.signature(operation).parameters)], F64)
         code = Code.define(module, _DIRECTED + name, F64, mode=I32, **operands)
         mode, *arguments = code.arguments
         code.call(VOID, "llvm.set.rounding", mode)

@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from kfuse.backends.cache import load_own_code
 from kfuse.backends.host.checks import build_check
 from kfuse.backends.host.code import Cell, Code, Term
-from kfuse.backends.host.intrinsics import CHECK, NOW, PRINT, stack_pointer
+from kfuse.backends.host.intrinsics import NOW, PRINT, stack_pointer
 from kfuse.backends.host.narrow_floats import build_conversions
 from kfuse.backends.host.printf import VPRINTF
 from kfuse.backends.host.records import Fault, Record, Worker, launch_of
 from kfuse.backends.host.rounding import build_directed_doubles
 from kfuse.backends.host.scheduler import SCHEDULE, build_scheduler
+from kfuse.backends.own_code import load_own_code
 from kfuse.ir import jit
 from kfuse.ir.model import Instruction, Module
 from kfuse.ir.types import I32, I64, PTR, VOID, Array
@@ -29,7 +29,7 @@ _LIBRARIES: list[jit.Library] = []
 
 
 def _once(build: Callable[P, T]) -> Callable[P, T]:
-    """The kernels of a plan are compiled on several threads, and all need the same pieces."""
+    """Like `functools.cache`, but threads that ask at the same time, as those that compile a plan do, build once."""
     lock, cached = threading.Lock(), functools.cache(build)
 
     def built(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -64,11 +64,12 @@ def _checker() -> dict[str, int]:
 
 def symbols(*, checked: bool) -> dict[str, int]:
     """Return the addresses of what a lowered kernel may call."""
-    return _core() | {CHECK: _checker()[CHECK]} if checked else _core()
+    return (_core() | _checker()) if checked else _core()
 
 
 @_once
 def scheduler(*, hostile: bool) -> int:
+    """Return the address of the function that runs a block thread by thread."""
     name = "hostile scheduler" if hostile else "scheduler"
     return _load(name, functools.partial(build_scheduler, hostile=hostile))[SCHEDULE]
 
@@ -105,6 +106,7 @@ def _build_work(module: Module) -> None:
 
 
 def _enter_block(worker: Record, launch: Record, turn: Term) -> None:
+    """Set the worker's block ids. Blocks take their turns in order, unless sim has given the launch a stride."""
     block = worker.code.variable(I64, turn)
     with worker.code.when(launch["block_stride"].differs(0)):
         block.value = (turn + launch["block_shift"]) * launch["block_stride"] % launch["blocks"]

@@ -58,6 +58,8 @@ def _lowest(mask: Term) -> Term:
 
 
 class _Block:
+    """Builds the steps of `SCHEDULE`. Each method emits code that does what its name says."""
+
     def __init__(self, worker: Record) -> None:
         self.worker, self.code, self.launch = worker, worker.code, launch_of(worker)
         self.threads = threads_per_block(self.launch)
@@ -134,6 +136,7 @@ class _Block:
         return ready.value.differs(0)
 
     def _complete_meetings(self, warp: Record, first: Record) -> None:
+        """Group the waiting lanes by their keys, and release each group that lacks no live lane."""
         code = self.code
         unseen = code.variable(I32, warp["lanes", State.MEETING])
         with code.repeat(lambda: unseen.value.differs(0)):

@@ -3,14 +3,17 @@
 Pointers into the other address spaces are host addresses already.
 """
 
-from kfuse.backends.host.code import Code, rewrite
+from kfuse.backends.host.code import Code, lower_each
 from kfuse.backends.host.records import worker_of
 from kfuse.errors import CompileError
+from kfuse.ir.builder import Builder
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
+from kfuse.ir.rewriting import prologue
 from kfuse.ir.types import I32, I64, PTR, SHARED, Pointer, round_up, scalar_type
 from kfuse.ir.values import Aggregate, Expression, Symbol, Value, integer, leaves, undefined
 
 _SHARED_POINTER = Pointer(SHARED)
+_DYNAMIC_ALIGNMENT = 16
 BULK_INTRINSICS = ("llvm.memcpy.", "llvm.memmove.", "llvm.memset.")
 
 
@@ -22,7 +25,8 @@ def place_shared_variables(module: Module) -> int:
         if variable.initializer is not None:
             offsets[variable.name] = round_up(end, variable.align or variable.type.align)
             end = offsets[variable.name] + variable.type.stride
-    end = round_up(end, max((max(item.align or 0, 16) for item in shared if item.initializer is None), default=1))
+    if dynamic := [variable for variable in shared if variable.initializer is None]:
+        end = round_up(end, max(_DYNAMIC_ALIGNMENT, *(variable.align or 1 for variable in dynamic)))
 
     def place(value: Value) -> Value:
         if isinstance(value, Symbol) and value.type == _SHARED_POINTER:
@@ -34,9 +38,10 @@ def place_shared_variables(module: Module) -> int:
     for variable in module.variables.values():
         if variable.initializer and _mentions_shared(variable.initializer):
             raise CompileError(f"the host cannot emulate {variable.name}, which holds the address of a shared variable")
-    for function in module.functions.values() if shared else ():
-        _expand_constants(function)
-        function.map_uses(place)
+    if shared:
+        for function in module.functions.values():
+            _expand_constants(function)
+            function.map_uses(place)
     return end
 
 
@@ -46,23 +51,22 @@ def _mentions_shared(constant: Value) -> bool:
 
 def _expand_constants(function: Function) -> None:
     """Compute in the entry block the constants built on a shared address, whose generic form is no constant here."""
-    entry, instructions, code = function.blocks[0], list(function.instructions()), Code(function)
-    rest, entry.instructions, code.block = entry.instructions, [], entry
 
-    def expand(value: Value) -> Value:
+    def expand(builder: Builder, value: Value) -> Value:
         if not isinstance(value, Expression | Aggregate) or not _mentions_shared(value):
             return value
-        operands = [expand(operand) for operand in value.operands]
+        operands = [expand(builder, operand) for operand in value.operands]
         if isinstance(value, Expression):
-            return code.emit(Instruction(value.opcode, value.type, operands=operands, element=value.element))
+            return builder.emit(Instruction(value.opcode, value.type, operands=operands, element=value.element))
         whole: Value = undefined(value.type)
         for index, operand in enumerate(operands):
-            whole = code.insert(whole, operand, index)
+            whole = builder.insert(whole, operand, index)
         return whole
 
-    for instruction in instructions:
-        instruction.operands = [expand(operand) for operand in instruction.operands]
-    entry.instructions += rest
+    instructions = list(function.instructions())
+    with prologue(function) as builder:
+        for instruction in instructions:
+            instruction.operands = [expand(builder, operand) for operand in instruction.operands]
 
 
 def lower_shared_pointers(function: Function) -> None:
@@ -81,7 +85,7 @@ def lower_shared_pointers(function: Function) -> None:
         code.emit(instruction)
         return None
 
-    rewrite(function, lower)
+    lower_each(function, lower)
 
 
 def _convert(code: Code, cast: Instruction) -> Value:
@@ -94,6 +98,7 @@ def _convert(code: Code, cast: Instruction) -> Value:
 
 
 def host_address(code: Code, pointer: Value) -> Value:
+    """Return the address that a pointer of any space stands for."""
     if pointer.type != _SHARED_POINTER:
         return pointer
     offset = code.term(pointer).bits.to(I32).to(I64, signed=True)  # 32-bit address arithmetic wraps

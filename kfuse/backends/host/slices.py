@@ -1,4 +1,4 @@
-"""What the values of unoptimised code are computed from, through allocas too, whatever the order of stores."""
+"""Backward slices of unoptimised code. A load from an alloca depends on every store to it, wherever that stands."""
 
 import collections
 from collections.abc import Iterable
