@@ -2,7 +2,7 @@
 
 from kfuse import interop as _interop  # noqa: F401 (it plugs into the scheduler)
 from kfuse.counters import stats
-from kfuse.errors import CompileError, DeviceError, Error, LaunchError
+from kfuse.errors import CompileError, DeviceError, Error, InternalErrorWarning, LaunchError, ReplayWarning
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.many import compile_all
 from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
@@ -11,8 +11,10 @@ from kfuse.interop.runtime.process import run_cuda
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.defaults import fuse
 from kfuse.scheduler.event import Event
+from kfuse.scheduler.graph import Graph
 from kfuse.scheduler.param import Param
 from kfuse.scheduler.queue import Queue
+from kfuse.scheduler.regions import Region
 from kfuse.scheduler.report import Report
 
 __all__ = [
@@ -21,12 +23,16 @@ __all__ = [
     "DeviceError",
     "Error",
     "Event",
+    "Graph",
+    "InternalErrorWarning",
     "Kernel",
     "LaunchError",
     "Param",
     "Program",
     "Queue",
     "Reason",
+    "Region",
+    "ReplayWarning",
     "Report",
     "compile_all",
     "fuse",

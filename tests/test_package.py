@@ -1,6 +1,9 @@
+import inspect
 import os
 import subprocess
 import sys
+
+import pytest
 
 import kfuse
 
@@ -22,6 +25,19 @@ def test_importing_does_not_look_for_the_driver():
 def test_all_lists_exactly_what_is_public():
     public = {name for name, value in vars(kfuse).items() if name[0] != "_" and not isinstance(value, type(kfuse))}
     assert public == set(kfuse.__all__)
+
+
+@pytest.mark.parametrize("name", kfuse.__all__)
+def test_what_is_public_has_a_docstring(name):
+    public = getattr(kfuse, name)
+    members = vars(public) if inspect.isclass(public) else {}
+    methods = {
+        key: each
+        for key, each in members.items()
+        if inspect.isfunction(each) or isinstance(each, property | classmethod)
+    }
+    assert public.__doc__
+    assert [key for key, each in methods.items() if key[0] != "_" and not each.__doc__] == []
 
 
 def test_every_error_is_a_kfuse_error():

@@ -30,26 +30,32 @@ class Array:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
         return self._view.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._view.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy type of an element."""
         return self._view.dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
+        """The bytes between neighbours along each axis."""
         return self._view.strides
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._view.size
 
     @property
     def nbytes(self) -> int:
+        """The size of all elements in bytes."""
         return self._view.size * self._view.dtype.itemsize
 
     def __len__(self) -> int:
@@ -83,6 +89,7 @@ class Array:
 
     @property
     def T(self) -> Array:
+        """A view with the axes in reverse order."""
         return self._viewed(np.transpose)
 
     def view(self, dtype: DTypeLike) -> Array:
