@@ -26,7 +26,7 @@ _CONVERTERS: weakref.WeakKeyDictionary[Kernel, tuple[Converter, ...]] = weakref.
 
 def convert_arguments(kernel: Kernel, arguments: Sequence[Any]) -> list[Value]:
     if (converters := _CONVERTERS.get(kernel)) is None:
-        converters = _CONVERTERS[kernel] = tuple(map(_converter_for, kernel.parameters))
+        converters = _CONVERTERS[kernel] = tuple(map(converter_for, kernel.parameters))
     if len(arguments) != len(converters):
         signature = f"{kernel.name}({', '.join(each.spelling for each in kernel.parameters)})"
         raise LaunchError(f"{signature} takes {len(converters)} arguments, and was given {len(arguments)}")
@@ -40,7 +40,7 @@ def convert_arguments(kernel: Kernel, arguments: Sequence[Any]) -> list[Value]:
     return values
 
 
-def _converter_for(parameter: Parameter) -> Converter:
+def converter_for(parameter: Parameter) -> Converter:
     convert = _converter(parameter.kind, parameter.size)
     if parameter.kind in (Kind.INTEGER, Kind.WORD) and parameter.spelling in _UNTYPED:
         return functools.partial(_bits, parameter.size, convert)

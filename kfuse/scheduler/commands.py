@@ -5,10 +5,11 @@ These are plain tuples and lists, since a launch has about two microseconds to g
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Final, Protocol
 
-from kfuse.scheduler.memory import Pointer, View
+from kfuse.scheduler.memory import Allocation, Pointer, View
 
 if TYPE_CHECKING:
     from kfuse.scheduler.launcher import Shape
@@ -28,6 +29,10 @@ Facts = tuple[bytes | bool | None, ...]
 
 Command = tuple["Shape", Facts, tuple[Pointer, ...], tuple[Value, ...]]
 """A launch: its shape, its facts, those of its inputs that are addresses, and all of its inputs."""
+
+
+def allocations_of(commands: Iterable[Command]) -> Iterator[Allocation]:
+    return (pointer.allocation for _, _, pointers, _ in commands for pointer in pointers)
 
 
 class Pending:

@@ -61,7 +61,7 @@ class Graph:
     def replay(self, times: int = 1, **params: Any) -> Event:
         """Run what was recorded. Each keyword replaces a `Param`, and a list or a range gives a value for each time."""
         scheduler, replays = self._scheduler, self._finished()
-        if not params and not replays.recording.finders:
+        if not replays.recording.finders and (not params or all(type(each) is float for each in params.values())):
             return self._replay(replays, times, params)
         loans, finders = Loans(scheduler), replays.recording.finders
         taken = {
@@ -93,7 +93,7 @@ class Graph:
             if times > 1 and not replays.feeds_itself(params):
                 advice = "Python's swaps are frozen in a graph, so update in place, or record two steps"
                 message = f"nothing that this graph writes feeds its next replay, so all {times} do the same: {advice}"
-                warnings.warn(ReplayWarning(message), stacklevel=2)
+                warnings.warn(ReplayWarning(message), stacklevel=3)
             return replays.run(params, times)
 
     @property
@@ -111,9 +111,11 @@ class Graph:
         return self._replays
 
     def _varies(self, name: str, value: Any) -> bool:
+        """Whether a keyword gives a value for each time."""
+        if not isinstance(value, np.ndarray):
+            return isinstance(value, (list, range))
         param = self._finished().recording.params.get(name)
-        is_series = isinstance(value, np.ndarray) and value.ndim == 1 and param and np.isscalar(param.default)
-        return bool(is_series) or isinstance(value, list | range)
+        return value.ndim == 1 and param is not None and np.isscalar(param.default)
 
     def _values(self, times: int, params: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
         """Return the values for each time. All are checked first, so that a bad one leaves nothing half done."""

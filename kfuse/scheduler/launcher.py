@@ -201,10 +201,15 @@ class Launcher:
         """Whether a command may reach arrays that it does not name."""
         return self._roams or any(facts[k] is None for k in self._pointers)
 
+    def inputs_from(self, argument: int) -> list[int]:
+        """Return the inputs that are made from one of the author's arguments."""
+        return [
+            k for k, source in enumerate(self._sources) if not isinstance(source, Pointer) and source[0] == argument
+        ]
+
     def is_steered_by(self, argument: int) -> bool:
         """Whether one of the author's arguments may decide which bytes of the other arrays are touched."""
-        sources = (self._sources[k] for k in self._traits.index_inputs | self._traits.tested_pointers)
-        return any(not isinstance(source, Pointer) and source[0] == argument for source in sources)
+        return not (self._traits.index_inputs | self._traits.tested_pointers).isdisjoint(self.inputs_from(argument))
 
     def shape(self, grid: Any, block: Any, shared_bytes: Any) -> Shape:
         key = dimensions(grid, "grid"), dimensions(block, "block"), dimensions(shared_bytes, "shared_bytes", 1)[0]

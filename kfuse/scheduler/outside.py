@@ -38,7 +38,7 @@ def run_outside(scheduler: Scheduler, outsider: Outsider, arguments: Sequence[An
     taken = loans.take(tuple(defaults(arguments)))
     allocations = [array._view.start.allocation for array in _arrays_in(taken)]
     scheduler.require_device(allocations)
-    if (recording := scheduler.peers.recording) and recording.scheduler is scheduler:
+    if recording := scheduler.recording:
         if any(isinstance(each, Param) for each in arguments):
             raise LaunchError(f"{outsider.why}; so a graph freezes its arguments, and it takes no Param")
         for allocation in allocations:

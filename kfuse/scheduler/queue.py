@@ -81,7 +81,7 @@ class Queue:
     def zeros(self, shape: Extents, dtype: DTypeLike = np.float64) -> Array:
         """Return an array of zeros. One that is made while recording is cleared by each replay."""
         array = Array(*allocate(self._scheduler, _shape(shape), element_type(dtype), zeroed=True), is_dense=True)
-        if (recording := self._scheduler.peers.recording) and recording.scheduler is self._scheduler:
+        if self._scheduler.recording:
             self.fill(array, np.zeros((), array.dtype))
         return array
 

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kfuse.errors import LaunchError
-from kfuse.frontends.kernel import Kernel
+from kfuse.frontends.kernel import Kernel, Kind
+from kfuse.scheduler.arguments import converter_for
 from kfuse.scheduler.array import Array, view_of, without_claim
-from kfuse.scheduler.commands import Command, Pending
+from kfuse.scheduler.commands import Command, Pending, allocations_of
 from kfuse.scheduler.event import Event, RecordedEvent
+from kfuse.scheduler.floats import FloatUse
 from kfuse.scheduler.hooks import Capture
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.memory import Allocation, View
@@ -111,14 +113,15 @@ class Recording:
 
     def check(self, values: Mapping[str, Any]) -> None:
         """Refuse what the calls themselves would not notice."""
-        resizes = any(isinstance(value, int | np.integer | tuple) for value in values.values())
         for name, value in values.items():
             if name not in self.params:
                 known = f"it has {', '.join(map(repr, self.params))}" if self.params else "it has none"
                 raise LaunchError(f"the graph has no Param {name!r}; {known}")
             default = self.params[name].default
-            are_arrays = isinstance(default, Array) and isinstance(value, Array)
-            if are_arrays and (value.dtype != default.dtype or (value.shape != default.shape and not resizes)):
+            if not isinstance(default, Array) or not isinstance(value, Array):
+                continue
+            resizes = any(isinstance(each, int | np.integer | tuple) for each in values.values())
+            if value.dtype != default.dtype or (value.shape != default.shape and not resizes):
                 sides = (f"{side.dtype} of shape {side.shape}" for side in (default, value))
                 raise LaunchError("the Param {!r} was recorded with {}, and cannot take {}".format(name, *sides))
 
@@ -138,6 +141,23 @@ class Recording:
             if values.get(name, view) is not None:
                 pending.discards.append((starts[count], view_of(values[name], repr(name)) if name in values else view))
         return pending
+
+    def float_uses(self) -> dict[str, list[FloatUse]]:
+        """Return where the values go of those `Param`s that are only ever passed for a `Kernel`'s floats."""
+        uses: dict[str, list[FloatUse]] = {name: [] for name in self.params}
+        others = {name for _, _, name in self._discards}
+        position = 0
+        for commands, call, _, _ in self._entries:
+            arguments = call.arguments if call else ()
+            for argument, given in enumerate(arguments, -_LAUNCH_SETTINGS):
+                if not isinstance(given, Param):
+                    continue
+                if use := _float_use(arguments[0], argument, commands, position):
+                    uses[given.name].append(use)
+                else:
+                    others.add(given.name)
+            position += len(commands)
+        return {name: each for name, each in uses.items() if name not in others}
 
     def try_out(self, values: Mapping[str, Any]) -> None:
         """Raise what binding these values would."""
@@ -164,7 +184,7 @@ class Recording:
         return any(k < 0 or launcher_for(kernel, self.scheduler).is_steered_by(k) for k in positions)
 
     def _append(self, entry: _Entry) -> Event:
-        self._hold({each.allocation for command in entry.commands for each in command[2]})
+        self._hold(set(allocations_of(entry.commands)))
         self._entries.append(entry)
         return RecordedEvent(self, len(self._entries) - 1)
 
@@ -182,7 +202,7 @@ class Recording:
         arguments = [values.get(each.name, each.default) if type(each) is Param else each for each in call.arguments]
         try:
             commands = call.build(self.scheduler, *arguments)
-            self.scheduler.require_device(pointer.allocation for command in commands for pointer in command[2])
+            self.scheduler.require_device(allocations_of(commands))
         except LaunchError as error:
             names = ", ".join(map(repr, sorted(call.names.intersection(values))))
             raise LaunchError(f"with the value given for the Param {names}, {error}") from None
@@ -195,6 +215,17 @@ class Recording:
                 raise LaunchError(f"the graph has a Param {param.name!r} already, with another default: rename one")
         self.params = known
         return frozenset(param.name for param in params)
+
+
+def _float_use(kernel: object, argument: int, commands: list[Command], position: int) -> FloatUse | None:
+    """Return None unless the argument is a float that the code takes, and that steers nothing."""
+    if not isinstance(kernel, Kernel) or argument < 0 or len(commands) != 1:
+        return None
+    ((shape, _, _, _),) = commands
+    parameter, inputs = kernel.parameters[argument], shape.launcher.inputs_from(argument)
+    if parameter.kind is not Kind.FLOAT or len(inputs) != 1 or shape.launcher.is_steered_by(argument):
+        return None
+    return FloatUse(position, inputs[0], converter_for(parameter))
 
 
 def _allocations_in(arguments: Sequence[Any]) -> set[Allocation]:

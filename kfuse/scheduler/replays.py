@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kfuse.backends.device import Replayer
-from kfuse.cache import Shelf
 from kfuse.errors import CompileError, DeviceError, LaunchError
-from kfuse.fusion import sets
-from kfuse.fusion.launch import Batch, Buffer
-from kfuse.fusion.liveness import reads_from_before
-from kfuse.fusion.touches import touches_of
-from kfuse.scheduler.commands import Pending
+from kfuse.scheduler import feedback
+from kfuse.scheduler.commands import Command, Pending, allocations_of
 from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.event import Event
+from kfuse.scheduler.floats import with_floats
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.overruns import find_overruns
 from kfuse.scheduler.planning import Planner
@@ -30,9 +26,6 @@ from kfuse.workers import WorkerDiedError
 
 _RECORDED_VARIANTS = 128  # what was recorded is meant to run often, so more of it is worth a plan
 _MOST_REPLAYERS = 8
-
-_Spans = list[tuple[Buffer | None, tuple[int, int]]]
-_TRAFFIC: Shelf[tuple[_Spans, _Spans]] = Shelf("traffic", Buffer)
 
 
 @dataclass(eq=False)
@@ -48,6 +41,16 @@ class _Schedule:
     is_in_bounds: bool = False
     feeds_itself: bool | None = None
     replayer: Replayer | None = None
+
+    def arguments(self, commands: Sequence[Command]) -> bytes:
+        """Return the packed arguments of all its kernels."""
+        return b"".join(
+            [
+                segment.arguments(commands, part.start, part.allocations, part.bases)
+                for part, plan in zip(self.parts, self.plans, strict=True)
+                for segment in plan.segments
+            ]
+        )
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ class Replays:
     def __init__(self, recording: Recording) -> None:
         self.recording, self._scheduler = recording, recording.scheduler
         self._planner = Planner(self._scheduler.device)
+        self._float_uses = recording.float_uses()
         self._default: _Binding | None = None
         self._latest: _Binding | None = None
         self._replayers: dict[tuple[ReadyPlan, ...], Replayer] = {}
@@ -75,12 +79,14 @@ class Replays:
         if not times:
             return scheduler.count_one()
         binding = self._default
-        if values or binding is None or binding.epoch != Allocation.epoch:
+        if values and values.keys() <= self._float_uses.keys():
+            binding = self._with_floats(values)
+        elif values or binding is None or binding.epoch != Allocation.epoch:
             binding = self._ready(values)
         self._latest, schedule = binding, binding.schedule
         if self._planner.verifies:
             for _, (part, plan) in itertools.product(range(times), zip(schedule.parts, schedule.plans, strict=True)):
-                plan.run(scheduler.stream, binding.pending.commands, *part[1:])
+                plan.run(scheduler.stream, binding.pending.commands, part.start, part.allocations, part.bases)
         elif (replayer := schedule.replayer) is not None:
             for _ in range(times):
                 replayer.run(binding.arguments)
@@ -97,7 +103,7 @@ class Replays:
         start = outer.length
         for values in every:
             pending = self.recording.bind(values)
-            self._scheduler.adopt(pointer.allocation for command in pending.commands for pointer in command[2])
+            self._scheduler.adopt(allocations_of(pending.commands))
             outer.splice(pending)
         return outer.event_for_all(start)
 
@@ -110,8 +116,18 @@ class Replays:
         """Whether a replay may read what the one before it wrote."""
         schedule = self._bind(values).schedule
         if schedule.feeds_itself is None:
-            schedule.feeds_itself = not schedule.is_planned or _feeds_itself(schedule)
+            schedule.feeds_itself = not schedule.is_planned or feedback.feeds_itself(schedule.parts, schedule.plans)
         return schedule.feeds_itself
+
+    def _with_floats(self, values: Mapping[str, Any]) -> _Binding:
+        default = self._default
+        if default is None or default.epoch != Allocation.epoch:
+            default = self._ready({})
+        pending = Pending()
+        if (commands := with_floats(default.pending.commands, self._float_uses, values)) is None:
+            return self._ready(values)
+        pending.commands = commands
+        return _Binding(pending, default.schedule, arguments=default.schedule.arguments(commands))
 
     def _ready(self, values: Mapping[str, Any]) -> _Binding:
         binding = self._bind(values)
@@ -121,11 +137,7 @@ class Replays:
         schedule.is_in_bounds = True
         self._scheduler.adopt(schedule.allocations)
         self._scheduler.adopt_unnamed(commands)
-        binding.arguments = b"".join(
-            segment.arguments(commands, *part[1:])
-            for part, plan in zip(schedule.parts, schedule.plans, strict=True)
-            for segment in plan.segments
-        )
+        binding.arguments = schedule.arguments(commands)
         if schedule.replayer is None and commands:
             schedule.replayer = self._replayer(schedule.plans, is_lasting=schedule.is_planned or not values)
         binding.epoch = Allocation.epoch
@@ -151,7 +163,7 @@ class Replays:
     def _schedule(self, pending: Pending, outline: list[object], eager: int) -> _Schedule:
         parts = take_snapshots(pending, self.recording.fate, repeats=True) if pending.commands else []
         try:
-            found = [self._planner.find(part[0], eager) for part in parts]
+            found = [self._planner.find(part.snapshot, eager) for part in parts]
         except Exception as failure:
             if isinstance(failure, CompileError | DeviceError) and not isinstance(failure, WorkerDiedError):
                 raise
@@ -161,7 +173,7 @@ class Replays:
             plan or prepare_unplanned(snapshot.to_batch(), snapshot.shapes, self._scheduler.device)
             for (snapshot, *_), plan in zip(parts, found, strict=True)
         )
-        allocations = list(dict.fromkeys(allocation for part in parts for allocation in part[2]))
+        allocations = list(dict.fromkeys(allocation for part in parts for allocation in part.allocations))
         return _Schedule(outline, allocations, self._fates(allocations), parts, plans, all(found))
 
     def _replayer(self, plans: tuple[ReadyPlan, ...], *, is_lasting: bool) -> Replayer:
@@ -187,23 +199,3 @@ def _edges(submissions: Sequence[Submission]) -> Iterator[tuple[int, int]]:
         yield from own
         yield from itertools.product(ends, kernels.difference(after for _, after in own))
         ends = kernels.difference(before for before, _ in own)
-
-
-def _traffic(batch: Batch) -> tuple[_Spans, _Spans]:
-    """Return the bytes that a batch may read from before it, and those that it may write."""
-    with sets.LOCK:
-        writes = (touch for launch in batch.launches for touch in touches_of(launch) if touch.writes)
-        return [(each.buffer, each.span) for each in reads_from_before(batch)], [(x.buffer, x.span) for x in writes]
-
-
-def _feeds_itself(schedule: _Schedule) -> bool:
-    reads: dict[Allocation | None, set[tuple[int, int]]] = {}
-    writes: dict[Allocation | None, set[tuple[int, int]]] = {}
-    traffic = {plan: _TRAFFIC.fetch(plan.name, functools.partial(_traffic, plan.batch)) for plan in set(schedule.plans)}
-    for (_, _, allocations, bases), plan in zip(schedule.parts, schedule.plans, strict=True):
-        for found, spans in zip((reads, writes), traffic[plan], strict=True):
-            for buffer, (first, last) in spans:
-                allocation, base = (allocations[buffer.number], bases[buffer.number]) if buffer else (None, 0)
-                found.setdefault(allocation, set()).add((base + first, base + last))
-    pairs = (pair for each in reads for pair in itertools.product(reads[each], writes.get(each, ())))
-    return None in reads or None in writes or any(max(a[0], b[0]) <= min(a[1], b[1]) for a, b in pairs)

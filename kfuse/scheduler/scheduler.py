@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError, VerificationError
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.scheduler import losses
-from kfuse.scheduler.commands import Command, Pending
+from kfuse.scheduler.commands import Command, Pending, allocations_of
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape
@@ -24,6 +24,9 @@ from kfuse.scheduler.planning import Planner
 from kfuse.scheduler.prepared import as_written, not_deferred, unplanned
 from kfuse.scheduler.report import Submission
 from kfuse.scheduler.snapshots import take_snapshots
+
+if TYPE_CHECKING:
+    from kfuse.scheduler.recording import Recording
 
 MOST_PENDING = 4096
 NO_EVENTS: Iterable[Event] = ()
@@ -46,6 +49,12 @@ class Scheduler:
         self._warned_of: set[type] = set()
         with self.lock:
             self.peers.schedulers.add(self)
+
+    @property
+    def recording(self) -> Recording | None:
+        """The graph that this thread is recording on this queue."""
+        recording = self.peers.recording
+        return recording if recording and recording.scheduler is self else None
 
     # Regions
 
@@ -96,7 +105,7 @@ class Scheduler:
         arguments = list(map(loans.take, arguments))
         if not loans.lender:
             return self._submit(build, arguments, after)
-        if (recording := self.peers.recording) and recording.scheduler is self:
+        if recording := self.recording:
             recording.finders |= loans.finders
             return self._submit(build, arguments, after)
         self.flush("another library's array")
@@ -111,12 +120,11 @@ class Scheduler:
     def _submit(self, build: Build, arguments: Sequence[Any], after: Iterable[Event]) -> Event:
         with self.lock:
             commands = build(self, *defaults(arguments))
-            self.require_device(pointer.allocation for command in commands for pointer in command[2])
-            recording = self.peers.recording
-        recording = recording if recording and recording.scheduler is self else None
+            self.require_device(allocations_of(commands))
+        recording = self.recording
         own, recorded = sort_events(after, self, recording)  # without the lock, since it may take another device's
         with self.lock:
-            self.adopt(pointer.allocation for command in commands for pointer in command[2])
+            self.adopt(allocations_of(commands))
             if recording is not None:
                 return recording.add(commands, build, arguments, recorded)
             self.adopt_unnamed(commands)
@@ -125,8 +133,9 @@ class Scheduler:
                     self._run_as_written(command)
                 return self.count_one()
             pending = self._pending
-            waiting = [number - self._submitted for number in own if number >= self._submitted]
-            pending.orderings += [(each, len(pending.commands)) for each in waiting] if commands else []
+            if commands:
+                waiting = (number - self._submitted for number in own if number >= self._submitted)
+                pending.orderings += [(each, len(pending.commands)) for each in waiting]
             pending.commands += commands
             last = self._submitted + len(pending.commands) - 1
             if len(pending.commands) >= MOST_PENDING:
@@ -139,7 +148,7 @@ class Scheduler:
             for view in views:
                 if view.start.allocation.owner is not self:
                     self.adopt([view.start.allocation])
-            if self.peers.recordings and (recording := self.peers.recording) and recording.scheduler is self:
+            if self.peers.recordings and (recording := self.recording):
                 recording.discard(views, given)
             elif position := len(self._pending.commands):
                 for view in views:
@@ -200,10 +209,15 @@ class Scheduler:
     def flush(self, cause: str | None = None, *, fuse: bool = True) -> None:
         """Submit what is pending. `cause` says what forced that before its region ended."""
         with self.lock:
-            if self._pending.commands:
-                for region in self.regions if cause else ():
-                    region.blame(cause or "")
-                self._submit_pending() if fuse else self._run_one_by_one()
+            if not self._pending.commands:
+                return
+            if cause:
+                for region in self.regions:
+                    region.blame(cause)
+            if fuse:
+                self._submit_pending()
+            else:
+                self._run_one_by_one()
 
     def report(self, submission: Submission) -> None:
         for region in self.regions:
@@ -218,15 +232,17 @@ class Scheduler:
     def _submit_pending(self, keep: int = 0) -> None:
         pending = self._pending
         commands = pending.commands
-        for recognize, habit in self._planner.habits.get(commands[0][0], ()):
+        first_shape = commands[0][0]
+        for recognize, habit in self._planner.habits.get(first_shape, ()):
             if (found := recognize(pending)) is not None:
+                allocations, bases = found
                 COUNTERS.plan_hits += 1
                 self._pending = Pending()
                 self._submitted += len(commands)
                 try:
-                    habit.run(self.stream, commands, 0, found[0], found[1])
+                    habit.run(self.stream, commands, 0, allocations, bases)
                 except AllocationError as error:
-                    raise losses.error_for(error, commands, losses.not_run(habit, found[0], error)) from None
+                    raise losses.error_for(error, commands, losses.not_run(habit, allocations, error)) from None
                 self.report(habit.submission)
                 count = len(commands)
                 break
@@ -242,10 +258,10 @@ class Scheduler:
         try:
             parts = take_snapshots(pending, lambda allocation: allocation.fate())
             if keep:
-                parts = parts[:1] + [part for part in parts[1:] if part[1] + part[0].length <= len(commands) - keep]
-            plans = [self._planner.find(part[0]) for part in parts]
-            if plans[0] is not None and parts[0][0].length == len(commands):
-                self._planner.note_block(parts[0][0], plans[0])
+                parts = parts[:1] + [part for part in parts[1:] if part.stop <= len(commands) - keep]
+            plans = [self._planner.find(part.snapshot) for part in parts]
+            if plans[0] is not None and parts[0].stop == len(commands):
+                self._planner.note_block(parts[0].snapshot, plans[0])
             overruns = find_overruns(parts, plans)
         except Exception as error:  # the launches are still owed
             self._run_one_by_one(error)
@@ -253,7 +269,7 @@ class Scheduler:
         if overruns:
             self._run_one_by_one(refused=overruns)
             return 0
-        count = parts[-1][1] + parts[-1][0].length
+        count = parts[-1].stop
         self._pending = pending.rest(count)
         self._submitted += count
         differences = []
@@ -262,7 +278,8 @@ class Scheduler:
             try:
                 if plan is None:
                     for reached in range(start, stop):
-                        commands[reached][0].run(self.stream, commands[reached][3])
+                        shape, _, _, values = commands[reached]
+                        shape.run(self.stream, values)
                     self.report(unplanned(snapshot.shapes[: snapshot.length]))
                 else:
                     plan.run(self.stream, commands, start, allocations, bases)
@@ -283,9 +300,10 @@ class Scheduler:
         return pending
 
     def _run_as_written(self, command: Command) -> None:
-        command[0].run(self.stream, command[3])
+        shape, _, _, values = command
+        shape.run(self.stream, values)
         if self.regions:
-            self.report(as_written(command[0]))
+            self.report(as_written(shape))
 
     def _run_one_by_one(self, failure: Exception | None = None, refused: Mapping[int, Exception] = {}) -> None:
         """Run all that can run. A kernel that cannot be loaded is the user's error; any other failure is ours."""
@@ -311,7 +329,7 @@ class Scheduler:
             self.warn_of_failure(failure)
 
     def _forget_final_discards(self, pending: Pending, count: int) -> None:
-        last_uses = {each.allocation: k for k, command in enumerate(pending.commands) for each in command[2]}
+        last_uses = {each.allocation: k for k, (_, _, pointers, _) in enumerate(pending.commands) for each in pointers}
         final = (view for k, view in pending.discards if last_uses.get(view.start.allocation, -1) < k <= count)
         self._forget(final)
 

@@ -66,8 +66,18 @@ class Snapshot(NamedTuple):
         )
 
 
-Part = tuple[Snapshot, int, list[Allocation], Sequence[int]]
-"""A stretch: its key and its first position, and each buffer's allocation and the place that its offsets count from."""
+class Part(NamedTuple):
+    """A stretch of a batch: its key, and what the key leaves out."""
+
+    snapshot: Snapshot
+    start: int
+    allocations: list[Allocation]
+    bases: Sequence[int]
+    """For each buffer, the place in its allocation that the key's offsets count from."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.snapshot.length
 
 
 def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> list[Part]:
@@ -79,7 +89,7 @@ def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> li
         ]
     else:
         parts = list(_cut(pending, shapes, list(facts), pointers, fate, repeats))
-    if any(MERGED in part[0].fates for part in parts):
+    if any(MERGED in part.snapshot.fates for part in parts):
         return take_snapshots(pending.located(), fate, repeats=repeats)
     return parts
 
@@ -115,7 +125,7 @@ def _part(
             offset = view.start.offset - bases[known]
             discarded.append((position - start, known, offset, view.shape, view.strides, view.dtype.itemsize))
     key = tuple(buffers), tuple(offsets), tuple(fates), tuple(discarded), tuple(orderings)
-    return Snapshot(length, shapes, facts, *key, fuses, repeats), start, list(numbers), bases
+    return Part(Snapshot(length, shapes, facts, *key, fuses, repeats), start, list(numbers), bases)
 
 
 def _cut(

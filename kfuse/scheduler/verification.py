@@ -24,7 +24,7 @@ _INFINITY = {"half": 0x7C00, BF16.name: 0x7F80, "float": 0x7F80 << 16, "double":
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Span:
     """The bytes of a buffer that a kernel may write. `start` counts as the plan's offsets do."""
 
     buffer: Buffer
@@ -80,18 +80,18 @@ class VerifiedPlan(ReadyPlan):
         if allowed is None:
             stream.run(chain, arguments)
             return []
-        stretches = list(_stretches(allowed, allocations, bases))
-        before = [each.read(stream) for each in stretches]
+        spans = list(_spans(allowed, allocations, bases))
+        before = [each.read(stream) for each in spans]
         for shape, _, _, values in members.values():
             shape.run(stream, values)
         COUNTERS.device_launches -= len(members)  # as many kernels are counted as the report shows
-        wanted = [each.read(stream) for each in stretches]
-        for stretch, data in zip(stretches, before, strict=True):
-            stream.upload(stretch.address, data)
+        wanted = [each.read(stream) for each in spans]
+        for span, data in zip(spans, before, strict=True):
+            stream.upload(span.address, data)
         stream.run(chain, arguments)
         found = (
             (each, _first_difference(each, want, each.read(stream), allowed))
-            for each, want in zip(stretches, wanted, strict=True)
+            for each, want in zip(spans, wanted, strict=True)
         )
         return [self._describe(tuple(members), each.buffer, offset) for each, offset in found if offset is not None]
 
@@ -105,22 +105,22 @@ class VerifiedPlan(ReadyPlan):
         return f"fusing {names} changes byte {offset - pointer.offset} of {kernel.name}'s {array}"
 
 
-def _stretches(allowed: Allowances, allocations: Sequence[Allocation], bases: Sequence[int]) -> Iterator[_Stretch]:
+def _spans(allowed: Allowances, allocations: Sequence[Allocation], bases: Sequence[int]) -> Iterator[_Span]:
     for buffer, (first, last) in allowed.written.items():
         allocation, base = allocations[buffer.number], bases[buffer.number]
         start, stop = max(base + first, 0) & -8, min(base + last + 1, allocation.nbytes)  # floats stay whole
         if start < stop:
-            yield _Stretch(buffer, start - base, allocation.address() + start, stop - start)
+            yield _Span(buffer, start - base, allocation.address() + start, stop - start)
 
 
-def _first_difference(stretch: _Stretch, want: Bytes, got: Bytes, allowed: Allowances) -> int | None:
+def _first_difference(span: _Span, want: Bytes, got: Bytes, allowed: Allowances) -> int | None:
     differs = want != got
-    for first, last in allowed.open_spans.get(stretch.buffer, ()):
-        differs[max(first - stretch.start, 0) : max(last + 1 - stretch.start, 0)] = False
+    for first, last in allowed.open_spans.get(span.buffer, ()):
+        differs[max(first - span.start, 0) : max(last + 1 - span.start, 0)] = False
     for of in allowed.floats if differs.any() else ():
         both = np.repeat(_is_nan(want, of) & _is_nan(got, of), of.size)
         differs[: both.size] &= ~both
-    return stretch.start + int(differs.argmax()) if differs.any() else None
+    return span.start + int(differs.argmax()) if differs.any() else None
 
 
 def _is_nan(data: Bytes, of: Float) -> NDArray[np.bool_]:

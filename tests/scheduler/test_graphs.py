@@ -6,8 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kfuse
-from kfuse import Param
-from kfuse.errors import ReplayWarning
+from kfuse import Param, ReplayWarning
 
 
 @pytest.fixture
@@ -202,8 +201,9 @@ def test_replays_that_repeat_each_other_warn(queue, launch, grow, x, y):
     with queue.record() as graph:
         launch("scale", x, 2, y)
         launch("add", y, x, y)
-    with pytest.warns(ReplayWarning, match="feeds its next replay"):
+    with pytest.warns(ReplayWarning, match="feeds its next replay") as caught:
         graph.replay(2)
+    assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         graph.replay()
         grow(x, 2, y).replay(2)

@@ -17,7 +17,7 @@ from kfuse.interop.cupy import private
 from kfuse.interop.cupy.kernels import as_cupy_stream, lift
 from kfuse.interop.cupy.memory import CupyMemory
 from kfuse.scheduler import hooks, transfers
-from kfuse.scheduler.commands import Command
+from kfuse.scheduler.commands import Command, allocations_of
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.loans import order
 from kfuse.scheduler.memory import Pointer, View
@@ -107,7 +107,7 @@ class CupyCapture:
                 commands = self._as_it_is(self._stream.extract(graph, handle), node, commands)
             if any(shape.launcher.may_roam(facts) for shape, facts, _, _ in commands):
                 self._recording.keepers.append(self._memory.pin_all())
-            self._scheduler.adopt(pointer.allocation for command in commands for pointer in command[2])
+            self._scheduler.adopt(allocations_of(commands))
             self._recording.add_captured(commands)
             self._recording.finders.add(hooks.CURRENT_STREAMS["cupy"])
 

@@ -32,7 +32,7 @@ class HostArrays:
         value = argument.value if hint else argument
         if not isinstance(value, np.ndarray | np.void) or private.is_device_array(value):
             return value
-        if (recording := self._scheduler.peers.recording) and recording.scheduler is self._scheduler:
+        if self._scheduler.recording:
             raise LaunchError(
                 "a host array or record cannot be recorded in a graph, since Numba would copy it in and out at each "
                 "launch: pass queue.array(...) of it, and read that after the replay"
