@@ -12,7 +12,7 @@ test: $(READY)
 
 fuzz: $(READY)
 	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(PROGRAMS:%=--programs %) \
-		$(DEVICE:%=--device %) $(JOBS:%=--jobs %) $(SEED:%=--seed %)
+		$(DEVICE:%=--device %) $(JOBS:%=--jobs %) $(SEED:%=--seed %) $(AUDIT:%=--audit)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 from typing import NamedTuple
 
 import kfuse
+from footprints import audited
 from fuzz.features import features, has_fused
 from fuzz.programs import Program, as_test
 from fuzz.rounds import run_round
@@ -40,7 +41,7 @@ class Failed(NamedTuple):
     error: str
 
 
-def work(device, seeds, parent):
+def work(device, audits, seeds, parent):
     """Run rounds until one fails or the parent ends the process. It hears of each program first, in case of a crash."""
     gc.set_threshold(100_000)  # the default spends a tenth of the time collecting
     for seed in seeds:
@@ -51,7 +52,8 @@ def work(device, seeds, parent):
                 return
             parent.send(program)
             try:
-                with kfuse.Queue(device) as queue:  # a used one plans by its history, so a failure might not repeat
+                # A used queue plans by its history, so a failure might not repeat.
+                with kfuse.Queue(device) as queue, audited() if audits else contextlib.nullcontext():
                     reports = check(queue, program)
             except Exception:
                 parent.send(Failed(seed, program, traceback.format_exc(-4)))
@@ -79,7 +81,9 @@ class Campaign:
         for job in range(options.jobs):
             ours, theirs = context.Pipe(duplex=False)
             seeds = range(options.seed + job, sys.maxsize, options.jobs)
-            processes.append(context.Process(target=work, args=(options.device, seeds, theirs), daemon=True))
+            processes.append(
+                context.Process(target=work, args=(options.device, options.audit, seeds, theirs), daemon=True)
+            )
             processes[-1].start()
             theirs.close()
             self._latest[ours] = None, self.seconds
@@ -138,6 +142,7 @@ def main():
     parser.add_argument("--device", default="sim")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="of the first round")
+    parser.add_argument("--audit", action="store_true", help="on sim, also compare footprints with recorded accesses")
     options = parser.parse_args()
     options.seconds = options.seconds or (float("inf") if options.programs else 60)
     options.programs = options.programs or float("inf")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kfuse
+from footprints import audited
 from fuzz import rules, running
 from fuzz.families import FAMILIES, GUARDS
 from fuzz.features import has_fused
@@ -33,6 +34,16 @@ def test_fused_equals_unfused(device, count, seed):
         error.add_note(as_test(failed[-1]) if failed else "The generator itself failed.")
         raise
     assert any(fused)
+
+
+def test_the_footprints_of_random_programs_hold_what_sim_records():
+    def test(program):
+        running.Machine(kfuse.Queue("sim"), program).run(fuse=False)
+
+    with audited(most_accesses=5_000) as audit:
+        run_round(0, 20, test)
+    assert audit.launches > audit.skipped
+    assert audit.exact
 
 
 def launch(family, target, *sources, language="llvm", guard="if"):
