@@ -52,6 +52,14 @@ def check_pair(
     if exits_early(earlier.member.footprint):
         detail = f"some threads of {earlier.member.name} may leave before a barrier or a warp operation"
         return Objection(Reason.EARLY_EXIT, f"{detail}, so nothing can follow it")
+    conflict = lost_conflict(earlier, later, order, private)
+    return conflict and explain(*conflict, sets.parse_relation(order))
+
+
+def lost_conflict(
+    earlier: Placement, later: Placement, order: Order, private: Collection[Buffer] = ()
+) -> tuple[PlacedTouch, PlacedTouch] | None:
+    """Return the first pair of accesses that conflict on cells outside `order`."""
     for first, second in itertools.product(earlier.touches, later.touches):
         if not first.touch.may_conflict(second.touch):
             continue
@@ -60,7 +68,7 @@ def check_pair(
         else:  # within a cell the order is the program's, and other cells have other copies
             is_safe = not (first.touch.writes and second.touch.reads) or _finds_its_copy(first, second)
         if not is_safe:
-            return explain(first, second, isl.Map(order))
+            return first, second
     return None
 
 
@@ -80,7 +88,7 @@ def copies_of(member: Member, buffer: Buffer) -> dict[Touch, int] | None:
     overlaps.add_edges_from(pair for pair in itertools.combinations(writes, 2) if _overlap_in_a_point(member, *pair))
     sharing = list(nx.connected_components(overlaps))
     for first, second in (pair for touches in sharing for pair in itertools.combinations(touches, 2)):
-        both = member.reach[first][0].intersect(member.reach[second][0])
+        both = member.reach[first].may.intersect(member.reach[second].may)
         if not member.relation(first).intersect_domain(both).is_subset(member.relation(second)):
             return None
     return {touch: number for number, touches in enumerate(sharing) for touch in touches}
@@ -96,7 +104,8 @@ def is_ordered(first: PlacedTouch, second: PlacedTouch, order: Order) -> bool:
 
 @functools.lru_cache(maxsize=16384)
 def _is_ordered(first: str, second: str, order: Order) -> bool:
-    return isl.Map(first).reverse().apply_range(isl.Map(second)).is_subset(isl.Map(order))
+    earlier, later, in_order = map(sets.parse_relation, (first, second, order))
+    return earlier.reverse().apply_range(later).is_subset(in_order)
 
 
 def _finds_its_copy(write: PlacedTouch, read: PlacedTouch) -> bool:
@@ -108,10 +117,15 @@ def _finds_its_copy(write: PlacedTouch, read: PlacedTouch) -> bool:
 
 
 def _runs_once(placement: Placement) -> bool:
-    missing = placement.member.points
-    for turn in placement.turns:
-        points = turn.graph.range()
-        if not (turn.graph.is_injective() and points.is_subset(missing)):
+    return _cover_once(placement.member.points, *(turn.graph for turn in placement.turns))
+
+
+@sets.remembered
+def _cover_once(missing: isl.Set, *graphs: isl.Map) -> bool:
+    """Whether the relations from cells to points give each of the `missing` points one cell, and give no other."""
+    for graph in graphs:
+        points = graph.range()
+        if not (graph.is_injective() and points.is_subset(missing)):
             return False
         missing = sets.tidy(missing.subtract(points))
     return missing.is_empty()

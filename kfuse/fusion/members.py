@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import islpy as isl
 
 from kfuse.fusion import sets
+from kfuse.fusion.analysis.evaluation import Reach
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.stack import carries_on_stack
@@ -28,6 +29,8 @@ class Member:
     launch: Launch
     footprint: Footprint
     split: tuple[Loop, ...]
+    _relations: dict[Touch, isl.Map] = field(default_factory=dict, init=False, repr=False)
+    _offsets: dict[Touch, isl.PwAff] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -70,24 +73,28 @@ class Member:
         return sets.keep_dims(where, self.rank).intersect(self.points)
 
     @functools.cached_property
-    def reach(self) -> dict[Touch, tuple[isl.Set, isl.Set]]:
+    def reach(self) -> dict[Touch, Reach]:
         """For each access, the points that may make it and those that must; `points` itself where that is all."""
 
         def shared(where: isl.Set) -> isl.Set:
             points = self.restrict(where)
             return self.points if self.points.is_subset(points) else points
 
-        return {each: (shared(each.access.may), shared(each.access.must)) for each in self.touches if each.access}
+        return {each: Reach(shared(each.access.may), shared(each.access.must)) for each in self.touches if each.access}
 
     def relation(self, touch: Touch) -> isl.Map:
         """Return the bytes that each point may touch."""
-        return sets.keep_inputs(touch.relation, self.rank).intersect_domain(self.points)
+        if touch not in self._relations:
+            self._relations[touch] = sets.keep_inputs(touch.relation, self.rank).intersect_domain(self.points)
+        return self._relations[touch]
 
     def offset(self, touch: Touch) -> isl.PwAff | None:
         """Return where each point's access starts, if that is one known place."""
         if touch.access is None or touch.offset is None or len(touch.access.loops) > len(self.split):
             return None
-        return sets.keep_arguments(touch.offset, self.rank)
+        if touch not in self._offsets:
+            self._offsets[touch] = sets.keep_arguments(touch.offset, self.rank)
+        return self._offsets[touch]
 
     @functools.cached_property
     def counters(self) -> dict[Instruction, isl.PwAff]:
@@ -120,9 +127,9 @@ def _repeats_reads(footprint: Footprint, split: tuple[Loop, ...]) -> bool:
     """Whether every iteration would load again what its thread needs only once, and other threads do not need."""
     threads = footprint.evaluation.grid.rank
     forms = (sets.as_linear(each.offset) for each in footprint.accesses if each.site.reads and each.offset is not None)
-    return bool(split) and any(
-        form and any(form[0][:threads]) and not any(form[0][threads + len(split) - 1 :]) for form in forms
-    )
+    strides = (form.coefficients for form in forms if form)
+    innermost = threads + len(split) - 1
+    return bool(split) and any(any(each[:threads]) and not any(each[innermost:]) for each in strides)
 
 
 def _loops_around_all_effects(footprint: Footprint) -> Iterator[Loop]:

@@ -26,7 +26,7 @@ class Turn:
     @classmethod
     def of(cls, member: Member, graph: isl.Map) -> Turn:
         """Return the turn that runs, in each cell, the first of the points that a relation gives it."""
-        return cls(member, graph if graph.is_single_valued() else graph.lexmin(), sets.tidy(graph.domain()))
+        return cls(member, *_first_points(graph))
 
     @classmethod
     def on(cls, member: Member, point: isl.PwMultiAff, cells: isl.Set) -> Turn:
@@ -37,7 +37,7 @@ class Turn:
     @functools.cached_property
     def point(self) -> isl.PwMultiAff:
         """`graph` as a function, which goes on beyond `cells` where it can."""
-        return sets.simplify_tuple(self.graph.lexmin_pw_multi_aff(), self.cells)
+        return _as_function(self.graph, self.cells)
 
     @functools.cached_property
     def touches(self) -> dict[Touch, TurnTouch]:
@@ -51,9 +51,9 @@ class Turn:
         return self.cells if self.cells.is_subset(cells) else sets.tidy(cells)
 
     def function(self, of_points: isl.PwAff, cells: isl.Set) -> isl.PwAff:
-        # A linear result is found from the relation, which spares inverting an intricate one.
-        form = sets.linear_hull(self.graph.intersect_domain(cells).apply_range(of_points.as_map()))
-        return sets.linear(*form) if form else sets.simplify(of_points.pullback_pw_multi_aff(self.point), cells)
+        """Return a function of the point as one of the cell, which holds on `cells`."""
+        form = _linear_form(self.graph, of_points, cells)
+        return form.function if form else sets.simplify(of_points.pullback_pw_multi_aff(self.point), cells)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +70,11 @@ class TurnTouch:
 
     @functools.cached_property
     def may(self) -> isl.Set:
-        return self.turn.cells_of(self.turn.member.reach[self.touch][0])
+        return self.turn.cells_of(self.turn.member.reach[self.touch].may)
 
     @functools.cached_property
     def must(self) -> isl.Set:
-        return self.turn.cells_of(self.turn.member.reach[self.touch][1])
+        return self.turn.cells_of(self.turn.member.reach[self.touch].must)
 
     @functools.cached_property
     def offset(self) -> isl.PwAff | None:
@@ -113,7 +113,8 @@ class Placement:
 
     def runs(self, wanted: isl.Map) -> bool:
         """Whether each cell runs the points that a relation gives it. Mostly one turn does, which is quick to show."""
-        if any(wanted.is_subset(turn.graph) for turn in self.turns):
+        example = isl.Map.from_basic_map(wanted.sample())  # which rules out most turns cheaply
+        if any(not example.is_disjoint(turn.graph) and sets.is_subset(wanted, turn.graph) for turn in self.turns):
             return True
         return len(self.turns) > 1 and wanted.is_subset(self.graph)
 
@@ -171,6 +172,23 @@ class PlacedTouch:
         flow, (loop,) = iteration.member.footprint.code.flow, iteration.member.split
         label = flow.home[self.touch.access.site.instruction]
         return AFTER_LOOP if flow.order.index(label) > flow.order.index(loop.header) else BEFORE_LOOP
+
+
+@sets.remembered
+def _first_points(graph: isl.Map) -> tuple[isl.Map, isl.Set]:
+    """Return the relation of each cell to the first of its points, and the cells that have any."""
+    return graph if graph.is_single_valued() else graph.lexmin(), sets.tidy(graph.domain())
+
+
+@sets.remembered
+def _as_function(graph: isl.Map, cells: isl.Set) -> isl.PwMultiAff:
+    return sets.simplify_tuple(graph.lexmin_pw_multi_aff(), cells)
+
+
+@sets.remembered
+def _linear_form(graph: isl.Map, of_points: isl.PwAff, cells: isl.Set) -> sets.Form | None:
+    """A linear result is found from the relation, which spares inverting an intricate one."""
+    return sets.linear_hull(graph.intersect_domain(cells).apply_range(of_points.as_map()))
 
 
 def _at_step(relation: isl.Map, step: int) -> isl.Map:

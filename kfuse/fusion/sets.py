@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import islpy as isl
 
@@ -22,6 +22,18 @@ LOCK = threading.RLock()
 
 OPERATION_BUDGET = 500_000
 SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
+_MOST_REMEMBERED = 4096
+
+
+class Form(NamedTuple):
+    """A linear function with integer coefficients."""
+
+    coefficients: tuple[int, ...]
+    constant: int
+
+    @property
+    def function(self) -> isl.PwAff:
+        return _linear(self.coefficients, self.constant)
 
 
 class OverBudgetError(Exception):
@@ -74,6 +86,25 @@ def _has_budget_left() -> bool:
     return True
 
 
+def remembered(function: Callable[P, T]) -> Callable[P, T]:
+    """Memoise a function of isl objects by their text, since members that index alike ask the same questions.
+
+    Printing takes about as long as one easy question, so this pays only around hard ones.
+    """
+    answers: dict[tuple[str, ...], T] = {}
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        assert not keywords
+        if (key := tuple(map(str, arguments))) not in answers:
+            if len(answers) >= _MOST_REMEMBERED:
+                answers.clear()
+            answers[key] = function(*arguments, **keywords)
+        return answers[key]
+
+    return call
+
+
 def val(number: int) -> isl.Val:
     return isl.Val(number) if abs(number) < 2**62 else isl.Val(str(number))
 
@@ -102,9 +133,20 @@ def rank_of(points: isl.Set) -> int:
 
 def box(bounds: Iterable[tuple[int, int]]) -> isl.Set:
     """Return the points between inclusive bounds."""
-    return isl.Set("{ [" + ", ".join(f"{low}:{high}" for low, high in bounds) + "] }")
+    bounds = list(bounds)
+    points = universe(len(bounds))
+    for axis, (low, high) in enumerate(bounds):
+        points = points.lower_bound_val(SET, axis, val(low)).upper_bound_val(SET, axis, val(high))
+    return points
 
 
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def parse_relation(text: str) -> isl.Map:
+    """isl's parser takes longer than most questions do."""
+    return isl.Map(text)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
 def constant(rank: int, value: int) -> isl.PwAff:
     return isl.PwAff.val_on_domain(universe(rank), val(value))
 
@@ -115,6 +157,11 @@ def coordinate(rank: int, axis: int) -> isl.PwAff:
 
 
 def linear(coefficients: Sequence[int], offset: int = 0) -> isl.PwAff:
+    return _linear(tuple(coefficients), offset)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _linear(coefficients: tuple[int, ...], offset: int) -> isl.PwAff:
     rank = len(coefficients)
     total = constant(rank, offset)
     for axis, coefficient in enumerate(coefficients):
@@ -186,7 +233,15 @@ def volume(box: Iterable[tuple[int, int]]) -> int:
 
 
 def single(point: Iterable[int]) -> isl.Set:
-    return box((value, value) for value in point)
+    return _point(tuple(point)).to_set()
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _point(coordinates: tuple[int, ...]) -> isl.Point:
+    point = isl.Point.zero(universe(len(coordinates)).get_space())
+    for axis, value in enumerate(coordinates):
+        point = point.set_coordinate_val(SET, axis, val(value))
+    return point
 
 
 def flatten(functions: Sequence[isl.PwAff], extents: Sequence[int]) -> isl.PwAff:
@@ -207,7 +262,7 @@ def unflatten(index: isl.PwAff, box: Sequence[tuple[int, int]]) -> list[isl.PwAf
 
 
 def value_at(function: isl.PwAff, point: Sequence[int]) -> int | None:
-    value = function.eval(single(point).sample_point())
+    value = function.eval(_point(tuple(point)))
     return number(value) if value.is_int() else None
 
 
@@ -224,15 +279,15 @@ def as_constant(function: isl.PwAff) -> int | None:
     return values.pop() if len(values) == 1 else None
 
 
-def as_linear(function: isl.PwAff) -> tuple[tuple[int, ...], int] | None:
-    """Return the coefficients and the constant of a function that is spelled as one integer linear form."""
+def as_linear(function: isl.PwAff) -> Form | None:
+    """Return the form of a function that is spelled as one linear piece with integer coefficients."""
     if function.n_piece() != 1:
         return None
     ((_, form),) = function.get_pieces()
     if form.involves_locals() or not form.get_denominator_val().is_one():
         return None
     coefficients = tuple(number(form.get_coefficient_val(IN, axis)) for axis in range(form.dim(IN)))
-    return coefficients, number(form.get_constant_val())
+    return Form(coefficients, number(form.get_constant_val()))
 
 
 def divisors(of: isl.PwAff | isl.Set) -> set[int]:
@@ -257,17 +312,31 @@ def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     It is an integer outside `domain` too. On even numbers isl spells `floor(i / 2)` as `i / 2`, and would then drop the
     odd ones from the function's graph without a word.
     """
-    if (form := as_linear(function)) is None:
-        function = gist(function, domain).coalesce()
-        form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
-    return linear(*form) if form else function.floor()
+    return form.function if (form := as_linear(function)) else _simplify_bent(function, domain)
+
+
+@remembered
+def _simplify_bent(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
+    function = gist(function, domain).coalesce()
+    form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
+    return form.function if form else function.floor()
+
+
+@remembered
+def is_subset(one: isl.Map, other: isl.Map) -> bool:
+    return one.is_subset(other)
+
+
+@remembered
+def is_singleton(points: isl.Set) -> bool:
+    return points.is_singleton()
 
 
 def simplify_tuple(function: isl.PwMultiAff, domain: isl.Set) -> isl.PwMultiAff:
     return stack([simplify(function.get_at(axis), domain) for axis in range(function.dim(OUT))])
 
 
-def linear_hull(graph: isl.Map) -> tuple[tuple[int, ...], int] | None:
+def linear_hull(graph: isl.Map) -> Form | None:
     """Return the linear form of a function's graph, if it has one."""
     hull = isl.Map.from_basic_map(graph.affine_hull().remove_divs())
     return as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None

@@ -7,13 +7,13 @@ or the number of the iteration.
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import islpy as isl
 
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.copies import Copy, Region
 from kfuse.fusion.analysis.evaluation import Evaluation
+from kfuse.fusion.sets import Form
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.values import Value
 
@@ -25,17 +25,6 @@ class UnprovedError(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise UnprovedError
-
-
-class Form(NamedTuple):
-    """A linear function of a point."""
-
-    coefficients: tuple[int, ...]
-    constant: int
-
-    @property
-    def function(self) -> isl.PwAff:
-        return sets.linear(*self)
 
 
 class Iterations:
@@ -80,9 +69,8 @@ class Iterations:
                     return None
                 graphs.append(runs.apply_range(function.as_map()))
         graph = functools.reduce(isl.Map.union, graphs)
-        hull = isl.Map.from_basic_map(graph.affine_hull().remove_divs())
-        found = sets.as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None
-        return Form(*found) if found and graph.is_subset(sets.linear(*found).as_map()) else None
+        form = sets.linear_hull(graph)
+        return form if form and graph.is_subset(form.function.as_map()) else None
 
     def guards(self, hints: Iterable[Form]) -> list[Form]:
         """Return forms that are all at least zero at exactly the iterations that exist. None rises with the number.
@@ -110,7 +98,7 @@ class Iterations:
         whole, grid = [hint.coefficients for hint in hints], self._evaluation.grid
         # The bound of a block-stride loop leaves out the part of an index that finds the block's row.
         lanes = [sets.as_linear(grid.register("tid", axis, self.rank)) for axis in range(3)]
-        kept = {self.rank - 1, *(lane[0].index(1) for lane in lanes if lane and any(lane[0]))}
+        kept = {self.rank - 1, *(lane.coefficients.index(1) for lane in lanes if lane and any(lane.coefficients))}
         partial = [tuple(factor * (axis in kept) for axis, factor in enumerate(each)) for each in whole]
         faces = [
             tuple(sets.number(constraint.get_coefficient_val(sets.SET, axis)) for axis in range(self.rank))

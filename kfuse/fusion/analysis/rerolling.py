@@ -18,8 +18,9 @@ from kfuse.fusion.analysis.copies import Region, find_regions, is_event
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.integers import operation
-from kfuse.fusion.analysis.iterations import Form, Iterations, UnprovedError, require
+from kfuse.fusion.analysis.iterations import Iterations, UnprovedError, require
 from kfuse.fusion.analysis.summary import Code
+from kfuse.fusion.sets import Form
 from kfuse.ir.builder import Builder
 from kfuse.ir.edit import remove_dead_code
 from kfuse.ir.model import Block, Instruction, Module

@@ -110,9 +110,7 @@ class Body:
     # Control
 
     def _replace_ids_and_counters(self) -> None:
-        member = self._member
-        grid, known = member.footprint.evaluation.grid, dict(member.counters)
-        known |= {each: grid.register(*read, member.rank) for each in self._twin if (read := thread_id(each))}
+        known = _ids_and_counters(self._member)
         for original, function in known.items():
             self._free[original.result.name] = functools.partial(self._evaluate, function, original.type)
         replaced = {self._twin[original] for original in known}
@@ -143,6 +141,14 @@ class Body:
                 latch.labels = [done.label if label == loop.header else label for label in latch.labels]
                 if not self._member.footprint.summary.fatal:  # nothing after the loop has an effect
                     latch.operands, latch.labels = [], [done.label]
+
+
+@memoized(1024)
+def _ids_and_counters(member: Member) -> dict[Instruction, isl.PwAff]:
+    """Return the instructions whose values depend on where a point runs, as functions of the point."""
+    grid, instructions = member.footprint.evaluation.grid, member.footprint.code.function.instructions()
+    ids = {each: grid.register(*read, member.rank) for each in instructions if (read := thread_id(each))}
+    return member.counters | ids
 
 
 @memoized(1024)

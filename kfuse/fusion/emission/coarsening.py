@@ -51,8 +51,7 @@ def _is_better_thin(traffic: Sequence[Use], cell: int, factor: int) -> bool:
             key = use.touch.buffer, use.site.writes, start // _LINE_BYTES
             lines[key] = min(lines.get(key, (start, use)), (start, use), key=lambda each: each[0])
     return sum(use.site.size for _, use in lines.values() if use.site.reads) >= _AMPLE_BYTES and any(
-        start % (factor * use.site.size) or not (use.offset and sets.as_linear(use.offset))
-        for start, use in lines.values()
+        start % (factor * use.site.size) or not use.form for start, use in lines.values()
     )
 
 
@@ -61,10 +60,9 @@ def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
     lanes: dict[tuple[object, int], set[int]] = {}
     written = set()
     for use in traffic:
-        form = None if use.offset is None or use.site.is_atomic else sets.as_linear(use.offset)
-        if form is not None and form[0][0]:
-            key = use.touch.buffer, form[0][0]
-            lanes.setdefault(key, set()).update(range(form[1], form[1] + use.site.size))
+        if use.form and not use.site.is_atomic and (stride := use.form.coefficients[0]):
+            key, start = (use.touch.buffer, stride), use.form.constant
+            lanes.setdefault(key, set()).update(range(start, start + use.site.size))
             written |= {key} if use.site.writes else set()
     return [
         (key[1], min(touched), abs(key[1]) * (1 + (key in written)))

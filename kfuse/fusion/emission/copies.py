@@ -5,7 +5,7 @@ the cell which turn that is, and the read then chooses among several registers.
 """
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Reversible, Sequence
 from typing import NamedTuple
 
 import islpy as isl
@@ -22,40 +22,40 @@ class Source(NamedTuple):
     position: int
 
 
+class _Copy(NamedTuple):
+    """A register, and the writes of one instance that fill it."""
+
+    window: Window
+    writes: list[Use]
+
+
 def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Source]]]:
     """Return the registers for all accesses to private buffers, and the reads that must choose among several."""
-    written: dict[Buffer | None, list[Window]] = collections.defaultdict(list)
-    registers: dict[tuple[Instance, Buffer, int], Window] = {}
+    copies: dict[Buffer, dict[tuple[Instance, int], _Copy]] = collections.defaultdict(dict)
     choices = {}
     for use in uses:
-        windows = written[use.touch.buffer]
-        assert use.offset is not None and use.touch.buffer is not None
+        buffer = use.touch.buffer
+        assert use.offset is not None and buffer is not None
         if use.site.writes:
-            copies = legality.copies_of(use.instance.turn.member, use.touch.buffer)
-            assert copies is not None
-            if (key := (use.instance, use.touch.buffer, copies[use.touch])) not in registers:
-                registers[key] = Window(use.touch.buffer, use.offset, {})
-                windows.append(registers[key])
-            registers[key].positions[use] = 0
-        elif len(sources := _sources(use, windows)) == 1:
+            numbers = legality.copies_of(use.instance.turn.member, buffer)
+            assert numbers is not None
+            key = use.instance, numbers[use.touch]
+            copy = copies[buffer].setdefault(key, _Copy(Window(buffer, use.offset, {}), []))
+            copy.writes.append(use)
+            copy.window.positions[use] = 0
+        elif len(sources := _sources(use, copies[buffer].values())) == 1:
             sources[0].window.positions[use] = sources[0].position
         else:
             choices[use] = sources
-    return [window for windows in written.values() for window in windows], choices
+    return [copy.window for of_buffer in copies.values() for copy in of_buffer.values()], choices
 
 
-def _writes(window: Window) -> list[Use]:
-    return [use for use in window.positions if use.site.writes]
-
-
-def _sources(read: Use, windows: list[Window]) -> list[Source]:
-    """Return where a read's value is, taking the latest earlier member's first."""
-    assert read.offset is not None
-    form = sets.as_linear(read.offset)
-    earlier = [each for each in reversed(windows) if _writes(each)[0].instance.index < read.instance.index]
-    earlier.sort(key=lambda each: (-_writes(each)[0].instance.index, each.form is None or each.form != form))
+def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
+    """Return where a read's value is. Later members come first, and of those the copy with the read's own offset."""
+    earlier = [each for each in reversed(copies) if each.writes[0].instance.index < read.instance.index]
+    earlier.sort(key=lambda each: (-each.writes[0].instance.index, not read.form or each.window.form != read.form))
     sources, missing = [], read.may
-    for source in (source for window in earlier for source in _matches(read, window)):
+    for source in (source for copy in earlier for source in _matches(read, copy)):
         if not missing.is_disjoint(source.threads):
             sources.append(source)
             if (missing := missing.subtract(source.threads).coalesce()).is_empty():
@@ -63,13 +63,13 @@ def _sources(read: Use, windows: list[Window]) -> list[Source]:
     raise AssertionError("legality let through a read of a copy that its cell does not compute")
 
 
-def _matches(read: Use, window: Window) -> Iterator[Source]:
+def _matches(read: Use, copy: _Copy) -> Iterator[Source]:
+    """Yield, for each part of a copy that is as wide as the read, the threads in which it holds what they read."""
     assert read.offset is not None
-    writes = _writes(window)
-    for position in range(0, writes[0].site.size, read.site.size):
+    for position in range(0, copy.writes[0].site.size, read.site.size):
         same = (
             read.offset.eq_set(sets.plus(write.offset, position)).intersect(write.must)
-            for write in writes
+            for write in copy.writes
             if write.offset is not None
         )
-        yield Source(sets.union(same, sets.rank_of(read.may)), window, position)
+        yield Source(sets.union(same, sets.rank_of(read.may)), copy.window, position)

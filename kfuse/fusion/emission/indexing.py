@@ -36,8 +36,8 @@ class Indexer:
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
             function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self.coordinates))
             return self._emit(self._build.expr_from_pw_aff(function.project_domain_on_params()))
-        total = integer(I64, form[1])
-        for coordinate, coefficient in zip(self.coordinates, form[0], strict=True):
+        total = integer(I64, form.constant)
+        for coordinate, coefficient in zip(self.coordinates, form.coefficients, strict=True):
             if coefficient:
                 total = self._builder.binary("add", self._builder.binary("mul", coordinate, coefficient), total)
         return total

@@ -87,6 +87,11 @@ class Use:
         return None if self.source.offset is None else self.instance.function(self.source.offset, self.may)
 
     @functools.cached_property
+    def form(self) -> sets.Form | None:
+        """The offset, if it is linear."""
+        return None if self.offset is None else sets.as_linear(self.offset)
+
+    @functools.cached_property
     def bytes(self) -> isl.Map:
         return self.source.bytes.preimage_domain_pw_multi_aff(self.instance.cell).intersect_domain(self.may)
 

@@ -43,7 +43,7 @@ def plan_phases(group: Group) -> Phases:
 def _can_follow(group: Group, earlier: list[Placement], later: list[Placement]) -> bool:
     pairs = itertools.product(earlier, later)
     in_program_order = (pair for pair in pairs if group.placements.index(pair[0]) < group.placements.index(pair[1]))
-    return not any(legality.check_pair(*pair, group.order(*pair, barrier=False)) for pair in in_program_order)
+    return not any(legality.lost_conflict(*pair, group.order(*pair, barrier=False)) for pair in in_program_order)
 
 
 def crossing_buffers(group: Group) -> set[Buffer | None]:

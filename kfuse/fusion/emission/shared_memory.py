@@ -84,7 +84,7 @@ def _shapes(group: Group, uses: list[PlacedTouch], start: int) -> Iterator[Tile]
     span = sets.bounds(distances)[0][1] + 1
     yield Tile(start, span, first)
     forms = (sets.as_linear(use.touch.offset) for use in uses if use.touch.offset is not None)
-    for pitch in {abs(stride) for form in forms if form for stride in form[0] if unit < abs(stride) < span}:
+    for pitch in {abs(stride) for form in forms if form for stride in form.coefficients if unit < abs(stride) < span}:
         if pitch % unit == 0:
             columns = distances.apply(sets.coordinate(1, 0).mod_val(sets.val(pitch)).as_map())
             width = round_up(sets.bounds(columns)[0][1] + 1, unit)

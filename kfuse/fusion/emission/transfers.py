@@ -61,7 +61,7 @@ class Registers:
     def _alignment(self, position: int) -> int:
         """Return the better of what the index proves, and what the author's own access at this place relied on."""
         form = self.window.form
-        proved = math.gcd(BUFFER_ALIGNMENT, *form[0], form[1] + position) if form else 1
+        proved = math.gcd(BUFFER_ALIGNMENT, *form.coefficients, form.constant + position) if form else 1
         promised = (
             math.gcd(BUFFER_ALIGNMENT, use.site.instruction.align or 1, position - start)
             for use, start in self.window.positions.items()

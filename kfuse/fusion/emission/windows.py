@@ -36,7 +36,7 @@ class Window:
     """The writes that go to memory as well, because not every thread is certain to make them."""
 
     @functools.cached_property
-    def form(self) -> tuple[tuple[int, ...], int] | None:
+    def form(self) -> sets.Form | None:
         return sets.as_linear(self.lane)
 
     @property
@@ -76,27 +76,28 @@ def plan_windows(candidates: Iterable[Use], dead: Collection[MemberTouch]) -> li
     return windows
 
 
-def _lanes(uses: list[Use]) -> list[tuple[isl.PwAff, dict[Use, int]]]:
+def _lanes(uses: list[Use]) -> Iterator[tuple[isl.PwAff, dict[Use, int]]]:
     """Group the accesses whose offsets differ by constants. Each lane keeps its accesses in program order."""
-    lanes: list[isl.PwAff] = []
-    found: dict[Use, tuple[int, int]] = {}
+    lanes: dict[Use, dict[Use, int]] = {}  # by their first access
     plain = [use for use in uses if use.offset is not None and not use.site.is_atomic]
-    for use in sorted(plain, key=lambda use: use.may.is_singleton()):  # one thread's access would fit any lane
-        assert use.offset is not None
-        distances = ((index, _distance(use, lane)) for index, lane in enumerate(lanes))
-        index, distance = next((each for each in distances if each[1] is not None), (len(lanes), 0))
-        if index == len(lanes):
-            lanes.append(use.offset)
-        found[use] = index, distance or 0
-    return [(lane, {use: found[use][1] for use in plain if found[use][0] == index}) for index, lane in enumerate(lanes)]
+    for use in sorted(plain, key=lambda use: sets.is_singleton(use.may)):  # one thread's access would fit any lane
+        for first, positions in lanes.items():
+            if (distance := _distance(use, first)) is not None:
+                positions[use] = distance
+                break
+        else:
+            lanes[use] = {use: 0}
+    for first, positions in lanes.items():
+        assert first.offset is not None
+        yield first.offset, {use: positions[use] for use in plain if use in positions}
 
 
-def _distance(use: Use, lane: isl.PwAff) -> int | None:
-    assert use.offset is not None
-    forms = sets.as_linear(use.offset), sets.as_linear(lane)
-    if forms[0] and forms[1] and forms[0][0] == forms[1][0]:
-        return forms[0][1] - forms[1][1]
-    difference = use.offset.sub(lane)
+def _distance(use: Use, first: Use) -> int | None:
+    """Return how far an access lies behind the first of a lane, if that is the same in all its threads."""
+    assert use.offset is not None and first.offset is not None
+    if use.form and first.form and use.form.coefficients == first.form.coefficients:
+        return use.form.constant - first.form.constant
+    difference = use.offset.sub(first.offset)
     if not use.may.is_subset(difference.domain()):
         return None
     if (known := sets.as_constant(difference)) is not None:

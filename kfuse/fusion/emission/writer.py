@@ -14,8 +14,10 @@ from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
 from kfuse.ir.model import KERNEL_CONVENTION, Function, Module, Parameter, Variable
+from kfuse.ir.printer import print_module
 from kfuse.ir.types import I8, I32, I64, PTR, SHARED, Array, Pointer, Type
 from kfuse.ir.values import Expression, Literal, Local, Symbol, Value, integer
+from kfuse.memos import memoized
 
 BUFFER_ALIGNMENT = 16
 SHARED_ALIGNMENT = 128
@@ -64,6 +66,16 @@ def annotate(kernel: Function, block_threads: int, resident_blocks: int | None =
     """State a true bound on a new kernel's blocks, and how many of them a multiprocessor should have room for."""
     bounds = {"maxntid": block_threads, "minctasm": resident_blocks}
     kernel.attributes = tuple(f'"nvvm.{name}"="{bound}"' for name, bound in bounds.items() if bound)
+
+
+@memoized(32)
+def _cleaned_up(text: str) -> Module:
+    """Groups that differ only in their sizes mostly have one text, and then share one module."""
+    module = llvm.run_passes(text, *_CLEAN_UP)
+    kernel = module.entry
+    used = {value for instruction in kernel.instructions() for value in instruction.uses()}
+    kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
+    return module
 
 
 class _Origin(NamedTuple):
@@ -177,12 +189,10 @@ class KernelWriter:
         self.builder.ret()
         annotate(self._function, block_threads)
         dump(self._function.name, "fuse.0-merge.ll", self._module)
-        module = llvm.run_passes(self._module, *_CLEAN_UP)
-        kernel = module.entry
-        used = {value for instruction in kernel.instructions() for value in instruction.uses()}
-        kernel.parameters = [parameter for parameter in kernel.parameters if parameter.value in used]
+        module = _cleaned_up(print_module(self._module))
+        used = {parameter.value for parameter in module.entry.parameters}
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
-        dump(kernel.name, "fuse.1-clean_up.ll", module)
+        dump(self._function.name, "fuse.1-clean_up.ll", module)
         names, temporaries = tuple(member.name for member in self._members), list_eliminated(eliminated)
         return FusedKernel(module, names, blocks, block_threads, shared_bytes, arguments, temporaries)
 

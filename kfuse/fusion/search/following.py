@@ -30,7 +30,7 @@ def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[Touch,
 def _distance(touch: Touch, other: PlacedTouch) -> int:
     """Return how far apart the accesses of two threads with the same ids are, or failing that their spans."""
     one, two = (None if each.offset is None else sets.as_linear(each.offset) for each in (touch, other.touch))
-    return abs(one[1] - two[1]) if one and two else abs(touch.span[0] - other.touch.span[0])
+    return abs(one.constant - two.constant) if one and two else abs(touch.span[0] - other.touch.span[0])
 
 
 def points_behind(member: Member, touch: Touch, source: TurnTouch) -> Iterator[isl.Map]:
@@ -73,10 +73,16 @@ def _once_each(
         yield Placement(member, tuple(Turn.on(member, turn.point, cells) for turn in exact.turns))
 
 
-def _share_out(member: Member, touch: Touch, sources: list[TurnTouch]) -> tuple[list[isl.Map], isl.Set]:
+def _share_out(member: Member, touch: Touch, sources: list[TurnTouch]) -> tuple[Sequence[isl.Map], isl.Set]:
     """Return turns that give each point to the first source with its bytes, and the points that none has."""
-    graphs, missing = [], member.points
-    for graph in (graph for source in sources for graph in points_behind(member, touch, source)):
+    claims = (graph for source in sources for graph in points_behind(member, touch, source))
+    return _grant_in_order(member.points, *claims)
+
+
+@sets.remembered
+def _grant_in_order(missing: isl.Set, *claims: isl.Map) -> tuple[Sequence[isl.Map], isl.Set]:
+    graphs = []
+    for graph in claims:
         graph = graph.intersect_range(missing)
         if not graph.is_empty() and not is_tangled(graph.range()):
             graphs.append(graph if graph.is_injective() else graph.reverse().lexmin().reverse())
@@ -124,7 +130,7 @@ def recompute(
             key = None if here.is_empty() else tuple(sets.sample(here))
             if key is not None and key not in turns:
                 turns[key] = _widened(Turn.of(member, graph), cells)
-            if key is None or not graph.is_subset(turns[key].graph):
+            if key is None or not sets.is_subset(graph, turns[key].graph):
                 lacking.append(graph)
     for graph in lacking:
         for turn in turns.values():

@@ -21,10 +21,10 @@ def propose_on_row(member: Member, placed: Sequence[Placement]) -> Iterator[Plac
     for touch, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
         source = next(iter(other.in_turns), None)
         form = None if source is None or source.offset is None else sets.as_linear(source.offset)
-        if form is not None and form[0][0] and touch.access is not None:
+        if form and (stride := form.coefficients[0]) and touch.access is not None:
             offset = member.offset(touch)
             assert offset is not None
-            yield _on_stream(member, sets.plus(offset, -form[1]), form[0][0], touch.access.site.size)
+            yield _on_stream(member, sets.plus(offset, -form.constant), stride, touch.access.site.size)
     yield from follow(member, placed, ROW.cells)
     orders = [*memory_orders(member), thread_order(member)]
     for cell in orders:
@@ -50,7 +50,7 @@ def memory_orders(member: Member) -> list[isl.PwAff]:
         if (extent := sets.extent(starts)) is None or extent[0] == extent[1]:
             continue
         form = sets.as_linear(offset)
-        stride = math.gcd(*form[0]) if form else sets.number(starts.detect_equalities().get_stride(0))
+        stride = math.gcd(*form.coefficients) if form else sets.number(starts.detect_equalities().get_stride(0))
         cell = sets.floor_divide(sets.plus(offset, -extent[0]), stride)
         if (extent[1] - extent[0]) // stride < 2 * member.size:  # or most cells would be idle
             orders[str(cell)] = cell

@@ -15,7 +15,7 @@ def propose_tiling(anchor: Member, in_memory: Sequence[Touch], vector_bytes: int
     """Return the anchor on cells whose last coordinate runs along memory. `in_memory` is what the group moves."""
     write = next((touch for touch in anchor.touches if touch.writes and touch in in_memory), None)
     offset = anchor.offset(write) if write else None
-    strides = [abs(stride) for stride in form[0]] if offset and (form := sets.as_linear(offset)) else None
+    strides = [abs(stride) for stride in form.coefficients] if offset and (form := sets.as_linear(offset)) else None
     axes = sorted(range(anchor.rank), key=lambda axis: -strides[axis] if strides else axis)
     columns = max(vector_bytes // strides[axes[-1]], 1) if strides and strides[axes[-1]] else 1
     words = vector_bytes // _WORD
