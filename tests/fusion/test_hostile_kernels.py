@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+import kfuse
 from fusion.producers import INDEX, N, X, check_fused, kernel, then_increment
+from harness import fused, groups
 
 
 @pytest.mark.parametrize(
@@ -54,3 +56,57 @@ def test_a_store_through_the_distance_between_two_arrays_is_seen(queue):
     result, report = then_increment(queue, kernel("if (i < n) x[i + (y - x)] = x[i];"))
     np.testing.assert_array_equal(result, X + 1)
     assert len(report.kernels) == 2
+
+
+LLVM_KERNEL = """
+target triple = "nvptx64-nvidia-cuda"
+define ptx_kernel void @put(ptr %words, ptr %flags) {{
+  %thread = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
+  %i = zext i32 %thread to i64
+  %word = getelementptr i64, ptr %words, i64 %i
+  %flag = getelementptr i32, ptr %flags, i64 %i
+  {body}
+  ret void
+}}
+"""
+ALIGNED_OR_NOT = """
+  %loaded = load i32, ptr %flag
+  %is_aligned = icmp sgt i32 %loaded, 0
+  br i1 %is_aligned, label %{}, label %{}
+aligned:
+  %real = sitofp i64 %i to double
+  store double %real, ptr %word, align 8
+  br label %done
+unaligned:
+  store i64 %i, ptr %word, align 1
+  br label %done
+done:
+"""
+
+
+def llvm_kernel(body):
+    return kfuse.Program.from_llvm(LLVM_KERNEL.format(body=body))["put"]
+
+
+@pytest.mark.parametrize("value", ["{i8, i32} {i8 1, i32 2}", "{i32, i8} {i32 1, i8 2}"])
+def test_a_store_leaves_a_structs_padding_alone(queue, value):
+    put = llvm_kernel(f"store {value}, ptr %word, align 8")
+
+    def script(words, copies):
+        queue.launch(put, 1, 64, words, None)
+        queue.copy(copies, words)
+
+    result = fused(queue, script, words=np.full(64, -1), copies=np.full(64, 0))
+    assert (result.copies.view(np.uint8) == 255).sum() == 3 * 64
+
+
+@pytest.mark.parametrize(("arms", "flag"), [(("aligned", "unaligned"), 0), (("unaligned", "aligned"), 1)])
+def test_a_store_that_does_not_run_promises_no_alignment(queue, arms, flag):
+    put = llvm_kernel(ALIGNED_OR_NOT.format(*arms))
+
+    def script(data, flags):
+        queue.fill(flags, flag)
+        queue.launch(put, 1, 64, data[1:], flags)
+
+    result = fused(queue, script, data=np.zeros(1 + 8 * 64, np.uint8), flags=np.zeros(64, np.int32))
+    assert (groups(result), result.data[1::8].tolist()) == ([[0, 1]], list(range(64)))

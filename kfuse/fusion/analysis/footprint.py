@@ -110,7 +110,7 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
     uncertain = [each for each in stores if not each.may.is_subset(each.must)]
     widened = {}
     for end, last in enumerate(uncertain):
-        labels = {flow.home[each.site.instruction] for each in uncertain[: end + 1] if _same_bytes(each, last)}
+        labels = {flow.home[each.site.instruction] for each in uncertain[: end + 1] if _stands_for(last, each)}
         home = flow.home[last.site.instruction]
         peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
         covered = flow.always_reaching(peers, labels, summary.fatal)
@@ -120,8 +120,10 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
     return [widened.get(each, each) for each in accesses]
 
 
-def _same_bytes(one: Access, other: Access) -> bool:
-    if (one.site.origin, one.site.size, one.loops) != (other.site.origin, other.site.size, other.loops):
+def _stands_for(last: Access, other: Access) -> bool:
+    """Whether all that a certain store implies holds when `other` runs instead: its bytes, and their alignment."""
+    if (last.site.origin, last.site.size, last.loops) != (other.site.origin, other.site.size, other.loops):
         return False
-    assert one.offset is not None and other.offset is not None
-    return one.may.is_subset(one.offset.eq_set(other.offset))
+    assert last.offset is not None and other.offset is not None
+    is_as_aligned = (other.site.instruction.align or 1) >= (last.site.instruction.align or 1)
+    return is_as_aligned and other.may.is_subset(other.offset.eq_set(last.offset))

@@ -13,7 +13,7 @@ from kfuse.fusion.analysis.integers import Integers
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
-from kfuse.ir.types import SHARED, Int, Pointer
+from kfuse.ir.types import SHARED, Int, Pointer, Type, scalars_in
 from kfuse.ir.values import Literal, Symbol, Value, leaves, unquote
 from kfuse.workers import WorkerKilledError
 
@@ -32,7 +32,7 @@ class Site:
     origin: int
     """The input that the address is derived from, or `ANYWHERE`."""
     offset: Value | None
-    """The distance from that input, if the instruction can reach no other."""
+    """The distance from that input, if the instruction can reach no other and touches all `size` bytes from there."""
     reads: bool
     writes: bool
 
@@ -162,14 +162,20 @@ def uses_an_atomics_result(flow: ControlFlow, among: Iterable[Instruction]) -> b
 def _sites(instruction: Instruction, effect: Effect, origins: Origins, module: Module) -> Iterator[Site]:
     if instruction.opcode in MEMORY:
         reads, writes = instruction.opcode != "store", instruction.opcode != "load"
+        offset = None if writes and _has_padding(instruction.accessed_type) else origins.offset(instruction.address)
         for origin in sorted(origins.of(instruction.address)):
-            yield Site(instruction, origin, origins.offset(instruction.address), reads, writes)
+            yield Site(instruction, origin, offset, reads, writes)
     elif effect is Effect.BULK:
         if "memset" not in instruction.callee_name:
             yield from (Site(instruction, each, None, True, False) for each in origins.of(instruction.operands[1]))
         yield from (Site(instruction, each, None, False, True) for each in origins.of(instruction.operands[0]))
     elif effect is Effect.PRINT and _may_print_strings(instruction.operands[0], module):
         yield Site(instruction, ANYWHERE, None, True, False)
+
+
+def _has_padding(of: Type) -> bool:
+    """A store skips the padding of a struct or an array, so it does not replace the run of bytes that it spans."""
+    return sum(scalar.size for _, scalar in scalars_in(of)) < of.size
 
 
 def _may_print_strings(pointer: Value, module: Module) -> bool:
