@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from kfuse.frontends.listing import Listing
 from kfuse.fusion import cost, sets
 from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.drafts import Assemble, Draft
@@ -47,18 +48,18 @@ def merge_independent(
 
 def _chunks(drafts: list[Draft], threads: int, target: Target) -> Iterator[list[Draft]]:
     """Split where the parameters, the grid or the code would grow too large."""
-    limits = target.parameter_bytes - _TABLE_MARGIN, target.max_grid[0], _MOST_LARGE, _MOST_KINDS
+    limits = target.parameter_bytes - _TABLE_MARGIN, target.max_grid[0], _MOST_LARGE
     chunk: list[Draft] = []
-    totals, names = [0] * len(limits), set[str]()
+    totals, kinds = [0] * len(limits), set[Listing]()
     for draft in drafts:
         kernel = draft.emit(threads)
-        name = kernel.module.entry.name
-        needs = [row_type(kernel).stride, kernel.blocks, not is_small(draft), name not in names]
-        if any(total + need > limit for total, need, limit in zip(totals, needs, limits, strict=True)):
+        kind, needs = Listing.of(kernel.module), [row_type(kernel).stride, kernel.blocks, not is_small(draft)]
+        is_full = any(total + need > limit for total, need, limit in zip(totals, needs, limits, strict=True))
+        if is_full or len(kinds | {kind}) > _MOST_KINDS:
             yield chunk
-            chunk, totals, names = [], [0] * len(limits), set()
+            chunk, totals, kinds = [], [0] * len(limits), set()
         chunk.append(draft)
-        names.add(name)
+        kinds.add(kind)
         totals = [total + need for total, need in zip(totals, needs, strict=True)]
     yield chunk
 

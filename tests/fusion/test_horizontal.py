@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from harness import cuda, each, fused, groups, ints
+from kfuse.fusion import horizontal
 
 SOURCE = """
 KERNEL shift(int* a, int by, int n) { ID; if (i < n) a[i] += by; }
 KERNEL negate(int* a, int n) { ID; if (i < n) a[i] = -a[i]; }
+KERNEL sparse(int* a, int step, int n) { ID; if (i < n) a[i * step] += 1; }
 KERNEL mirror(int* a) {
     __shared__ int held[64];
     ID;
@@ -82,6 +84,17 @@ def test_independent_chains_fuse_both_ways(queue, device, k):
     result = fused(queue, script, a=a)
     np.testing.assert_array_equal(result.a, -(a + np.arange(10)[:, None]))
     assert groups(result) == ([[row, 10 + row] for row in range(10)] if device == "cpu" else [list(range(20))])
+
+
+def test_launches_are_split_where_their_code_differs_too_often(queue, device, k, monkeypatch):
+    def script(**arrays):
+        for step, array in enumerate(arrays.values(), start=2):
+            each(queue, k["sparse"], 20, array, step)
+
+    monkeypatch.setattr(horizontal, "_MOST_KINDS", 2)
+    result = fused(queue, script, **{name: ints(200) for name in "abcdef"})
+    if device != "cpu":
+        assert groups(result) == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_launches_are_split_at_the_parameter_limit(queue, device, k):
