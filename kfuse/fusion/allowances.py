@@ -20,6 +20,8 @@ Span = tuple[int, int]
 
 
 class Allowances(NamedTuple):
+    """What a comparison of a fused kernel with its members must look at, and what it must overlook."""
+
     written: dict[Buffer, Span]
     open_spans: dict[Buffer, list[Span]]
     """What nobody will read, and what depends on the order of atomics."""

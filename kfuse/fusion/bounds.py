@@ -7,6 +7,7 @@ from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Access
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import summary_of
+from kfuse.fusion.budgets import bounded
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.touches import touches_of
 
@@ -22,6 +23,7 @@ class Written(NamedTuple):
 
 
 def written_extents(launches: Iterable[Launch]) -> tuple[Written, ...]:
+    """Return one extent for each buffer that the launches certainly write."""
     extents: dict[int, Written] = {}
     for launch in launches:
         for _, _, own in _certain_writes(launch):
@@ -58,7 +60,7 @@ def _certain_writes(launch: Launch) -> Iterator[tuple[Access, int, Written]]:
             yield touch.access, touch.base, Written(touch.buffer.number, touch.base + span[0], touch.base + span[1] + 1)
 
 
-@sets.bounded(otherwise=_UNNAMED)
+@bounded(otherwise=_UNNAMED)
 def _witness(launch: Launch, access: Access, low: int, high: int) -> tuple[str, int | None]:
     footprint = footprint_of(launch)
     assert footprint is not None and access.offset is not None

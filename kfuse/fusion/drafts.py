@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kfuse.fusion import cost, sets, stencils
+from kfuse.fusion.budgets import bounded, budget
 from kfuse.fusion.emission.blocks import emit_on_blocks
 from kfuse.fusion.emission.cells import emit_on_cells
 from kfuse.fusion.emission.instances import MemberTouch
@@ -65,7 +66,7 @@ class Draft:
 
 @memoized(512)
 def _emit(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
-    with sets.budget(_EMISSION_BUDGET):
+    with budget(_EMISSION_BUDGET):
         emit = emit_on_blocks if group.host.threads else emit_on_cells if target.is_gpu else emit_as_loops
         return emit(group, dead, target)
 
@@ -147,7 +148,7 @@ def _with_one_more_block(draft: Draft, assemble: Assemble) -> Draft:
 
 
 @memoized(1024)
-@sets.bounded(otherwise=False)
+@bounded(otherwise=False)
 def gains_alone(group: Group) -> bool:
     """Whether a launch is worth writing anew by itself: a sizeable map whose accesses would all be coalesced."""
     (placement,) = group.placements

@@ -39,5 +39,6 @@ class Group:
 
 
 def enclose(boxes: Iterable[list[tuple[int, int]]]) -> list[tuple[int, int]]:
+    """Return the bounding box of those boxes that are not empty."""
     axes = zip(*(box for box in boxes if box[0][0] <= box[0][1]), strict=True)
     return [(min(low for low, _ in axis), max(high for _, high in axis)) for axis in axes]

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from kfuse.fusion import cost, legality, sets
+from kfuse.fusion import cost, legality
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.fusion.budgets import OverBudgetError, budget
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
@@ -25,12 +26,15 @@ _MOST_BUDGETS = 8
 
 
 class Rejection(NamedTuple):
+    """Why a launch cannot join a group."""
+
     objection: Objection
     rival: int | None = None
     """The member of the group that stands in the way, if it is one."""
 
 
 def why_unplaceable(launch: Launch, target: Target) -> Objection | None:
+    """Return why a launch can be in no group at all, if that is so."""
     summary, name = summary_of(launch.kernel), launch.kernel.name
     if summary.freedom is Freedom.OPAQUE:
         return Objection(Reason.OPAQUE_KERNEL, f"{name} has {summary.constraint}")
@@ -48,7 +52,7 @@ def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | 
     """Return the group with a placeable launch as its member `index`, or why the best proposal fails."""
     rejections = []
     try:
-        with sets.budget():
+        with budget():
             for member in members_of(launch):
                 host = host_of(member) if member.is_block and not group.placements else group.host
                 grown = first_legal(replace(group, host=host), _proposals(member, replace(group, host=host)), index)
@@ -57,7 +61,7 @@ def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | 
                 if isinstance(grown, Group):
                     return grown
                 rejections.append(grown or _no_proposal(member))
-    except sets.OverBudgetError:
+    except OverBudgetError:
         rejections.append(Rejection(Objection(Reason.BUDGET, f"placing {launch.kernel.name} took too many steps")))
     return _most_telling(rejections)
 
@@ -89,7 +93,7 @@ def _check(group: Group, index: int) -> Rejection | None:
     others = [other for other in group.placements if other is not placement]
     for rival, other in reversed(list(enumerate(others))):
         pair = (other, placement) if rival < index else (placement, other)
-        with sets.budget(_pair_budget(*pair)):
+        with budget(_pair_budget(*pair)):
             if objection := legality.check_pair(*pair, group.order(*pair), group.private):
                 return Rejection(objection, rival)
     return None

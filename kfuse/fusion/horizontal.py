@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kfuse.frontends.listing import Listing
-from kfuse.fusion import cost, sets
+from kfuse.fusion import cost
 from kfuse.fusion.analysis.divergence import WARP_THREADS
+from kfuse.fusion.budgets import bounded
 from kfuse.fusion.drafts import Assemble, Draft
-from kfuse.fusion.emission.tables import emit_side_by_side, row_type
+from kfuse.fusion.emission.side_by_side import emit_side_by_side, row_type
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.target import Target
 
@@ -20,7 +21,7 @@ _KEPT_OCCUPANCY = 0.75
 _GOOD_BLOCKS = range(2 * WARP_THREADS, 16 * WARP_THREADS + 1, WARP_THREADS)
 
 
-@sets.bounded(otherwise=False)
+@bounded(otherwise=False)
 def is_small(draft: Draft) -> bool:
     """Whether a kernel's time is mostly that of its launch."""
     return cost.seconds(draft.group, draft.target) < _SMALL_IN_LAUNCHES * draft.target.rates.launch_seconds

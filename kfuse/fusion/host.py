@@ -47,10 +47,12 @@ class Host:
 
     @property
     def same_cell(self) -> Order:
+        """The only order among independent cells."""
         return _agreeing(self.rank, self.rank)
 
     @property
     def same_thread(self) -> Order:
+        """The order between members that no barrier parts."""
         return _agreeing(self.rank, self.rank - 1) if self.threads else self.same_cell
 
     @property
@@ -65,6 +67,7 @@ class Host:
 
     @property
     def never(self) -> Order:
+        """The order when the later member in the program runs first."""
         return _agreeing(self.rank, 0, "false")
 
 

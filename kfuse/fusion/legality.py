@@ -73,6 +73,7 @@ def lost_conflict(
 
 
 def is_recomputable(member: Member, private: Collection[Buffer]) -> bool:
+    """Whether a point may run several times, or never: all that it does is store to private buffers."""
     writes = (touch for touch in member.touches if touch.writes)
     is_quiet = not member.is_block and not member.footprint.summary.outputs
     return is_quiet and all(touch.buffer in private and not touch.reads for touch in writes)
@@ -99,6 +100,7 @@ def _overlap_in_a_point(member: Member, first: Touch, second: Touch) -> bool:
 
 
 def is_ordered(first: PlacedTouch, second: PlacedTouch, order: Order) -> bool:
+    """Whether every two cells in which these accesses share a byte are in `order`."""
     return first.cells is None or second.cells is None or _is_ordered(first.cells, second.cells, order)
 
 
@@ -132,6 +134,7 @@ def _cover_once(missing: isl.Set, *graphs: isl.Map) -> bool:
 
 
 def _cells_for(placement: Placement, host: Host) -> isl.Set:
+    """Return the cells that certainly run: those of the host, or the iterations of the loop that a member is in."""
     if placement.inside is None:
         return host.cells
     iteration = placement.inside.iteration
@@ -158,7 +161,7 @@ def check_split(member: Member) -> Objection | None:
     """Refuse if iterations of one thread conflict, since as points they may run in any order."""
     if not member.split:
         return None
-    apart = isl.Map.lex_lt(member.points.get_space())
+    apart = isl.Map.lex_lt(member.points.get_space())  # to later iterations of the same thread
     for axis in range(member.thread_rank):
         apart = apart.equate(sets.IN, axis, sets.OUT, axis)
     for first, second in itertools.product(member.touches, repeat=2):

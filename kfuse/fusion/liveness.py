@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 import islpy as isl
 
 from kfuse.fusion import sets
+from kfuse.fusion.budgets import bounded
 from kfuse.fusion.launch import Batch, Buffer, Discard
 from kfuse.fusion.touches import Touch, touches_of
 
@@ -30,12 +31,13 @@ class Liveness:
         for discard in batch.discards:
             bisect.insort(self._events[discard.start.buffer], (discard.position - 0.5, discard), key=_time)
 
-    @sets.bounded(otherwise=False)
+    @bounded(otherwise=False)
     def is_dead(self, position: int, write: Touch, group: Collection[int]) -> bool:
         """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
         if write.buffer is None or write.offset is None:
             return False
-        remaining = wanted = write.touched
+        remaining = write.touched  # the bytes that may still hold what was written
+        wanted = write.touched  # those that have not been discarded
         for time, event in self._after(position, write.buffer):
             if isinstance(event, Discard):
                 wanted = wanted.subtract(_discarded(event))  # a later read still gets what it would without fusion
@@ -68,11 +70,12 @@ def reads_from_before(batch: Batch) -> list[Touch]:
     for touches in map(touches_of, batch.launches):
         reads |= {each: None for each in touches if each.reads and not _is_covered(each, writes[each.buffer])}
         for touch in touches:
-            writes[touch.buffer] += [touch] * touch.writes
+            if touch.writes:
+                writes[touch.buffer].append(touch)
     return list(reads)
 
 
-@sets.bounded(otherwise=False)
+@bounded(otherwise=False)
 def _is_covered(read: Touch, earlier: list[Touch]) -> bool:
     if read.offset is None or not earlier:
         return False

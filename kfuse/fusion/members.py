@@ -115,6 +115,7 @@ def members_of(launch: Launch) -> tuple[Member, ...]:
 
 @memoized(1024)
 def _variants(footprint: Footprint) -> list[tuple[Footprint, tuple[Loop, ...]]]:
+    """Return the code for each depth to which its nest of loops may be split, with other short loops unrolled."""
     nest = tuple(_loops_around_all_effects(footprint))
     variants = []
     for depth in range(len(nest), -1, -1):

@@ -24,13 +24,16 @@ from kfuse.fusion.target import Target
 from kfuse.fusion.touches import spanned_bytes, touches_of
 
 _MOST_NEIGHBOURS = 16
-_DELAY = 32
+_DELAY = 32  # launches, before the neighbours that are not producers have their turn
+_LEAST_SHARED = 1 / 8  # of the bytes that a launch touches
 _MOST_REPLACED = 16  # placing a larger group anew, for each launch that fails to join it, would be quadratic
 _MOST_TWINS = 4  # more independent launches of one kernel are better served by one copy of its code
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """Launches that run as one kernel."""
+
     positions: tuple[int, ...]
     group: Group | None = None
     """None for a launch by itself."""
@@ -70,11 +73,12 @@ class _Partitioner:
         self.catch_up(_DELAY)
 
     def catch_up(self, delay: int) -> None:
+        """Let all but the last `delay` launches merge with their other neighbours."""
         while len(self._delayed) > delay:
             self._merge_with(*self._delayed.popleft())
 
     def _merge_with(self, position: int, neighbours: list[int]) -> None:
-        for neighbour in neighbours[: -_MOST_NEIGHBOURS - 1 : -1]:
+        for neighbour in reversed(neighbours[-_MOST_NEIGHBOURS:]):
             nodes = self.graph.node_of[neighbour], self.graph.node_of[position]
             is_open = nodes[0] is not nodes[1] and nodes not in self._refused
             if is_open and (refusal := self._merge(*nodes, (neighbour, position))):
@@ -91,9 +95,10 @@ class _Partitioner:
         twins = sum(self._launches[each].kernel is launch.kernel for each in self.graph.node_of[reader].positions)
         own, theirs = ([t for t in touches_of(self._launches[k]) if t.offset is not None] for k in (position, reader))
         shared = spanned_bytes(touch for touch in own if any(touch.may_overlap(other) for other in theirs))
-        return twins < _MOST_TWINS and 8 * shared > spanned_bytes(own)
+        return twins < _MOST_TWINS and shared > _LEAST_SHARED * spanned_bytes(own)
 
     def _merge(self, old: Node, new: Node, pair: tuple[int, int]) -> Refusal | None:
+        """Contract two nodes, or return why not. `pair` are the launches that a refusal names if it knows no better."""
         for position in pair:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)

@@ -45,6 +45,7 @@ class Turn:
         return {each.touch: each for each in every if not each.may.is_empty()}
 
     def cells_of(self, points: isl.Set) -> isl.Set:
+        """Return the cells that run these points; `cells` itself where that is all."""
         if points is self.member.points:
             return self.cells
         cells = self.graph.intersect_range(points).domain()
@@ -91,7 +92,7 @@ class TurnTouch:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A point that is in several turns or cells is recomputed."""
+    """Where all of a member's points run. A point that is in several turns or cells is recomputed."""
 
     member: Member
     turns: tuple[Turn, ...]
@@ -168,6 +169,7 @@ class PlacedTouch:
         return str(functools.reduce(isl.Map.union, relations).coalesce().reverse()) if relations else None
 
     def _step_outside_loop(self, iteration: Turn) -> int:
+        """Return a step that orders an access outside the kernel's loop before or after all its iterations."""
         assert self.touch.access is not None
         flow, (loop,) = iteration.member.footprint.code.flow, iteration.member.split
         label = flow.home[self.touch.access.site.instruction]

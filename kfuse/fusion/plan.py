@@ -17,7 +17,8 @@ import networkx as nx
 
 from kfuse import workers
 from kfuse.frontends.listing import Listing
-from kfuse.fusion import horizontal, sets
+from kfuse.fusion import horizontal
+from kfuse.fusion.budgets import OverBudgetError, budget
 from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.kernel_graph import KernelGraph
@@ -28,7 +29,8 @@ from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.fusion.stencils import pull_producers
 from kfuse.fusion.target import Target
 
-_OVERALL_BUDGET = 20  # it must outlast a run of the assembler
+_OVERALL_BUDGET = 20
+"""For the few questions that have no safe answer of their own. It must outlast a run of the assembler."""
 _TOO_HARD_TO_WRITE = Objection(Reason.BUDGET, "writing the fused kernel took too many steps")
 
 
@@ -43,6 +45,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """The kernels of a batch, and why there are not fewer."""
+
     steps: tuple[Step, ...]
     """In an order that keeps every edge."""
     edges: tuple[tuple[int, int], ...]
@@ -51,17 +55,21 @@ class Plan:
 
 
 def plan_fusion(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> Plan:
+    """Return kernels that leave in memory what the batch's launches would, one after another.
+
+    `commands` must have a path between every two launches that may conflict, and the caller must hold `sets.LOCK`.
+    Every group in the plan has passed `legality`. Whatever cannot be proved runs as written.
+    """
     try:
-        with sets.budget(
-            _OVERALL_BUDGET
-        ):  # for the few questions that have no budget, and no safe answer, of their own
+        with budget(_OVERALL_BUDGET):
             return _plan(batch, commands, target, assemble)
-    except sets.OverBudgetError:
+    except OverBudgetError:
         refusal = Refusal(0, len(commands) - 1, Reason.BUDGET, "planning took too many steps")
         return plan_as_written(commands, refusal)
 
 
 def plan_as_written(commands: nx.DiGraph[int], *refusals: Refusal) -> Plan:
+    """Return the plan that fuses nothing."""
     return Plan(tuple(Step((position,)) for position in commands), tuple(commands.edges), refusals)
 
 
@@ -77,13 +85,15 @@ def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Ass
     steps = graph.in_order()
     number = {step: index for index, step in enumerate(steps)}
     edges = sorted((number[before], number[after]) for before, after in graph.edges.edges)
-    standing: dict[frozenset[Step], Refusal] = {}  # the last word on each pair of kernels
+    standing: dict[frozenset[Step], Refusal] = {}  # one for each pair of kernels that stayed apart
     for refusal in planner.refusals:
         standing.setdefault(frozenset((graph.node_of[refusal.first], graph.node_of[refusal.second])), refusal)
     return Plan(tuple(steps), tuple(edges), tuple(each for pair, each in standing.items() if len(pair) == 2))
 
 
 class _Candidates(NamedTuple):
+    """A node's drafts, the most ambitious first, and the kernel of that one."""
+
     first: FusedKernel | None
     drafts: Iterator[Draft]
 
@@ -94,7 +104,7 @@ class _Planner:
         self._liveness = Liveness(batch)
         self._drafts: dict[Step, Draft] = {}
         self.refusals: list[Refusal] = []
-        """The later a stage, the earlier its refusals stand."""
+        """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
 
     def steps(self, positions: tuple[int, ...]) -> Iterator[Step]:
         """Yield the steps for a convex set of launches, in order."""
@@ -137,7 +147,7 @@ class _Planner:
             if (first := next(drafts, None)) is None:
                 return _Candidates(None, drafts)
             return _Candidates(first.emit(), itertools.chain([first], drafts))
-        except sets.OverBudgetError:
+        except OverBudgetError:
             return None
 
     def _assemble_ahead(self, kernels: Iterable[FusedKernel]) -> None:
@@ -151,7 +161,7 @@ class _Planner:
             return _TOO_HARD_TO_WRITE
         try:
             fitted = fit(candidates.drafts, self._assemble, lambda: self._own_spills(node.positions))
-        except sets.OverBudgetError:
+        except OverBudgetError:
             return _TOO_HARD_TO_WRITE
         if isinstance(fitted, Draft):
             return fitted
@@ -164,7 +174,7 @@ class _Planner:
         draft = next(iter(self._alone(step.positions[0])), None)
         try:
             return draft if draft and horizontal.is_small(draft) and draft.emit() else None
-        except sets.OverBudgetError:
+        except OverBudgetError:
             return None
 
     def _own_spills(self, positions: tuple[int, ...]) -> int:

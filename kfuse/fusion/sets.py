@@ -3,13 +3,10 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, ParamSpec, TypeVar
 
 import islpy as isl
-
-from kfuse.fusion import watchdog
 
 IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
 
@@ -20,8 +17,6 @@ Simplified = TypeVar("Simplified", isl.Set, isl.PwAff)
 LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
 
-OPERATION_BUDGET = 500_000
-SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
 _MOST_REMEMBERED = 4096
 
 
@@ -34,56 +29,6 @@ class Form(NamedTuple):
     @property
     def function(self) -> isl.PwAff:
         return _linear(self.coefficients, self.constant)
-
-
-class OverBudgetError(Exception):
-    """isl gave up on a question."""
-
-
-@contextmanager
-def budget(factor: int = 1) -> Iterator[None]:
-    """Bound the work of the isl calls inside. Operations are counted, so the machine rarely decides the outcome."""
-    outer = isl.DEFAULT_CONTEXT.get_max_operations()
-    _allow(factor * OPERATION_BUDGET)
-    try:
-        yield
-    except isl.Error as error:
-        if _has_budget_left():
-            raise
-        raise OverBudgetError from error
-    finally:
-        _allow(outer)
-
-
-def _allow(operations: int) -> None:
-    isl.DEFAULT_CONTEXT.reset_operations()
-    isl.DEFAULT_CONTEXT.set_max_operations(operations)
-    watchdog.allow(SECONDS_PER_BUDGET * operations / OPERATION_BUDGET)
-
-
-def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Give each call of a function a budget. `otherwise` is the answer that is safe when that runs out."""
-
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            try:
-                with budget():
-                    return function(*arguments, **keywords)
-            except OverBudgetError:
-                return otherwise
-
-        return call
-
-    return decorate
-
-
-def _has_budget_left() -> bool:
-    try:
-        isl.Val.zero(isl.DEFAULT_CONTEXT)
-    except isl.Error:
-        return False
-    return True
 
 
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
@@ -106,6 +51,7 @@ def remembered(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def val(number: int) -> isl.Val:
+    """Return a Python integer of any size as an isl value."""
     return isl.Val(number) if abs(number) < 2**62 else isl.Val(str(number))
 
 
@@ -120,6 +66,7 @@ def universe(rank: int) -> isl.Set:
 
 @functools.cache
 def identity(rank: int) -> tuple[isl.PwAff, ...]:
+    """Return the function of each coordinate."""
     return tuple(coordinate(rank, axis) for axis in range(rank))
 
 
@@ -206,6 +153,7 @@ def keep_dims(points: isl.Set, count: int) -> isl.Set:
 
 
 def keep_inputs(relation: isl.Map, count: int) -> isl.Map:
+    """As `keep_dims`, for the domain of a relation."""
     extra = relation.dim(IN) - count
     return relation.project_out(IN, count, extra) if extra >= 0 else relation.add_dims(IN, -extra)
 
@@ -233,6 +181,7 @@ def volume(box: Iterable[tuple[int, int]]) -> int:
 
 
 def single(point: Iterable[int]) -> isl.Set:
+    """Return the set of one point."""
     return _point(tuple(point)).to_set()
 
 
@@ -262,11 +211,13 @@ def unflatten(index: isl.PwAff, box: Sequence[tuple[int, int]]) -> list[isl.PwAf
 
 
 def value_at(function: isl.PwAff, point: Sequence[int]) -> int | None:
+    """Return a function's value, or None where it has none."""
     value = function.eval(_point(tuple(point)))
     return number(value) if value.is_int() else None
 
 
 def sample(points: isl.Set) -> list[int]:
+    """Return some point of a set that is not empty."""
     point = points.sample_point()
     return [number(point.get_coordinate_val(SET, axis)) for axis in range(rank_of(points))]
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kfuse.fusion import cost, legality, sets
+from kfuse.fusion.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.group import Group
 from kfuse.fusion.growth import EMPTY, Rejection, first_legal, why_unplaceable
 from kfuse.fusion.host import Host
@@ -63,6 +64,7 @@ class _Puller:
         return nodes
 
     def merge(self, nodes: list[Node]) -> Node | Objection:
+        """Return the nodes as one, with their temporaries recomputed, if that is legal and faster."""
         positions = _positions(nodes)
         members = tuple(map(self._member, positions))
         group = arrange(members, self._private(positions), self._target)
@@ -71,7 +73,7 @@ class _Puller:
         apart = sum(map(self._seconds, nodes))
         return cost.slower(cost.seconds(group, self._target, group.private), apart) or Node(positions, group)
 
-    @sets.bounded(otherwise=False)
+    @bounded(otherwise=False)
     def _is_maps(self, node: Node) -> bool:
         launches = (self._launches[position] for position in node.positions)
         return not any(why_unplaceable(each, self._target) or members_of(each)[0].is_block for each in launches)
@@ -79,7 +81,7 @@ class _Puller:
     def _member(self, position: int) -> Member:
         return _sound_member(self._launches[position])
 
-    @sets.bounded(otherwise=False)
+    @bounded(otherwise=False)
     def _only_feeds(self, producer: Node, nodes: list[Node]) -> bool:
         if not self._is_maps(producer):
             return False
@@ -115,11 +117,12 @@ def _positions(nodes: Sequence[Node]) -> tuple[int, ...]:
 
 
 def _sound_member(launch: Launch) -> Member:
+    """Return the best view of a launch whose split loops are independent. The one that splits none always is."""
     return next(member for member in members_of(launch) if legality.check_split(member) is None)
 
 
 @memoized(1024)
-@sets.bounded(otherwise=False)
+@bounded(otherwise=False)
 def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
     """Whether all writes are certain and of one size, and every read lies within what earlier members wrote."""
     sites = [touch.access.site for member, touch in uses if touch.access and member.offset(touch) is not None]
@@ -149,7 +152,7 @@ def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Tar
     in_memory = [touch for member in members for touch in member.touches if touch.buffer not in private]
     try:
         for member in reversed(members):
-            with sets.budget(_PLACEMENT_BUDGET):
+            with budget(_PLACEMENT_BUDGET):
                 if group is EMPTY:
                     group = Group(Host(member.rank), (), private)
                     proposals = iter([propose_tiling(member, in_memory, target.vector_bytes)])
@@ -161,7 +164,7 @@ def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Tar
                 return grown.objection if isinstance(grown, Rejection) else missing
             if objection := cost.check_size(group := grown, target):
                 return objection
-    except sets.OverBudgetError:
+    except OverBudgetError:
         return Objection(Reason.BUDGET, "the proof took too many steps")
     return group
 

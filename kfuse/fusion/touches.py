@@ -19,6 +19,8 @@ _ALL_BYTES = (-(2**48), 2**48)
 
 @dataclass(frozen=True, eq=False)
 class Touch:
+    """An access of a launch, bound to the buffer that it reaches and to the `base` offset of its pointer there."""
+
     buffer: Buffer | None
     """None stands for every exposed buffer, and all memory that kfuse does not know."""
     reads: bool
@@ -51,6 +53,7 @@ class Touch:
 
     @functools.cached_property
     def touched(self) -> isl.Set:
+        """All the bytes that may be touched."""
         return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
 
     @functools.cached_property
@@ -60,6 +63,7 @@ class Touch:
 
     @functools.cached_property
     def certain_relation(self) -> isl.Map:
+        """The part of `relation` that certainly happens."""
         assert self.access is not None
         return self.relation.intersect_domain(self.access.must)
 
@@ -77,11 +81,13 @@ class Touch:
         return self.buffer == other.buffer and max(self.span[0], other.span[0]) <= min(self.span[1], other.span[1])
 
     def may_conflict(self, other: Touch) -> bool:
+        """A quick test too: whether they may overlap, and one writes."""
         return (self.writes or other.writes) and self.may_overlap(other)
 
 
 @memoized(16384)
 def touches_of(launch: Launch) -> tuple[Touch, ...]:
+    """Return all that a launch may touch. Without a footprint, that is its own buffers and every exposed one."""
     footprint = footprint_of(launch)
     if footprint is None:
         buffers = dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address))
@@ -90,6 +96,7 @@ def touches_of(launch: Launch) -> tuple[Touch, ...]:
 
 
 def bind_touches(footprint: Footprint, launch: Launch) -> tuple[Touch, ...]:
+    """Return a footprint's accesses, in a thread's order, on the buffers of one launch."""
     return tuple(_bind(access, launch) for access in footprint.accesses)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from harness import cuda, each, fused, groups, ints, reasons
 from kfuse import Reason
-from kfuse.fusion import sets
+from kfuse.fusion import budgets
 
 SOURCE = """
 KERNEL bump(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[i] + 1; }
@@ -148,7 +148,7 @@ def test_a_shuffle_is_not_inverted(queue, device, k):
 @pytest.mark.parametrize("steps", [300, 3000])
 def test_a_proof_that_runs_out_of_budget_is_a_refusal(monkeypatch, queue, steps):
     k = cuda(f"{SOURCE}// {steps}")  # kernels of its own, since refusals are remembered
-    monkeypatch.setattr(sets, "OPERATION_BUDGET", steps)
+    monkeypatch.setattr(budgets, "OPERATION_BUDGET", steps)
     a, i = ints(1009), np.arange(1009)
     result = after_bump(queue, k, "shuffled", a)
     assert (groups(result), reasons(result)) == ([[0], [1]], [Reason.BUDGET])

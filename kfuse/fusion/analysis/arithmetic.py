@@ -189,7 +189,7 @@ class Arithmetic:
         """A quotient with few values, as at a periodic edge, is a choice of constants, which isl finds far easier."""
         extent = sets.extent(self.context.apply(value.as_map()))
         quotients = range(extent[0] // divisor, extent[1] // divisor + 1) if extent else range(0)
-        if not quotients or quotients[_MOST_PERIODS:]:
+        if not quotients or quotients.stop - quotients.start > _MOST_PERIODS:
             return sets.floor_divide(value, divisor)
         pieces = (
             sets.constant(self.rank, each).intersect_domain(

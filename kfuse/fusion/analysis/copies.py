@@ -73,13 +73,13 @@ def find_regions(code: Code) -> Iterator[Region]:
                     for label in labels
                     for first in range(0, len(events[label]), period)
                 )
-                if (region := _enclose(flow, order, loop, copies)) and labels == [
-                    x for x in region.blocks if events[x]
-                ]:
+                region = _enclose(flow, order, loop, copies)
+                if region and labels == [label for label in region.blocks if events[label]]:
                     yield region
 
 
 def _kind(code: Code, event: Instruction) -> object:
+    """Return what two accesses must share to be copies of each other, or None for any other event."""
     if event.opcode not in MEMORY:
         return None
     address = event.address
@@ -114,6 +114,7 @@ def _with_remainders(busy: list[str], inside: list[str], alike: set[str]) -> Ite
 
 
 def _enclose(flow: ControlFlow, order: list[str], main: Loop, copies: tuple[Copy, ...]) -> Region | None:
+    """Return the smallest region with one way in and one way out that holds the copies."""
     labels = {copy.label for copy in copies}
     level = [label for label in order if flow.loop_of(label) is main.parent]
     start = next((x for x in reversed(level) if all(x in flow.dominators(label) for label in labels)), None)

@@ -24,6 +24,7 @@ _EXIT = ""
 
 @memoized(1024)
 def exits_early(footprint: Footprint) -> bool:
+    """Whether a thread may skip a barrier or a warp operation that others wait at. In doubt, the answer is yes."""
     flow = footprint.code.flow
     meetings = [each for each in flow.home if effect_of(each) is Effect.COOPERATE and "sreg" not in each.callee_name]
     if not meetings:
@@ -80,6 +81,7 @@ def _joins(flow: ControlFlow) -> dict[str, str]:
 
 
 def _region(flow: ControlFlow, branch: str, join: str) -> set[str]:
+    """Return the blocks that may run after a branch and before its join."""
     region, pending = set(), list(flow.graph.successors(branch))
     while pending:
         if (label := pending.pop()) != join and label not in region:

@@ -35,6 +35,7 @@ def thread_id(instruction: Instruction) -> tuple[str, int] | None:
 
 
 def effect_of(instruction: Instruction) -> Effect:
+    """Whatever is not listed here is `UNKNOWN`, which keeps its kernel from fusing."""
     if instruction.opcode == "fence":
         return Effect.UNKNOWN
     if instruction.opcode in MEMORY:

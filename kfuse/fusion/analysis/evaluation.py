@@ -122,6 +122,7 @@ class Evaluation:
         self._edges |= {edge: cut(reach) for edge, reach in self._edges.items() if edge[0] in loop.blocks}
 
     def _after(self, iterations: isl.Set, counter: int) -> isl.Set:
+        """Return the iterations of the same loop that come after any of these."""
         later = isl.Map.universe(iterations.get_space().map_from_set()).order_lt(sets.IN, counter, sets.OUT, counter)
         for axis in range(counter):
             later = later.equate(sets.IN, axis, sets.OUT, axis)
@@ -145,6 +146,7 @@ class Evaluation:
         return self._values[source]
 
     def truth(self, value: Value, user: str) -> Truth:
+        """Return a condition as the block `user` sees it."""
         if (source := self._source(value, user)) is None:
             return self._is_odd(self.value(value, user))
         if source not in self._truths:
@@ -291,6 +293,7 @@ class Evaluation:
 
 
 def _logic(opcode: str, first: Truth, second: Truth, third: Truth | None = None) -> Truth:
+    """Combine conditions. `a ^ b` is taken as the choice `a ? !b : b`."""
     if opcode in ("and", "or"):
         return first.both(second) if opcode == "and" else first.either(second)
     if_true, if_false = (second.negated(), second) if third is None else (second, third)

@@ -11,6 +11,7 @@ from kfuse.fusion.analysis.arithmetic import Arithmetic
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize
+from kfuse.fusion.budgets import OverBudgetError, budget
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
 
@@ -34,7 +35,7 @@ class Access:
     @functools.cached_property
     def certain_span(self) -> tuple[int, int] | None:
         """The first byte and the last that are certainly touched, if any is known."""
-        with suppress(sets.OverBudgetError), sets.budget():
+        with suppress(OverBudgetError), budget():
             return self.span if self.may.plain_is_equal(self.must) else self._span_of(self.must)
         return None
 
@@ -46,6 +47,11 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
+    """The accesses of one launch. `code` does in that launch what the kernel does, but may have its loops reshaped.
+
+    Each access that happens lies in its `may` set. All of its `must` set happens, unless the kernel aborts.
+    """
+
     summary: Summary
     code: Code
     evaluation: Evaluation
@@ -72,14 +78,14 @@ def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) ->
     if summary.code is None:
         return None
     try:
-        with sets.budget():
+        with budget():
             evaluation = Evaluation(summary.code, summary.fatal, grid, inputs)
             accesses = [_access(site, summary.code, evaluation) for site in summary.sites]
             accesses = _join_alternatives([each for each in accesses if not each.may.is_empty()], summary, evaluation)
-            bounded = tuple(each if each.span else replace(each, offset=None) for each in accesses)
-    except (sets.OverBudgetError, RecursionError):
+            spanned = tuple(each if each.span else replace(each, offset=None) for each in accesses)
+    except (OverBudgetError, RecursionError):
         return None
-    return Footprint(summary, summary.code, evaluation, bounded)
+    return Footprint(summary, summary.code, evaluation, spanned)
 
 
 def _divisors(footprint: Footprint) -> set[int]:

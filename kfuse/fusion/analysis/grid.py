@@ -37,6 +37,7 @@ class Grid:
     radices: tuple[int, ...] = ()
 
     def with_digits(self, divisors: Collection[int]) -> "Grid | None":
+        """Return the grid with x cut at these divisors, if each divides the next and they are few."""
         radices = sorted(divisor for divisor in divisors if divisor < self._extent(0))
         is_chain = all(larger % smaller == 0 for smaller, larger in itertools.pairwise(radices))
         return replace(self, radices=tuple(radices)) if is_chain and 0 < len(radices) < _MOST_DIGITS else None

@@ -31,6 +31,8 @@ def is_null(value: Value) -> bool:
 
 
 class Integers:
+    """Says which values are knowable, and how they derive from the inputs. `Evaluation` says what they are."""
+
     def __init__(self, function: Function, flow: ControlFlow) -> None:
         self._flow = flow
         self.definitions = {each.name: each for each in flow.home if each.name is not None}

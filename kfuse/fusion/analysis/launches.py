@@ -16,7 +16,7 @@ def footprint_of(launch: Launch) -> Footprint | None:
     """Return the footprint, or None for a launch that must be taken to touch all memory."""
     if (code := summary_of(launch.kernel).code) is None:
         return None
-    inputs = tuple(
+    inputs = tuple(  # all that matters of a pointer is that it is not null
         (1 if isinstance(parameter.type, Pointer) else None) if isinstance(value, Address) else value
         for value, parameter in zip(launch.inputs, code.function.parameters, strict=True)
     )

@@ -13,6 +13,8 @@ _FORWARDS["phi"] = slice(None)
 
 
 class Origins:
+    """Follows pointers back through offsets, casts and choices."""
+
     def __init__(self, module: Module, function: Function) -> None:
         self._module, self._function = module, function
         self._definitions = function.definitions()

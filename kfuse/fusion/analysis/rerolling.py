@@ -20,6 +20,7 @@ from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.integers import operation
 from kfuse.fusion.analysis.iterations import Iterations, UnprovedError, require
 from kfuse.fusion.analysis.summary import Code
+from kfuse.fusion.budgets import OverBudgetError, budget
 from kfuse.fusion.sets import Form
 from kfuse.ir.builder import Builder
 from kfuse.ir.edit import remove_dead_code
@@ -40,8 +41,8 @@ def reroll(footprint: Footprint) -> Footprint:
     """
     code, evaluation = footprint.code, footprint.evaluation
     for region in find_regions(code):
-        with suppress(UnprovedError, sets.OverBudgetError, RecursionError):
-            with sets.budget():
+        with suppress(UnprovedError, OverBudgetError, RecursionError):
+            with budget():
                 if not evaluation.grid.split:  # with `tid` and `ctaid` apart, indices are linear in them
                     grid = replace(evaluation.grid, split=True)
                     evaluation = Evaluation(code, footprint.summary.fatal, grid, evaluation.inputs)
@@ -111,7 +112,8 @@ class _Roller:
             last = builder.phi([(updated[phi], body)])
             builder.block = after
             finals[accumulators[phi]] = builder.phi([(initial, start), (last, leave)])
-        for builder.block, target in ((before, body), (leave, after), (after, self._blocks[region.end])):
+        for source, target in ((before, body), (leave, after), (after, self._blocks[region.end])):
+            builder.block = source
             builder.jump(target)
         self._replace_region(after, finals)
         return self._module

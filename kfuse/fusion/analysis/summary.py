@@ -19,6 +19,8 @@ from kfuse.workers import WorkerKilledError
 
 
 class Freedom(enum.Enum):
+    """How freely a kernel's threads can be moved."""
+
     MAP = enum.auto()  # its threads are points that may run anywhere, in any order
     BLOCK = enum.auto()  # it keeps its block shape and warps
     OPAQUE = enum.auto()  # it runs as written, and may touch any memory
@@ -47,6 +49,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Code:
+    """A kernel, with the analyses of it that hold for any launch."""
+
     module: Module
     function: Function
     flow: ControlFlow
@@ -55,6 +59,8 @@ class Code:
 
 @dataclass(frozen=True, eq=False)
 class Summary:
+    """What a kernel may do, whatever its arguments."""
+
     freedom: Freedom
     constraint: str
     """What keeps the kernel from being a map."""
@@ -84,6 +90,7 @@ _SUMMARIES: weakref.WeakKeyDictionary[Kernel, Summary] = weakref.WeakKeyDictiona
 
 
 def summary_of(kernel: Kernel) -> Summary:
+    """Return the summary, made on first use. A kernel that cannot be lifted is opaque."""
     if kernel not in _SUMMARIES:
         try:
             _SUMMARIES[kernel] = summarize(kernel.body.module)
@@ -96,6 +103,10 @@ def summary_of(kernel: Kernel) -> Summary:
 
 
 def summarize(module: Module) -> Summary:
+    """Classify a normalised kernel, and list the instructions that reach global memory.
+
+    Anything that `effects` does not know makes the kernel opaque, so the sites of any other kernel are complete.
+    """
     function = module.entry
     flow, origins = ControlFlow(function), Origins(module, function)
     effects = {instruction: effect_of(instruction) for instruction in flow.home}
@@ -155,6 +166,7 @@ def _may_spin(flow: ControlFlow) -> bool:
 
 
 def uses_an_atomics_result(flow: ControlFlow, among: Iterable[Instruction]) -> bool:
+    """Whether the kernel uses what one of these instructions returns as an atomic."""
     results = {each.result for each in among if each.opcode in ("atomicrmw", "cmpxchg") and each.name}
     return any(value in results for instruction in flow.home for value in instruction.uses())
 

@@ -22,6 +22,10 @@ _LEAST_TILE_ROOM = 16 * 1024
 
 
 def emit_on_blocks(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+    """Write a group on the blocks of its host. `dead` are the writes that nobody outside the group reads.
+
+    Legality has assumed a barrier between all members. `plan_phases` keeps those that a conflict needs.
+    """
     return _BlockKernel(group, dead, target).write()
 
 

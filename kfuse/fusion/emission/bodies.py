@@ -24,6 +24,8 @@ from kfuse.memos import memoized
 
 
 class Body:
+    """Each access is first sent to memory, registers or a tile. Then `emit` writes the copy, once."""
+
     def __init__(self, instance: Instance, indexer: Indexer, shared: Mapping[str, int]) -> None:
         self._instance, self._indexer, self._writer = instance, indexer, indexer.writer
         self._member = instance.turn.member
@@ -53,9 +55,11 @@ class Body:
     # Accesses
 
     def use_memory(self, use: Use) -> None:
+        """Leave an access in global memory."""
         self._point_at_memory(self._twin[use.site.instruction], use)
 
     def use_registers(self, use: Use, address: Callable[[], Value], *, write_through: bool = False) -> None:
+        """Send an access to a window. With `write_through`, a store goes to memory as well."""
         access = self._twin[use.site.instruction]
         if write_through:
             with edit.before(self._editor, self._home(use), access):
@@ -64,6 +68,7 @@ class Body:
         access.address, access.align = self._late(PTR, address), 1
 
     def use_tile(self, use: Use, tile: Tile) -> None:
+        """Send an access to shared memory."""
         access, editor, offset = self._twin[use.site.instruction], self._editor, use.offset
         first_byte = sets.keep_arguments(tile.first_byte, len(self._indexer.coordinates))
         with edit.before(editor, self._home(use), access):
@@ -103,6 +108,7 @@ class Body:
         return self._blocks[self._member.footprint.code.flow.home[use.site.instruction]]
 
     def _late(self, of: Type, build: Callable[[], Value]) -> Value:
+        """Return a free name for a value that `build` makes, in front of the body, if it is still used then."""
         name = self._editor.fresh("outer")
         self._free[name] = build
         return Local(of, name)
@@ -133,6 +139,7 @@ class Body:
                     break
 
     def _cut_split_loops(self) -> None:
+        """Make the body stop after one iteration, since the next is another point."""
         if self._member.split:
             self._editor.block = done = self._editor.new_block("iteration.done")
             self._editor.ret()

@@ -28,6 +28,10 @@ _RAGGED_BLOCK = 12 * WARP_THREADS  # fewer lines of memory are then written in p
 
 
 def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+    """Write a group of maps for a GPU. `dead` are the writes that nobody outside the group reads.
+
+    Legality has put every conflict within one cell, so cells may be dealt to threads in any way.
+    """
     writer = KernelWriter([placement.member for placement in group.placements])
     builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.host.rank
 

@@ -7,6 +7,7 @@ from typing import Any
 import islpy as isl
 
 from kfuse.fusion import sets
+from kfuse.fusion.budgets import OverBudgetError
 from kfuse.fusion.emission.writer import KernelWriter
 from kfuse.fusion.launch import Buffer
 from kfuse.ir.types import I32, I64
@@ -28,9 +29,11 @@ class Indexer:
         self.coordinates, self.context = coordinates, context
 
     def within(self, context: isl.Set) -> "Indexer":
+        """Return an indexer for code that only the threads in `context` run."""
         return Indexer(self.writer, self.coordinates, context)
 
     def value(self, function: isl.PwAff) -> Value:
+        """Build the value of a function of the coordinates."""
         if (form := sets.as_linear(function)) is None:
             for axis in range(len(self.coordinates)):
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
@@ -43,10 +46,12 @@ class Indexer:
         return total
 
     def address(self, buffer: Buffer, offset: isl.PwAff) -> Value:
+        """Build a pointer to an offset in a buffer."""
         distance = self.value(sets.plus(offset, -self.writer.origin(buffer)))
         return self._builder.offset(self.writer.pointer(buffer), distance)
 
     def holds(self, where: isl.Set) -> Value:
+        """Build the condition that the coordinates lie in a set, which must be bounded."""
         if self.context.is_subset(where):
             return TRUE
         box = sets.bounds(where)
@@ -82,7 +87,7 @@ class Indexer:
         if kind in (_Op.cond, _Op.select):
             return builder.select(self._condition(arguments[0]), *map(self._emit, arguments[1:]))
         if kind not in (*_ARITHMETIC, _Op.minus) and max(map(self._magnitude, arguments)) >= 2**63:
-            raise sets.OverBudgetError  # sums and products may wrap, but not what is divided or compared
+            raise OverBudgetError  # sums and products may wrap, but not what is divided or compared
         first, *others = map(self._emit, arguments)
         if kind in _COMPARISONS:
             return builder.compare(_COMPARISONS[kind], self._hoisted(first), self._hoisted(others[0]))

@@ -28,6 +28,7 @@ class Instance:
     region: isl.Set
 
     def threads(self, cells: isl.Set) -> isl.Set:
+        """Return the threads of the region that run these cells."""
         return self.active if cells is self.turn.cells else self._threads(cells)
 
     def runs_any(self, points: isl.Set) -> bool:
@@ -39,10 +40,12 @@ class Instance:
         return self.active.apply(self.cell.as_map()).apply(self.turn.graph)
 
     def function(self, of_cells: isl.PwAff, threads: isl.Set) -> isl.PwAff:
+        """Return a function of the cell as one of the thread, which holds on `threads`."""
         return sets.simplify(of_cells.pullback_pw_multi_aff(self.cell), threads)
 
     @functools.cached_property
     def active(self) -> isl.Set:
+        """The threads that run this copy."""
         return self._threads(self.turn.cells)
 
     @functools.cached_property

@@ -29,6 +29,10 @@ Box = list[tuple[int, int]]
 
 
 def emit_as_loops(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+    """Write a group of maps for a CPU. `dead` are the writes that nobody outside the group reads.
+
+    Legality has put every conflict within one cell, so the loops may take the cells in any order.
+    """
     writer = KernelWriter([placement.member for placement in group.placements])
     builder, placements = writer.builder, list(enumerate(group.placements))
     ((first, last),), count = group.bounds, sets.volume(group.bounds)

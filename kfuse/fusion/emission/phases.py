@@ -15,6 +15,8 @@ _WORTH_A_BARRIER = 8 * 1024  # of shared memory: beyond this it starts to limit 
 
 @dataclass
 class Phases:
+    """The stretches of a block kernel between the barriers that fusion adds."""
+
     barriers: set[int] = field(default_factory=set)
     """The members in front of which the block waits."""
     variables: dict[int, dict[str, int]] = field(default_factory=dict)
@@ -41,6 +43,7 @@ def plan_phases(group: Group) -> Phases:
 
 
 def _can_follow(group: Group, earlier: list[Placement], later: list[Placement]) -> bool:
+    """Whether members keep their order behind others with no barrier in between."""
     pairs = itertools.product(earlier, later)
     in_program_order = (pair for pair in pairs if group.placements.index(pair[0]) < group.placements.index(pair[1]))
     return not any(legality.lost_conflict(*pair, group.order(*pair, barrier=False)) for pair in in_program_order)

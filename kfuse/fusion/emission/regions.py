@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kfuse.fusion.emission.bodies import Body
-from kfuse.fusion.emission.copies import Source, plan_copies
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.instances import Instance, MemberTouch, Use, uses_of
+from kfuse.fusion.emission.recomputed import Source, plan_copies
 from kfuse.fusion.emission.shared_memory import Tile
 from kfuse.fusion.emission.transfers import Registers
 from kfuse.fusion.emission.windows import plan_windows

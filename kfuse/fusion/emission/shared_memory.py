@@ -36,7 +36,9 @@ def lay_out_variables(member: Member, start: int) -> tuple[dict[str, int], int]:
     offsets = {}
     for variable in sorted(variables, key=lambda each: each.initializer is None):
         is_dynamic = variable.initializer is None
-        offsets[variable.name] = round_up(start, max(variable.align or variable.type.align, ALIGNMENT * is_dynamic))
+        offsets[variable.name] = round_up(
+            start, max(variable.align or variable.type.align, ALIGNMENT if is_dynamic else 1)
+        )
         start = offsets[variable.name] + (member.launch.shared_bytes if is_dynamic else variable.type.size)
     return offsets, start
 
@@ -50,31 +52,30 @@ def plan_tiles(
         uses = [(k, each) for k, placement in enumerate(group.placements) for each in placement.touches]
         uses = [(k, each) for k, each in uses if each.touch.buffer == buffer and each.cells]
         if _is_temporary(uses, dead):
-            tile = min(
-                _shapes(group, [each for _, each in uses], round_up(start, ALIGNMENT)), key=lambda each: each.size
-            )
+            shapes = _shapes(group, [each for _, each in uses], round_up(start, ALIGNMENT))
+            tile = min(shapes, key=lambda each: each.size)
             if tile.start + tile.size <= room:
                 tiles[buffer], start = tile, tile.start + tile.size
     return tiles
 
 
 def _is_temporary(uses: list[tuple[int, PlacedTouch]], dead: Collection[MemberTouch]) -> bool:
+    """Whether all writes are dead, and every read lies within what earlier members certainly wrote."""
     for index, placed in uses:
         touch = placed.touch
         if touch.offset is None or (touch.writes and (touch.reads or (index, touch) not in dead)):
             return False
-        if touch.reads and not touch.touched.is_subset(
-            sets.union((e.touch.overwritten for k, e in uses if k < index), 1)
-        ):
+        written_before = (other.touch.overwritten for member, other in uses if member < index)
+        if touch.reads and not touch.touched.is_subset(sets.union(written_before, 1)):
             return False
     return bool(uses)
 
 
 def _shapes(group: Group, uses: list[PlacedTouch], start: int) -> Iterator[Tile]:
+    """Yield tiles that hold a block's bytes: one unbroken run, and one for each stride that may be a row's."""
     host = group.host
-    cells = functools.reduce(
-        isl.Map.union, (isl.Map(text) for text in dict.fromkeys(use.cells for use in uses) if text)
-    )
+    texts = dict.fromkeys(use.cells for use in uses if use.cells)
+    cells = functools.reduce(isl.Map.union, map(sets.parse_relation, texts))
     touched = sets.keep_inputs(cells.reverse(), host.block_rank).coalesce()
     unit = max(use.touch.access.site.size for use in uses if use.touch.access)
     unit = min(1 << (unit - 1).bit_length(), ALIGNMENT)

@@ -26,6 +26,8 @@ from kfuse.fusion.launch import Buffer
 
 @dataclass(eq=False)
 class Window:
+    """A run of bytes that one thread keeps in registers."""
+
     buffer: Buffer
     lane: isl.PwAff
     """The offset in the buffer that the positions below count from."""

@@ -136,13 +136,17 @@ class KernelWriter:
         return self._origins[buffer].offset
 
     def pointer(self, buffer: Buffer) -> Value:
-        attributes = ("noalias",) * self.is_per_thread(buffer) + (f"align {self._origins[buffer].alignment}",)
+        """Return the parameter for a buffer, which all members share."""
+        aligned = f"align {self._origins[buffer].alignment}"
+        attributes = ("noalias", aligned) if self.is_per_thread(buffer) else (aligned,)
         return self._parameter(Address(buffer, self.origin(buffer)), PTR, "buffer", attributes)
 
     def bound(self, value: int) -> Value:
+        """Return a number as a parameter, so that the code does not depend on it."""
         return self._parameter(Constant(I64, value), I64, "bound")
 
     def input(self, member: int, index: int, of: Type) -> Value:
+        """Return the value of an input of a member's body."""
         value = self._members[member].launch.inputs[index]
         if isinstance(value, Address):
             pointer = self.builder.offset(self.pointer(value.buffer), value.offset - self.origin(value.buffer))
@@ -152,6 +156,7 @@ class KernelWriter:
         return Literal(of, "null") if isinstance(of, Pointer) else self._parameter(Constant(of, value), of, "index")
 
     def register(self, name: str) -> Value:
+        """Read `tid` or `ctaid` of the fused kernel."""
         return self.builder.resize(self.builder.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x"), I64)
 
     def scratch(self, of: Type, align: int | None, copy: int) -> Value:

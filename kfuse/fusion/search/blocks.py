@@ -1,5 +1,6 @@
 """Placements on the threads of a block kernel."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ _MOST_FOLLOWED_TURNS = 16  # each turn that is followed brings a division of its
 
 
 def host_of(member: Member) -> Host:
+    """Return the structure of a block kernel, with a coordinate for each axis that it uses."""
     threads = tuple(member.launch.block[axis] for axis in _axes(member.launch.block))
     return Host(len(_axes(member.launch.grid)) + len(threads) + 1, threads)
 
@@ -27,6 +29,7 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def propose_on_blocks(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[Placement | None]:
+    """Yield placements beside those of `placed`, the most promising first."""
     if member.is_block:
         yield from _whole_blocks(member, placed, host)
         return
@@ -57,11 +60,9 @@ def _blocks_beside(member: Member, placed: Sequence[Placement], host: Host) -> I
     """Yield, as functions of the point, the one block in which a placed member touches the same bytes."""
     for touch, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
         kin = [each.cells for each in other.placement.touches if each.cells and touch.may_overlap(each.touch)]
-        owners = isl.Map(kin[0]) if kin else None
-        if owners is None:
+        if not kin:
             continue
-        for cells in kin[1:]:
-            owners = owners.union(isl.Map(cells))
+        owners = functools.reduce(isl.Map.union, map(sets.parse_relation, kin))
         owners = owners.project_out(sets.OUT, host.block_rank, host.rank - host.block_rank).coalesce()
         blocks = member.relation(touch).apply_range(owners)
         if member.is_block:  # a thread that skips the access goes with its block

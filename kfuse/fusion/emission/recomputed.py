@@ -17,6 +17,8 @@ from kfuse.fusion.launch import Buffer
 
 
 class Source(NamedTuple):
+    """A place in a register that holds what some threads read."""
+
     threads: isl.Set
     window: Window
     position: int

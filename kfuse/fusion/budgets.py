@@ -1,0 +1,70 @@
+"""Bounds isl's work, since a rare question takes minutes. Whoever asks must have a safe answer for giving up."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+import islpy as isl
+
+from kfuse.fusion import watchdog
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+OPERATION_BUDGET = 500_000
+SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
+
+
+class OverBudgetError(Exception):
+    """isl gave up on a question."""
+
+
+@contextmanager
+def budget(factor: int = 1) -> Iterator[None]:
+    """Raise `OverBudgetError` if the isl calls inside take more than `factor` budgets.
+
+    Operations are counted, so the machine rarely decides the outcome. A budget inside another has its own count, and
+    the outer one starts afresh after it.
+    """
+    outer = isl.DEFAULT_CONTEXT.get_max_operations()
+    _allow(factor * OPERATION_BUDGET)
+    try:
+        yield
+    except isl.Error as error:
+        if _has_budget_left():
+            raise
+        raise OverBudgetError from error
+    finally:
+        _allow(outer)
+
+
+def _allow(operations: int) -> None:
+    isl.DEFAULT_CONTEXT.reset_operations()
+    isl.DEFAULT_CONTEXT.set_max_operations(operations)
+    watchdog.allow(SECONDS_PER_BUDGET * operations / OPERATION_BUDGET)
+
+
+def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Give each call of a function a budget. `otherwise` is the answer that is safe when that runs out."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            try:
+                with budget():
+                    return function(*arguments, **keywords)
+            except OverBudgetError:
+                return otherwise
+
+        return call
+
+    return decorate
+
+
+def _has_budget_left() -> bool:
+    try:
+        isl.Val.zero(isl.DEFAULT_CONTEXT)
+    except isl.Error:
+        return False
+    return True
