@@ -10,7 +10,7 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
 from kfuse.ir.rewriting import prologue
 from kfuse.ir.types import I32, I64, PTR, SHARED, Pointer, round_up, scalar_type
-from kfuse.ir.values import Aggregate, Expression, Symbol, Value, integer, leaves, undefined
+from kfuse.ir.values import Aggregate, Expression, Symbol, Value, integer, leaves
 
 _SHARED_POINTER = Pointer(SHARED)
 _DYNAMIC_ALIGNMENT = 16
@@ -58,10 +58,7 @@ def _expand_constants(function: Function) -> None:
         operands = [expand(builder, operand) for operand in value.operands]
         if isinstance(value, Expression):
             return builder.emit(Instruction(value.opcode, value.type, operands=operands, element=value.element))
-        whole: Value = undefined(value.type)
-        for index, operand in enumerate(operands):
-            whole = builder.insert(whole, operand, index)
-        return whole
+        return builder.aggregate(value.type, operands)
 
     instructions = list(function.instructions())
     with prologue(function) as builder:
