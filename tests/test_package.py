@@ -2,6 +2,8 @@ import inspect
 import os
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +22,14 @@ def test_importing_does_not_look_for_the_driver():
     ).partition(b"<imported>")
     assert b"libcuda.so" not in before
     assert b"libcuda.so" in after
+
+
+def test_every_data_file_goes_into_the_wheel():
+    root = Path(__file__).parents[1]
+    patterns = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]["*"]
+    data = [path for path in root.glob("kfuse/**/*") if path.is_file() and path.suffix not in (".py", ".pyc")]
+    assert root / "kfuse/py.typed" in data
+    assert [path for path in data if not any(map(path.match, patterns))] == []
 
 
 def test_all_lists_exactly_what_is_public():
