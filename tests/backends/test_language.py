@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from kfuse.errors import DeviceError
+from kfuse.errors import CompileError, DeviceError
 
 RANDOM = np.random.default_rng(0)
 
@@ -132,3 +132,10 @@ def test_the_clock_advances(run):
     source = "KERNEL(long long* out) { long long start = clock64(); while ((*out = clock64() - start) < 1000) {} }"
     run(source, 1, 1, out := np.zeros(1, np.int64))
     assert out[0] >= 1000
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_what_the_host_cannot_emulate_is_refused_by_its_source_name(run):
+    source = '__global__ void k(int* x) { asm volatile("pmevent 1;"); }'
+    with pytest.raises(CompileError, match=r"^k cannot run without a GPU: the host cannot emulate"):
+        run(source, 1, 1, np.zeros(1, np.int32))

@@ -17,6 +17,7 @@ from kfuse.cache import Shelf
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError
 from kfuse.frontends.kernel import Dim3
+from kfuse.frontends.names import signature_of
 from kfuse.fusion.target import CPU
 from kfuse.ir import jit
 from kfuse.ir.model import Module
@@ -101,7 +102,7 @@ class HostExecutable(Executable):
         except WorkerKilledError:
             raise
         except (CompileError, jit.LinkError) as error:
-            raise CompileError(f"{self.name} cannot run without a GPU: {error}") from None
+            raise CompileError(f"{signature_of(name).name} cannot run without a GPU: {error}") from None
         self._static_shared, self.bounds = code.static_shared, code.bounds
         self._work = runtime.work_function()
         self._template = template = Launch(variable_count=code.variable_count)
