@@ -64,5 +64,5 @@ def _certain_writes(launch: Launch) -> Iterator[tuple[Access, int, Written]]:
 def _witness(launch: Launch, access: Access, low: int, high: int) -> tuple[str, int | None]:
     footprint = footprint_of(launch)
     assert footprint is not None and access.offset is not None
-    point = sets.sample(access.must.subtract(sets.between(access.offset, low, high)).lexmin())
+    point = sets.least(access.must.subtract(sets.between(access.offset, low, high)))
     return f"thread {footprint.evaluation.grid.name_thread(point)}", sets.value_at(access.offset, point)

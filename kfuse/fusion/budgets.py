@@ -1,6 +1,7 @@
 """Bounds isl's work, since a rare question takes minutes. Whoever asks must have a safe answer for giving up."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 OPERATION_BUDGET = 500_000
 SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
+_FAILED_OPTIMUM = re.compile(r"call to isl_\w+_lexm(in|ax)")  # some valid sets trip isl's own assertions there
 
 
 class OverBudgetError(Exception):
@@ -22,7 +24,7 @@ class OverBudgetError(Exception):
 
 @contextmanager
 def budget(factor: int = 1) -> Iterator[None]:
-    """Raise `OverBudgetError` if the isl calls inside take more than `factor` budgets.
+    """Raise `OverBudgetError` if the isl calls inside take more than `factor` budgets, or find no optimum.
 
     Operations are counted, so the machine rarely decides the outcome. A budget inside another has its own count, and
     the outer one starts afresh after it.
@@ -32,7 +34,7 @@ def budget(factor: int = 1) -> Iterator[None]:
     try:
         yield
     except isl.Error as error:
-        if _has_budget_left():
+        if _has_budget_left() and not _FAILED_OPTIMUM.match(str(error)):
             raise
         raise OverBudgetError from error
     finally:

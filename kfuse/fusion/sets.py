@@ -222,6 +222,15 @@ def sample(points: isl.Set) -> list[int]:
     return [number(point.get_coordinate_val(SET, axis)) for axis in range(rank_of(points))]
 
 
+def least(points: isl.Set) -> list[int]:
+    """Return the lexicographically first point of a bounded set that is not empty. isl's `lexmin` fails on some."""
+    point = []
+    for axis in range(rank_of(points)):
+        points = points.fix_val(SET, axis, lowest := points.dim_min_val(axis))
+        point.append(number(lowest))
+    return point
+
+
 def as_constant(function: isl.PwAff) -> int | None:
     """Return the value of a function that is spelled as one constant."""
     if not function.is_cst():

@@ -31,9 +31,9 @@ def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objec
     lost = conflicts
     if earlier.turns and later.turns:
         lost = conflicts.subtract(earlier.graph.reverse().apply_range(in_order).apply_range(later.graph))
-    pair = sets.sample((conflicts if lost.is_empty() else lost).wrap().lexmin())
+    pair = sets.least((conflicts if lost.is_empty() else lost).wrap())
     one, other_one = pair[: earlier.member.rank], pair[earlier.member.rank :]
-    (byte,) = sets.sample(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)).lexmin())
+    (byte,) = sets.least(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)))
     assert second.touch.access is not None
     index = (byte - second.touch.base) // second.touch.access.site.size
     return Objection(

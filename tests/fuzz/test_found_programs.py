@@ -1,11 +1,13 @@
 """Programs that the generator once found to differ, cut down."""
 
 import islpy as isl
+import pytest
 
+import kfuse
 from fuzz.features import has_fused
-from fuzz.programs import Buffer, Fill, Kernel, Launch, Program, View
+from fuzz.programs import Buffer, Copy, Fill, Kernel, Launch, Program, View
 from fuzz.running import check
-from kfuse.fusion import sets
+from kfuse.fusion import budgets, sets
 
 
 def test_an_offset_that_is_whole_only_for_some_threads_is_no_base_for_others(queue):
@@ -39,3 +41,32 @@ def test_a_placement_that_isl_cannot_simplify_is_no_internal_error(queue):
         Launch(clamped, (3, 5), View(2, shape), (View(1, shape, 49, (2, -2), 4), given)),
     )
     check(queue, Program((Buffer("float32"),) * 4, steps))
+
+
+def test_a_conflict_on_which_lexmin_fails_still_gets_its_witness():
+    shape, types, larger = (17, 64), ("float32", "float32"), "(u if u > v else v + s)"
+    a, b, c, d = (View(number, shape) for number in range(4))
+    periodic = Kernel("periodic", "numba", 2, *types, guard="chunk", formula="u * v", crosswise=True)
+    gather = Kernel("gather", "llvm", 2, *types, guard="stride", index="uint32", formula=larger, crosswise=True)
+    flat, plane = (Kernel("map", "llvm", rank, *types, index="uint32", formula=larger) for rank in (1, 2))
+    steps = (
+        Copy(c, a),
+        Launch(Kernel("unary", "cuda", 2, *types, guard="none", formula="u * s"), (8, 4), b, (c,)),
+        Launch(gather, (3, 5), d, (c, b)),
+        Launch(periodic, (64, 1), View(1, (17, 61), offset=3), (View(3, (17, 61)),), k=1),
+        Launch(plane, (64, 1), c, (b, b), s=2, k=2),
+        Launch(flat, (32,), View(0, (1088,)), (View(2, (1088,)),) * 2, s=2, k=5),
+        Launch(periodic, (8, 4), View(2, shape, offset=2, steps=(1, 2)), (a,), k=1),
+        Launch(plane, (64, 1), d, (c, c), s=2, k=2),
+        Copy(a, d),
+    )
+    assert has_fused(check(kfuse.Queue("sim"), Program((Buffer("float32"),) * 4, steps)))
+
+
+def test_a_failed_optimum_counts_as_giving_up_and_other_errors_do_not():
+    with sets.LOCK:
+        with pytest.raises(budgets.OverBudgetError), budgets.budget():
+            isl.Set("{ [i] : i < 0 }").lexmin()
+        with pytest.raises(isl.Error), budgets.budget():
+            isl.Set("{ [i] }").intersect(isl.Set("{ [i, j] }"))
+        assert sets.least(isl.Set("{ [i, j] : 0 < i < 9 and i % 3 = 0 and j = 20 - i }")) == [3, 17]
