@@ -14,6 +14,7 @@ from targets import TITLES, Results, speedups_over, times_of
 FASTER, SLOWER, INK, RULE = "#2b7bba", "#d1492e", "#222222", "#cccccc"
 PANELS = (("graph",), ("torch.compile",), ("xla",), ("cupy",), ("cupy.fuse", "numba.cuda"))
 PANELS_ON_A_CPU = (("unfused",), ("numpy",), ("numba",))
+BOUND_BY_LAUNCHES = ("fdtd", "tensors")  # the floor says nothing of these
 STYLE = {"font.size": 9, "svg.hashsalt": "kfuse", "text.color": INK}  # the salt makes the file repeatable
 
 
@@ -24,28 +25,27 @@ def draw_speedups(axes: Axes, results: Results, peers: tuple[str, ...], widest: 
         for name, speedup in speedups_over(results, peer).items():
             colour, row = FASTER if speedup >= 1 else SLOWER, names.index(name)
             axes.barh(row, speedup - 1, left=1, height=0.62, color=colour)
-            label = f"{speedup:.{2 if speedup < 1.5 else 1 if speedup < 10 else 0}f}"
+            label = f"{speedup:.{2 if speedup < 2 else 1 if speedup < 10 else 0}f}"
             label += f"  {TITLES[peer]}" if len(peers) > 1 else ""
             weight, ink = ("normal", INK) if speedup >= 1 else ("bold", SLOWER)
             axes.annotate(
                 label, (max(speedup, 1), row), (4, 0), textcoords="offset points", va="center", color=ink, weight=weight
             )
     axes.axvline(1, color=INK, linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.5, 3 * widest))
+    axes.set(xscale="log", xlim=(0.5, 4 * widest))
     axes.set_title(" and ".join(TITLES[peer] for peer in peers), loc="left", fontsize=9.5, weight="bold")
     if len(peers) == 1:
         mean = statistics.geometric_mean(speedups_over(results, peers[0]).values())
-        axes.set_xlabel(f"geometric mean {mean:.1f}", loc="left")
+        axes.set_xlabel(f"geometric mean {mean:.2f}", loc="left")
 
 
 def draw_times(axes: Axes, results: Results) -> None:
     for row, (name, seconds) in enumerate(times_of(results, "replay").items()):
         ratio = seconds / results["steps"][name]["floor"]
-        axes.text(0.52, row, f"{1e6 * seconds:,.0f} µs", ha="right", va="center")
-        axes.text(0.95, row, f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}", ha="right", va="center")
+        axes.text(0.5, row, f"{1e6 * seconds:,.0f} µs", ha="right", va="center")
+        axes.text(0.88, row, "" if name in BOUND_BY_LAUNCHES else f"{ratio:.2f}", ha="right", va="center")
     axes.set_xlim(0, 1)
-    axes.set_title("kfuse", loc="left", fontsize=9.5, weight="bold")
-    axes.set_xlabel("time; over the floor", loc="left")
+    axes.set_title("kfuse; over floor", loc="left", fontsize=9.5, weight="bold")
 
 
 def draw(results: Results, path: Path) -> None:
@@ -56,7 +56,7 @@ def draw(results: Results, path: Path) -> None:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(max(2.2 + 1.65 * len(panels), 7), 1.2 + 0.29 * len(names)), layout="constrained")
         (row,) = figure.subplots(
-            1, 1 + len(panels), sharey=True, squeeze=False, width_ratios=[0.75, *[1] * len(panels)]
+            1, 1 + len(panels), sharey=True, squeeze=False, width_ratios=[0.85, *[1] * len(panels)]
         )
         draw_times(row[0], results)
         for axes, peers in zip(row[1:], panels, strict=True):

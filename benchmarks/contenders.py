@@ -87,10 +87,10 @@ class Launches:
         for name, array in self.initial.items():
             self.queue.copy(self.arrays[name], array)
 
-    def step(self, fuse: bool) -> kfuse.Report:
+    def step(self, fuse: bool) -> kfuse.Region:
         with self.queue.fusion(fuse) as region:
             self.launch_all()
-        return region.report
+        return region
 
     def launch_all(self) -> None:
         for arguments, shared_bytes in self.calls:
@@ -111,10 +111,10 @@ def in_a_region(bench: Bench) -> Outcome:
     launches = Launches(bench)
     bench.queue.wait()
     start = time.perf_counter()
-    report = launches.step(True)
+    region = launches.step(True)
     bench.queue.wait()
     first = reading + time.perf_counter() - start
-    return Outcome(launches.results(), bench.seconds(lambda: launches.step(True), launches.reset), first, report)
+    return Outcome(launches.results(), bench.seconds(lambda: launches.step(True), launches.reset), first, region.report)
 
 
 def unfused(bench: Bench) -> Outcome:
@@ -151,6 +151,7 @@ def installed(package: str) -> bool:
 
 
 def torch_compile(bench: Bench) -> Outcome | None:
+    """The compiled formula, called from Python or replayed as a CUDA graph, whichever is faster."""
     if not bench.has("torch") or bench.name in NOT_FOR_TORCH:
         return None
     import torch
@@ -162,7 +163,10 @@ def torch_compile(bench: Bench) -> Outcome | None:
     torch.cuda.synchronize()
     first = time.perf_counter() - start
     results = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
-    return Outcome(results, bench.seconds(lambda: step(inputs), stream=0), first)
+    called = bench.seconds(lambda: step(inputs), stream=0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step(inputs)
+    return Outcome(results, min(called, bench.seconds(graph.replay, stream=0)), first)
 
 
 def xla(bench: Bench) -> Outcome | None:

@@ -64,9 +64,9 @@ def host(results: Results) -> Iterator[Row]:
 
 def first_result(results: Results) -> Iterator[Row]:
     yield ["Workload", "kfuse, cold", "kfuse, warm", "torch.compile, cold", "kfuse, running", "torch.compile, running"]
+    in_process = [times_of(results, contender, "first_seconds") for contender in ("region", "torch.compile")]
     for name, each in results["first_result"].items():
-        contenders = results["steps"].get(name, {}).get("contenders", {})
-        running = (contenders.get(contender, {}).get("first_seconds") for contender in ("region", "torch.compile"))
+        running = (times.get(name) for times in in_process)
         yield [name, *map(number, (each["cold"], each["warm"], each.get("torch.compile"), *running))]
 
 

@@ -1,7 +1,7 @@
 """The speed targets. Each is a ratio within one run, and is judged only if the run measured both of its sides."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 Results = dict[str, Any]
@@ -44,10 +44,10 @@ class Verdict(NamedTuple):
         return self.ratio <= self.bound if self.is_upper else self.ratio >= self.bound
 
 
-def times_of(results: Results, contender: str) -> dict[str, float]:
-    """Return the time of a step for each workload that the contender ran."""
+def times_of(results: Results, contender: str, figure: str = "seconds") -> dict[str, float]:
+    """Return the time of a step, or another figure, for each workload that the contender ran."""
     ran = {name: each["contenders"].get(contender) for name, each in results["steps"].items()}
-    return {name: figures["seconds"] for name, figures in ran.items() if figures}
+    return {name: figures[figure] for name, figures in ran.items() if figures and figure in figures}
 
 
 def speedups_over(results: Results, peer: str, ours: str = "replay") -> dict[str, float]:
@@ -57,7 +57,7 @@ def speedups_over(results: Results, peer: str, ours: str = "replay") -> dict[str
 
 def verdicts(results: Results) -> list[Verdict]:
     if results["device"].startswith("cuda"):
-        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results["first_result"])]
+        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results)]
     return list(_on_a_cpu(results)) if results["device"] == "cpu" else []
 
 
@@ -87,21 +87,24 @@ def _host_cost(host: Results) -> Iterator[Verdict]:
             yield Verdict(f"Planning ten times as many launches: {what}", figures["1000"] / figures["100"], 12)
 
 
-def _first_results(first: Results) -> Iterator[Verdict]:
-    with_torch = {name: each for name, each in first.items() if "torch.compile" in each}
-    yield from _worst(
-        "Cold first result, over torch.compile's", with_torch, lambda each: each["cold"] / each["torch.compile"], 0.5
-    )
-    yield from _worst("Warm first result, over the cold one", first, lambda each: each["warm"] / each["cold"], 0.1)
+def _first_results(results: Results) -> Iterator[Verdict]:
+    first = results["first_result"]
+    ours, torch = (times_of(results, each, "first_seconds") for each in ("region", "torch.compile"))
+    cold = {name: each["cold"] / each["torch.compile"] for name, each in first.items() if "torch.compile" in each}
+    yield from _worst("First result in a new process, over torch.compile's", cold, 0.5)
+    yield from _worst("The same in a running process", {name: ours[name] / each for name, each in torch.items()}, 0.5)
+    warm = {name: each["warm"] / each["cold"] for name, each in first.items()}
+    yield from _worst("First result with a warm cache, over the cold one", warm, 0.1)
 
 
 def _on_a_cpu(results: Results) -> Iterator[Verdict]:
     for name, speedup in speedups_over(results, "numba", "region").items():
         yield Verdict(f"{name}: time over Numba's, fused by hand", 1 / speedup, 1.25)
-    yield from _worst("Fused time over unfused", speedups_over(results, "unfused", "region"), lambda each: 1 / each, 1)
+    fused = {name: 1 / speedup for name, speedup in speedups_over(results, "unfused", "region").items()}
+    yield from _worst("Fused time over unfused", fused, 1)
 
 
-def _worst(what: str, figures: Results, ratio: Callable[[Any], float], bound: float) -> Iterator[Verdict]:
-    if figures:
-        name = max(figures, key=lambda name: ratio(figures[name]))
-        yield Verdict(f"{what}, at worst ({name})", ratio(figures[name]), bound)
+def _worst(what: str, ratios: dict[str, float], bound: float) -> Iterator[Verdict]:
+    if ratios:
+        name = max(ratios, key=ratios.__getitem__)
+        yield Verdict(f"{what}, at worst ({name})", ratios[name], bound)
