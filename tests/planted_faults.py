@@ -80,7 +80,7 @@ FAULTS = [
           '"len({{{allocations}}}) == {len(buffers)}"', '"len({{{allocations}}}) <= {len(buffers)}"',
           "scheduler/test_caching.py"),
     Fault("cache keys", "a habit ignores who can still read", "scheduler/recognition.py",
-          '"a{k}.fate() == {fate}"', '"a{k}.fate() >= 0"', "scheduler/test_caching.py"),
+          '"{allocation}.fate() == {fate}"', '"{allocation}.fate() >= 0"', "scheduler/test_caching.py"),
     Fault("cache keys", "a stored plan ignores its grids", "scheduler/blueprints.py",
           "each.grid, each.block, each.shared_bytes) for", "each.block, each.shared_bytes) for", "cache/test_plans.py"),
 ]

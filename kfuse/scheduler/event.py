@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 class Event:
     """Stands for one command, whether it ran by itself or inside a fused kernel."""
 
-    _marker: Marker | None = None
+    __slots__ = ("__weakref__", "_marker", "_number", "_scheduler")
+    _marker: Marker
 
     def __init__(self, scheduler: Scheduler, number: int) -> None:
         self._scheduler = scheduler
@@ -35,7 +36,7 @@ class Event:
         with self._scheduler.lock:
             if self._scheduler.is_pending(self._number):
                 self._scheduler.flush(cause)
-            if self._marker is None:  # made on demand, since most events are never asked
+            if not hasattr(self, "_marker"):  # made on demand, since most events are never asked
                 self._marker = self._scheduler.stream.mark()
             return self._marker
 

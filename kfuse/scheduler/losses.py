@@ -13,7 +13,7 @@ def not_run(plan: ReadyPlan, allocations: Sequence[Allocation], failure: Allocat
     """Return the positions of a plan's launches that an allocation stopped: it is made before its first segment."""
     kernels = 0
     for segment in plan.segments:
-        if any(failure.is_of(allocations[buffer]) for buffer, _ in segment.places):
+        if any(failure.is_of(allocations[buffer]) for buffer in segment.buffers):
             break
         kernels += len(segment.chain.calls)
     else:  # KFUSE_VERIFY also allocates temporaries

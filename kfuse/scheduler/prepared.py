@@ -2,16 +2,14 @@
 
 import functools
 import itertools
-import operator
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kfuse.backends.cache import compile_ahead
 from kfuse.backends.device import Call, Device, Stream
 from kfuse.fusion.bounds import Written
-from kfuse.fusion.emission.writer import Argument, Constant, Scalar
+from kfuse.fusion.emission.writer import Argument, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer, Launch
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.memos import memoized
@@ -20,6 +18,7 @@ from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.naming import arrays_of_members
+from kfuse.scheduler.packing import packer_for
 from kfuse.scheduler.report import KernelReport, Submission, Temporary
 
 
@@ -39,31 +38,9 @@ class Segment:
     def __init__(self, kernels: Sequence[_Kernel], releases: Iterable[Buffer], device: Device) -> None:
         self.chain = device.chain([kernel.call for kernel in kernels])
         self.releases = [buffer.number for buffer in releases]
-        arguments = [(type(each), each) for kernel in kernels for each in kernel.arguments]
-        distinct = [each for _, each in dict.fromkeys(arguments)]  # tuples of different classes compare equal
-        addresses = [each for each in distinct if isinstance(each, Address)]
-        scalars = [each for each in distinct if isinstance(each, Scalar)]
-        constants = [each for each in distinct if isinstance(each, Constant)]
-        self.places = [(each.buffer.number, each.offset) for each in addresses]
-        self._scalars = [(each.launch, each.input) for each in scalars]
-        self._constants = [each.value.to_bytes(each.type.size, "little", signed=True) for each in constants] + [b""]
-
-        # Two empty fields at the end make the getter return a tuple, however few arguments there are.
-        slots = {(type(each), each): slot for slot, each in enumerate([*addresses, *scalars, *constants])}
-        self._arrange = operator.itemgetter(*map(slots.__getitem__, arguments), -1, -1)
+        self.buffers = {buffer.number for kernel in kernels for buffer in kernel.buffers}
         layouts = (each.compiled.layout([isinstance(one, Address) for one in each.arguments]) for each in kernels)
-        self._pack = struct.Struct(f"<{''.join(layouts)}0s0s").pack
-
-    def arguments(
-        self, commands: Sequence[Command], start: int, allocations: Sequence[Allocation], bases: Sequence[int]
-    ) -> bytes:
-        """Return the packed arguments. What they point to is allocated now, if it has not been."""
-        values: list[Any] = []
-        for buffer, offset in self.places:
-            values.append(allocations[buffer].address() + bases[buffer] + offset)
-        for position, index in self._scalars:
-            values.append(commands[start + position][3][index])
-        return self._pack(*self._arrange(values + self._constants))
+        self.arguments = packer_for([each for kernel in kernels for each in kernel.arguments], "".join(layouts))
 
 
 @dataclass(frozen=True, eq=False)

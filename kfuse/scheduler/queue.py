@@ -150,8 +150,10 @@ class Queue:
         """Say that nobody will read what these arrays hold after the launches so far. They can be written again."""
         views = []
         for each in arrays:
-            array = each if type(each) is Array else Loans(self._scheduler).take(defaults([each])[0])
-            views.append(array._view if type(array) is Array else view_of(array, "what is discarded"))
+            if type(each) is Array:
+                views.append(each._view)
+            else:
+                views.append(view_of(Loans(self._scheduler).take(defaults([each])[0]), "what is discarded"))
         self._scheduler.discard(views, arrays)
 
     def flush(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT
 from kfuse.scheduler.commands import ADDRESS, Pending
-from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.memory import KEPT, Allocation
 from kfuse.scheduler.snapshots import Snapshot
 
 Recognizer = Callable[[Pending], tuple[list[Allocation], list[int]] | None]
@@ -41,15 +41,24 @@ def recognizer_for(snapshot: Snapshot, written: Iterable[Written]) -> Recognizer
     for k, (shape, facts) in enumerate(zip(snapshot.shapes, snapshot.facts, strict=True)):
         names |= {f"S{k}": shape, f"F{k}": facts}
         checks.append(f"s{k} is S{k} and f{k} == F{k}")
+    checked: dict[tuple[int, int], str] = {}
+
+    def points_to(pointer: str, buffer: int, offset: int) -> str:
+        """An array that is passed again brings the same object, which is the quickest to tell."""
+        full = f"{pointer}.offset - b{buffer} == {offset}"
+        if pointer != firsts[buffer]:
+            full += f" and {pointer}.allocation is a{buffer}"
+        first = checked.setdefault((buffer, offset), pointer)
+        return full if first == pointer else f"({pointer} is {first} or {full})"
+
     for k, (buffer, offset) in enumerate(zip(snapshot.buffers, snapshot.offsets, strict=True)):
-        checks.append(_points_to(f"p{k}", buffer, offset))
-    for k, (position, buffer, offset, *layout) in enumerate(snapshot.discards):
-        names[f"D{k}"] = position, *layout
-        checks.append(f"(at{k}, v{k}.shape, v{k}.strides, v{k}.dtype.itemsize) == D{k}")
-        checks.append(_points_to(f"v{k}.start", buffer, offset))
+        checks.append(points_to(f"p{k}", buffer, offset))
+    for k, (position, buffer, offset, extents, strides, itemsize) in enumerate(snapshot.discards):
+        checks.append(f"at{k} == {position} and v{k}.shape == {extents} and v{k}.strides == {strides}")
+        checks.append(f"v{k}.dtype.itemsize == {itemsize} and {points_to(f'v{k}.start', buffer, offset)}")
     allocations = "".join(f"a{k}, " for k in buffers)
     checks.append(f"len({{{allocations}}}) == {len(buffers)}")
-    checks += [f"a{k}.fate() == {fate}" for k, fate in enumerate(snapshot.fates)]
+    checks += [_fate_test(f"a{k}", fate) for k, fate in enumerate(snapshot.fates)]
     checks += [f"{-start} <= b{k} <= a{k}.nbytes - {stop}" for k, start, stop in written]
     source = _TEMPLATE.format(
         commands=", ".join(f"(s{k}, f{k}, [{', '.join(own)}], _)" for k, own in enumerate(pointers)),
@@ -66,5 +75,7 @@ def recognizer_for(snapshot: Snapshot, written: Iterable[Written]) -> Recognizer
     return recognizer
 
 
-def _points_to(pointer: str, buffer: int, offset: int) -> str:
-    return f"{pointer}.allocation is a{buffer} and {pointer}.offset - b{buffer} == {offset}"
+def _fate_test(allocation: str, fate: int) -> str:
+    """Most arrays are simply alive, which takes no call to tell. A merged allocation is exposed."""
+    full = f"{allocation}.fate() == {fate}"
+    return f"(not {allocation}.exposed and {allocation}._claim() is not None or {full})" if fate == KEPT else full

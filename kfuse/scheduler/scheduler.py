@@ -92,10 +92,12 @@ class Scheduler:
                 self._run_as_written(command)
                 return self.count_one()
             commands = self._pending.commands
+            position = len(commands)
             event = _new(Event)  # its `__init__` would be a tenth of a launch
-            event._scheduler, event._number = self, self._submitted + len(commands)
+            event._scheduler = self
+            event._number = self._submitted + position
             commands.append(command)
-            if len(commands) >= MOST_PENDING:
+            if position + 1 >= MOST_PENDING:
                 self._make_room()
             return event
 
@@ -151,9 +153,10 @@ class Scheduler:
             if self.peers.recordings and (recording := self.recording):
                 recording.discard(views, given)
             elif position := len(self._pending.commands):
+                discards = self._pending.discards
                 for view in views:
-                    self._pending.discards.append((position, view))
-                if len(self._pending.discards) >= MOST_PENDING * 16:
+                    discards.append((position, view))
+                if len(discards) >= MOST_PENDING * 16:
                     self.flush("a full batch")
             elif self.stream.heeds_discards:
                 self._forget(views)
