@@ -25,6 +25,7 @@ Assemble = Callable[[Module], Assembled | None]
 """Asks the device's assembler, if it has one."""
 
 _LEAST_RESIDENT_BLOCKS = 3
+_LARGE_STENCIL = 600  # in instructions; a smaller one hardly runs short of registers
 _LEAST_POINTS_TO_REWRITE = 1024
 _WIDEST_COALESCED_STRIDE = 64
 _NARROWEST_VECTOR = 4
@@ -142,9 +143,19 @@ def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callabl
 
 def _with_one_more_block(draft: Draft, assemble: Assemble) -> Draft:
     """The assembler starts a stencil's loads as early as registers allow, and another block hides more than that."""
-    tighter = replace(draft, resident_blocks=_LEAST_RESIDENT_BLOCKS + 1)
-    assembled = assemble(tighter.emit().module)
-    return draft if assembled is None or assembled.spilled_bytes else tighter
+    assembled = assemble(_tighter(draft).emit().module)
+    return draft if assembled is None or assembled.spilled_bytes else _tighter(draft)
+
+
+def _tighter(draft: Draft) -> Draft:
+    return replace(draft, resident_blocks=_LEAST_RESIDENT_BLOCKS + 1)
+
+
+def likely_kernels(draft: Draft) -> list[FusedKernel]:
+    """Return the kernels that `fit` will probably ask the assembler about, given its first draft."""
+    kernel = draft.emit()
+    is_large_stencil = draft.group.private and len(list(kernel.module.entry.instructions())) >= _LARGE_STENCIL
+    return [kernel, _tighter(draft).emit()] if is_large_stencil else [kernel]
 
 
 @memoized(1024)

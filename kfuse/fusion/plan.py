@@ -19,7 +19,7 @@ from kfuse import workers
 from kfuse.frontends.listing import Listing
 from kfuse.fusion import horizontal
 from kfuse.fusion.budgets import OverBudgetError, budget
-from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone
+from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone, likely_kernels
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.kernel_graph import KernelGraph
 from kfuse.fusion.launch import Batch
@@ -92,9 +92,9 @@ def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Ass
 
 
 class _Candidates(NamedTuple):
-    """A node's drafts, the most ambitious first, and the kernel of that one."""
+    """A node's drafts, the most ambitious first, and the kernels that are worth assembling ahead."""
 
-    first: FusedKernel | None
+    likely: list[FusedKernel]
     drafts: Iterator[Draft]
 
 
@@ -114,7 +114,7 @@ class _Planner:
         self.refusals += refusals
         candidates = {node: self._candidates(node) for node in graph.in_order()}
         if self._target.is_gpu:
-            self._assemble_ahead(each.first for each in candidates.values() if each and each.first)
+            self._assemble_ahead(kernel for each in candidates.values() if each for kernel in each.likely)
         for node, drafts in candidates.items():
             fitted = self._fit(node, drafts)
             if isinstance(fitted, Draft):
@@ -145,8 +145,8 @@ class _Planner:
             else:
                 drafts = (each for each in self._alone(node.positions[0]) if gains_alone(each.group))
             if (first := next(drafts, None)) is None:
-                return _Candidates(None, drafts)
-            return _Candidates(first.emit(), itertools.chain([first], drafts))
+                return _Candidates([], drafts)
+            return _Candidates(likely_kernels(first), itertools.chain([first], drafts))
         except OverBudgetError:
             return None
 

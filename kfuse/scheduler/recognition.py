@@ -54,7 +54,8 @@ def recognizer_for(snapshot: Snapshot, written: Iterable[Written]) -> Recognizer
     for k, (buffer, offset) in enumerate(zip(snapshot.buffers, snapshot.offsets, strict=True)):
         checks.append(points_to(f"p{k}", buffer, offset))
     for k, (position, buffer, offset, extents, strides, itemsize) in enumerate(snapshot.discards):
-        checks.append(f"at{k} == {position} and v{k}.shape == {extents} and v{k}.strides == {strides}")
+        names |= {f"EXTENTS{k}": extents, f"STRIDES{k}": strides}
+        checks.append(f"at{k} == {position} and v{k}.shape == EXTENTS{k} and v{k}.strides == STRIDES{k}")
         checks.append(f"v{k}.dtype.itemsize == {itemsize} and {points_to(f'v{k}.start', buffer, offset)}")
     allocations = "".join(f"a{k}, " for k in buffers)
     checks.append(f"len({{{allocations}}}) == {len(buffers)}")
