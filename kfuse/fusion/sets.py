@@ -167,8 +167,16 @@ def keep_arguments(function: isl.PwAff, count: int) -> isl.PwAff:
 
 def extent(points: isl.Set, axis: int = 0) -> tuple[int, int] | None:
     """Return the least and the greatest coordinate, or None if the set is empty or has no bound."""
-    low, high = points.dim_min_val(axis), points.dim_max_val(axis)
-    return (number(low), number(high)) if low.is_int() and high.is_int() else None
+    ends = [end for piece in _pieces(points) for end in (piece.dim_min_val(axis), piece.dim_max_val(axis))]
+    numbers = [number(end) for end in ends if end.is_int()]
+    return (min(numbers), max(numbers)) if ends and len(numbers) == len(ends) else None
+
+
+def _pieces(points: isl.Set) -> list[isl.Set]:
+    """Return convex parts to optimise over one by one. Over a union whose first part is empty, isl counts 0 in."""
+    if points.n_basic_set() == 1:
+        return [points]
+    return [isl.Set.from_basic_set(piece) for piece in points.get_basic_sets() if not piece.is_empty()]
 
 
 def bounds(points: isl.Set) -> list[tuple[int, int]]:
@@ -224,6 +232,10 @@ def sample(points: isl.Set) -> list[int]:
 
 def least(points: isl.Set) -> list[int]:
     """Return the lexicographically first point of a bounded set that is not empty. isl's `lexmin` fails on some."""
+    return min(map(_least_of_convex, _pieces(points)))
+
+
+def _least_of_convex(points: isl.Set) -> list[int]:
     point = []
     for axis in range(rank_of(points)):
         points = points.fix_val(SET, axis, lowest := points.dim_min_val(axis))

@@ -70,3 +70,15 @@ def test_a_failed_optimum_counts_as_giving_up_and_other_errors_do_not():
         with pytest.raises(isl.Error), budgets.budget():
             isl.Set("{ [i] }").intersect(isl.Set("{ [i, j] }"))
         assert sets.least(isl.Set("{ [i, j] : 0 < i < 9 and i % 3 = 0 and j = 20 - i }")) == [3, 17]
+
+
+def test_an_empty_part_of_a_set_adds_nothing_to_its_extent():
+    text = """{
+        [i, j, k, 153 - 19i - 2j - 8k] : i <= 7 and k <= 7 and (
+            (j <= 7 and 154 - 19i - 3j <= 8k <= 153 - 19i - 2j) or (j >= 0 and 146 - 19i - 2j <= 8k <= 152 - 19i - 3j));
+        [i, j, k, j] : 8k = 153 - 19i - 3j and 0 <= j <= 7 and (6 <= i <= 7 or (j <= 48 - 9i and 3j >= 97 - 19i))
+    }"""
+    with sets.LOCK:
+        points = isl.Set(text).fix_val(sets.SET, 0, sets.val(4))
+        assert points.get_basic_sets()[0].is_empty()
+        assert (sets.extent(points, 1), sets.least(points)) == ((7, 7), [4, 7, 7, 7])
