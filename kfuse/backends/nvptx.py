@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kfuse.backends import assembler
 from kfuse.backends.atomic_scopes import keep_system_scope
 from kfuse.backends.device import Resources
+from kfuse.backends.narrow_stores import truncate_before_storing
 from kfuse.cache import Shelf, toolkit
 from kfuse.errors import DeviceError
 from kfuse.frontends.listing import Listing
@@ -44,7 +45,8 @@ def emit_ptx(module: Module, architecture: str) -> str:
     """Return optimised PTX for an architecture such as `sm_90`."""
     capability = int(re.sub(r"\D", "", architecture))
     version = 90 if capability == 110 else 88  # PTX 8.8 has every architecture but that one
-    ptx = _with_newest_version(llvm.emit_ptx(keep_system_scope(module, capability), architecture, version))
+    ptx = llvm.emit_ptx(keep_system_scope(module, capability), architecture, version)
+    ptx = _with_newest_version(truncate_before_storing(ptx))
     dump(module.entry.name, "ptx", ptx)
     return ptx
 
