@@ -11,10 +11,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from kfuse import garbage
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT
 from kfuse.fusion.launch import Address, Batch, Buffer, Discard, Launch
 from kfuse.scheduler import stretches
-from kfuse.scheduler.commands import Facts, Pending
+from kfuse.scheduler.commands import Facts, Pending, allocations_of
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.memory import ABANDONED, EXPOSED, KEPT, MERGED, Allocation, Pointer, View
 from kfuse.scheduler.stretches import Stretch
@@ -82,6 +83,8 @@ class Part(NamedTuple):
 
 def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> list[Part]:
     """Return the stretches of a batch that is not empty. What is a temporary is judged now."""
+    if garbage.is_left_behind() and _may_have_dropped_arrays(pending):
+        garbage.collect()
     shapes, facts, pointers, _ = zip(*pending.commands, strict=True)
     if len(shapes) <= stretches.SHORT and not pending.switches:
         parts = [
@@ -92,6 +95,12 @@ def take_snapshots(pending: Pending, fate: Fate, *, repeats: bool = False) -> li
     if any(MERGED in part.snapshot.fates for part in parts):
         return take_snapshots(pending.located(), fate, repeats=repeats)
     return parts
+
+
+def _may_have_dropped_arrays(pending: Pending) -> bool:
+    """Whether a batch names an array that has no memory yet, and that only its dropping would make a temporary."""
+    discarded = {view.start.allocation for _, view in pending.discards}
+    return any(not each.is_resident and each not in discarded for each in allocations_of(pending.commands))
 
 
 def _part(

@@ -1,5 +1,6 @@
 """Numba's IR on its way in: what it becomes, what it fuses with, and what is refused."""
 
+import gc
 import importlib.metadata
 import math
 import os
@@ -77,6 +78,22 @@ def test_atomics_are_relaxed_and_fuse(queue):
     (kernel,) = region.report.kernels
     assert region.report.eliminated_bytes == 2400
     assert ".sys" not in (kernel.ptx or "")
+
+
+def test_what_numba_leaves_behind_keeps_no_temporary_alive(request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    queue, never_compiled = kfuse.Queue("cpu"), cuda.jit(weigh.py_func)
+    x, out = (queue.array(np.ones(600, np.float32)) for _ in range(2))
+
+    def step():
+        t = queue.empty_like(x)
+        queue.launch(never_compiled, 5, 128, x, t)
+        queue.launch(never_compiled, 5, 128, t, out)
+
+    with queue.fusion() as region:
+        step()
+    assert region.report.eliminated_bytes == x.nbytes
 
 
 PRINT_IR = """

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kfuse import garbage
 from kfuse.cache import Shelf, store
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable, interface_of
@@ -83,6 +84,7 @@ def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
 
 
 def _compile(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
+    garbage.note_left_behind()
     name, code = name_of(dispatcher), compile_for(dispatcher, forms)
     fields = [field for pair in zip(code.forms, code.names, strict=True) for field in fields_of(*pair)]
     parameters = (*(field for field in fields if isinstance(field, Parameter)), _SHARED_BYTES)
