@@ -7,10 +7,14 @@ import pytest
 
 import check
 import kfuse
+from compiling import kernel_text
 from footprints import audited
 from harness import cuda, ints
 from hazards import HAZARDS
 from kfuse.fusion import sets, touches
+from kfuse.fusion.analysis.footprint import analyze
+from kfuse.fusion.analysis.grid import Grid
+from kfuse.fusion.analysis.summary import summary_of
 from workloads import WORKLOADS
 
 CASES = WORKLOADS | HAZARDS
@@ -137,3 +141,10 @@ def test_a_wrong_footprint_is_caught(monkeypatch, change, complaint):
     monkeypatch.setattr("footprints.touches_of", wrong_touches)
     with pytest.raises(AssertionError, match=complaint):
         audit_of(kernel_of(EXACT["guard"]), [(1, 8, 0, 7)])
+
+
+def test_hundreds_of_conditional_stores_stay_within_the_budget():
+    many = kfuse.Program.from_llvm(kernel_text("llvm", "many", 500))["many"]
+    with sets.LOCK:
+        footprint = analyze(summary_of(many), Grid((1, 1, 1), (32, 1, 1)), (1, 1, None))
+    assert len(footprint.accesses) == 1000

@@ -1,5 +1,6 @@
 """The bytes that each thread of a launch touches, relative to the kernel's pointer inputs."""
 
+import collections
 import functools
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -112,24 +113,29 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
     """
     assert summary.code is not None
     flow = summary.code.flow
-    stores = [each for each in accesses if each.site.instruction.opcode == "store" and each.offset is not None]
-    uncertain = [each for each in stores if not each.may.is_subset(each.must)]
     widened = {}
-    for end, last in enumerate(uncertain):
-        labels = {flow.home[each.site.instruction] for each in uncertain[: end + 1] if _stands_for(last, each)}
-        home = flow.home[last.site.instruction]
-        peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
-        covered = flow.always_reaching(peers, labels, summary.fatal)
-        if covered:
-            must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
-            widened[last] = replace(last, must=last.must.union(must.intersect(last.may)).coalesce())
+    for alike in _uncertain_stores(accesses):
+        for end, last in enumerate(alike):
+            labels = {flow.home[each.site.instruction] for each in alike[: end + 1] if _stands_for(last, each)}
+            home = flow.home[last.site.instruction]
+            peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
+            if covered := flow.always_reaching(peers, labels, summary.fatal):
+                must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
+                widened[last] = replace(last, must=last.must.union(must.intersect(last.may)).coalesce())
     return [widened.get(each, each) for each in accesses]
 
 
+def _uncertain_stores(accesses: list[Access]) -> list[list[Access]]:
+    """Group the stores that may not run by input, size, loops and, if it is linear, offset. Each group is in order."""
+    groups: dict[object, list[Access]] = collections.defaultdict(list)
+    for each in accesses:
+        if each.site.instruction.opcode == "store" and each.offset is not None and not each.may.is_subset(each.must):
+            groups[each.site.origin, each.site.size, each.loops, sets.as_linear(each.offset)].append(each)
+    return list(groups.values())
+
+
 def _stands_for(last: Access, other: Access) -> bool:
-    """Whether all that a certain store implies holds when `other` runs instead: its bytes, and their alignment."""
-    if (last.site.origin, last.site.size, last.loops) != (other.site.origin, other.site.size, other.loops):
-        return False
+    """Whether what a certain store implies, its bytes and their alignment, holds when another of its group runs."""
     assert last.offset is not None and other.offset is not None
     is_as_aligned = (other.site.instruction.align or 1) >= (last.site.instruction.align or 1)
     return is_as_aligned and other.may.is_subset(other.offset.eq_set(last.offset))
