@@ -31,16 +31,28 @@ def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objec
     lost = conflicts
     if earlier.turns and later.turns:
         lost = conflicts.subtract(earlier.graph.reverse().apply_range(in_order).apply_range(later.graph))
-    pair = sets.least((conflicts if lost.is_empty() else lost).wrap())
-    one, other_one = pair[: earlier.member.rank], pair[earlier.member.rank :]
+    one, other_one, remark = _choose_points(conflicts if lost.is_empty() else lost, earlier.member, later.member)
     (byte,) = sets.least(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)))
     assert second.touch.access is not None
     index = (byte - second.touch.base) // second.touch.access.site.size
     return Objection(
         Reason.CROSS_THREAD_WRITE if second.touch.writes else Reason.CROSS_THREAD_READ,
         f"{_thread(other_one, later.member)} {_verb(second.touch)} {_array_name(second.touch, later.member)}[{index}], "
-        f"which {_thread(one, earlier.member)} {_verb(first.touch)}",
+        f"which {_thread(one, earlier.member)} {_verb(first.touch)}{remark}",
     )
+
+
+def _choose_points(pairs: isl.Map, earlier: Member, later: Member) -> tuple[list[int], list[int], str]:
+    """Return the first pair of points whose threads have different ids, or else the first of all with a remark."""
+    one, other = (each.footprint.evaluation.grid.positions(each.rank) for each in (earlier, later))
+    namesakes = one.apply_range(other.reverse())
+    pair, remark = sets.least(pairs.wrap()), ""
+    if sets.single(pair).is_subset(namesakes.wrap().flatten()):
+        if (strangers := pairs.subtract(namesakes)).is_empty():
+            remark = ", and other accesses keep these two threads apart"
+        else:
+            pair = sets.least(strangers.wrap())
+    return pair[: earlier.rank], pair[earlier.rank :], remark
 
 
 def _bytes_of(point: list[int], relation: isl.Map) -> isl.Set:

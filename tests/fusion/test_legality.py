@@ -15,6 +15,7 @@ SOURCE = """
 KERNEL grow(int* a, int n) { ID; if (i < n) a[i] += 1; }
 KERNEL twice(const int* a, int* b, int n) { ID; if (i < n) b[i] = 2 * a[i]; }
 KERNEL pairs(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[i] + a[i + 1]; }
+KERNEL rotate(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[(i + 1) % n]; }
 KERNEL chase(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[abs(b[i]) % n]; }
 KERNEL leak(int* a, int** slot) { *slot = a; }
 KERNEL follow(int** slot, int n) { ID; if (i < n) (*slot)[n - 1 - i] *= 3; }
@@ -46,6 +47,17 @@ def test_reading_a_neighbour_is_refused_with_a_witness(queue, k):
     assert (refusal.first, refusal.second, refusal.reason) == (0, 1, Reason.CROSS_THREAD_READ)
     assert refusal.detail == "thread 0 of pairs reads a[1], which thread 1 of grow writes"
     np.testing.assert_array_equal(result.b, a[:-1] + a[1:] + 2)
+
+
+def test_a_witness_says_why_threads_with_one_id_stay_apart(queue, k):
+    def script(a, b):
+        each(queue, k["grow"], N, a)
+        each(queue, k["rotate"], N, a, b)
+        each(queue, k["twice"], N, a, b)
+
+    details = [refusal.detail for refusal in fused(queue, script, a=ints(N), b=ints(N)).report.refusals]
+    conflict = "thread 0 of twice writes b[0], which thread 0 of rotate writes"
+    assert details == [f"{conflict}, and other accesses keep these two threads apart"]
 
 
 def test_overwriting_what_a_neighbour_read_is_refused(queue, k):

@@ -86,6 +86,10 @@ class Grid:
     def _position(self, axis: int, rank: int) -> isl.PwAff:
         return sets.linear([each.weight * (each.axis == axis) for each in self._coordinates] + [0] * (rank - self.rank))
 
+    def positions(self, rank: int) -> isl.Map:
+        """Return the relation from points to `ctaid * ntid + tid` on each of the three axes."""
+        return sets.stack([self._position(axis, rank) for axis in range(3)]).as_map()
+
     def name_thread(self, point: list[int]) -> str:
         """Name a thread by `ctaid * ntid + tid`, as its author would."""
         used = 1 + max(each.axis for each in self._coordinates)
