@@ -5,7 +5,7 @@ import pytest
 
 import kfuse
 from fusion.producers import INDEX, N, X, check_fused, kernel, then_increment
-from harness import fused, groups
+from harness import fused, groups, reasons
 
 
 @pytest.mark.parametrize(
@@ -98,6 +98,39 @@ def test_a_store_leaves_a_structs_padding_alone(queue, value):
 
     result = fused(queue, script, words=np.full(64, -1), copies=np.full(64, 0))
     assert (result.copies.view(np.uint8) == 255).sum() == 3 * 64
+
+
+def test_a_copied_struct_has_the_same_padding_as_unfused(queue):
+    put = llvm_kernel(
+        """%from = getelementptr i64, ptr %flags, i64 %i
+        %struct = load {i8, i32}, ptr %from, align 8
+        store {i8, i32} %struct, ptr %word, align 8"""
+    )
+
+    def script(words, structs):
+        queue.fill(structs, 0x0101_0101_0101_0101)
+        queue.launch(put, 1, 64, words, structs)
+
+    result = fused(queue, script, words=np.full(64, -1), structs=np.full(64, 0))
+    assert reasons(result) == [kfuse.Reason.OPAQUE_KERNEL]
+
+
+def test_a_read_of_three_bytes_finds_its_place_in_a_recomputed_word():
+    queue = kfuse.Queue("sim")
+    put = llvm_kernel("%scaled = mul i64 %i, 21474836483  store i64 %scaled, ptr %word, align 8")
+    take = llvm_kernel(
+        """%upper = getelementptr i8, ptr %word, i64 4  %next = getelementptr i8, ptr %word, i64 8
+        %three = load i24, ptr %upper, align 4  %four = load i32, ptr %next, align 4
+        %wide = zext i24 %three to i32  %sum = add i32 %wide, %four  store i32 %sum, ptr %flag"""
+    )
+
+    def script(sums):
+        words = queue.empty(64, np.int64)
+        queue.launch(put, 1, 64, words, None)
+        queue.launch(take, 1, 63, words, sums)
+
+    result = fused(queue, script, sums=np.zeros(63, np.int32))
+    assert (groups(result), result.sums.tolist()) == ([[0, 1]], [5 * i + 3 * (i + 1) for i in range(63)])
 
 
 @pytest.mark.parametrize(("arms", "flag"), [(("aligned", "unaligned"), 0), (("unaligned", "aligned"), 1)])

@@ -13,7 +13,7 @@ from kfuse.fusion.analysis.integers import Integers
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, SHARED_MEMORY, Origins
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import MEMORY, Function, Instruction, Module
-from kfuse.ir.types import SHARED, Int, Pointer, Type, scalars_in
+from kfuse.ir.types import SHARED, Int, Pointer, scalars_in
 from kfuse.ir.values import Literal, Symbol, Value, leaves, unquote
 from kfuse.workers import WorkerKilledError
 
@@ -114,6 +114,8 @@ def summarize(module: Module) -> Summary:
         return Summary(Freedom.OPAQUE, obstacle, origins.escaping())
 
     sites = [site for instruction in effects for site in _sites(instruction, effects[instruction], origins, module)]
+    if any(site.origin != PRIVATE and _stores_padding(site.instruction) for site in sites):
+        return Summary(Freedom.OPAQUE, "a store of a whole struct with padding", origins.escaping())
     cooperation = [describe(instruction) for instruction, effect in effects.items() if effect is Effect.COOPERATE]
     if any(site.origin == SHARED_MEMORY for site in sites) or any(v.space == SHARED for v in module.variables.values()):
         cooperation.insert(0, "shared memory")
@@ -174,7 +176,7 @@ def uses_an_atomics_result(flow: ControlFlow, among: Iterable[Instruction]) -> b
 def _sites(instruction: Instruction, effect: Effect, origins: Origins, module: Module) -> Iterator[Site]:
     if instruction.opcode in MEMORY:
         reads, writes = instruction.opcode != "store", instruction.opcode != "load"
-        offset = None if writes and _has_padding(instruction.accessed_type) else origins.offset(instruction.address)
+        offset = origins.offset(instruction.address)
         for origin in sorted(origins.of(instruction.address)):
             yield Site(instruction, origin, offset, reads, writes)
     elif effect is Effect.BULK:
@@ -185,9 +187,11 @@ def _sites(instruction: Instruction, effect: Effect, origins: Origins, module: M
         yield Site(instruction, ANYWHERE, None, True, False)
 
 
-def _has_padding(of: Type) -> bool:
-    """A store skips the padding of a struct or an array, so it does not replace the run of bytes that it spans."""
-    return sum(scalar.size for _, scalar in scalars_in(of)) < of.size
+def _stores_padding(instruction: Instruction) -> bool:
+    """LLVM may skip the padding of a struct or an array, or copy it, and which it does depends on the code around."""
+    if instruction.opcode != "store":
+        return False
+    return sum(scalar.size for _, scalar in scalars_in(instruction.accessed_type)) < instruction.accessed_type.size
 
 
 def _may_print_strings(pointer: Value, module: Module) -> bool:

@@ -68,7 +68,8 @@ def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
 def _matches(read: Use, copy: _Copy) -> Iterator[Source]:
     """Yield, for each part of a copy that is as wide as the read, the threads in which it holds what they read."""
     assert read.offset is not None
-    for position in range(0, copy.writes[0].site.size, read.site.size):
+    alignment = 1 << (read.site.size - 1).bit_length()  # `stencils` admits no read with less
+    for position in range(0, copy.writes[0].site.size, alignment):
         same = (
             read.offset.eq_set(sets.plus(write.offset, position)).intersect(write.must)
             for write in copy.writes
