@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 OPERATION_BUDGET = 500_000
 SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
+SECONDS_PER_QUESTION = 0.5  # more than ten times the longest that the benchmark's workloads ask
 _FAILED_OPTIMUM = re.compile(r"call to isl_\w+_lexm(in|ax)")  # some valid sets trip isl's own assertions there
 
 
@@ -34,11 +35,21 @@ def budget(factor: int = 1) -> Iterator[None]:
     try:
         yield
     except isl.Error as error:
-        if _has_budget_left() and not _FAILED_OPTIMUM.match(str(error)):
+        if has_budget_left() and not _FAILED_OPTIMUM.match(str(error)):
             raise
         raise OverBudgetError from error
     finally:
         _allow(outer)
+
+
+@contextmanager
+def one_question() -> Iterator[None]:
+    """End the budget around it if the few isl calls inside take long.
+
+    A large budget is meant for many easy questions, and a hopeless one would use up all of it.
+    """
+    with watchdog.at_most(SECONDS_PER_QUESTION):
+        yield
 
 
 def _allow(operations: int) -> None:
@@ -64,7 +75,8 @@ def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
-def _has_budget_left() -> bool:
+def has_budget_left() -> bool:
+    """Whether isl would still take a step."""
     try:
         isl.Val.zero(isl.DEFAULT_CONTEXT)
     except isl.Error:

@@ -4,9 +4,11 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import islpy as isl
+
+from kfuse.fusion.budgets import OverBudgetError, has_budget_left, one_question
 
 IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
 
@@ -31,20 +33,30 @@ class Form(NamedTuple):
         return _linear(self.coefficients, self.constant)
 
 
+def text(of: Any) -> str:
+    """Return the text of an isl object. Use it for `str`, since isl prints a wrong text, or none, as a budget ends."""
+    printed: str | None = of.to_str()
+    if printed is None or not has_budget_left():
+        raise OverBudgetError
+    return printed
+
+
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
     """Memoise a function of isl objects by their text, since members that index alike ask the same questions.
 
-    Printing takes about as long as one easy question, so this pays only around hard ones.
+    Printing takes about as long as one easy question, so this pays only around hard ones. Each counts as
+    `one_question`.
     """
     answers: dict[tuple[str, ...], T] = {}
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
         assert not keywords
-        if (key := tuple(map(str, arguments))) not in answers:
+        if (key := tuple(map(text, arguments))) not in answers:
             if len(answers) >= _MOST_REMEMBERED:
                 answers.clear()
-            answers[key] = function(*arguments, **keywords)
+            with one_question():
+                answers[key] = function(*arguments, **keywords)
         return answers[key]
 
     return call
@@ -56,7 +68,9 @@ def val(number: int) -> isl.Val:
 
 
 def number(value: isl.Val) -> int:
-    return int(value.to_str())
+    if (digits := value.to_str()) is None:  # the budget ended as isl printed
+        raise OverBudgetError
+    return int(digits)
 
 
 @functools.cache
@@ -88,9 +102,9 @@ def box(bounds: Iterable[tuple[int, int]]) -> isl.Set:
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
-def parse_relation(text: str) -> isl.Map:
+def parse_relation(spelling: str) -> isl.Map:
     """isl's parser takes longer than most questions do."""
-    return isl.Map(text)
+    return isl.Map(spelling)
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
@@ -141,9 +155,11 @@ def union(parts: Iterable[isl.Set], rank: int) -> isl.Set:
 def tidy(points: isl.Set) -> isl.Set:
     """Return the same set, without the divisions that it does not need."""
     points = points.coalesce()
-    if points.involves_locals() and (plain := points.remove_divs().coalesce()).is_subset(points):
-        return plain
-    return points
+    if not points.involves_locals():
+        return points
+    with one_question():
+        plain = points.remove_divs().coalesce()
+        return plain if plain.is_subset(points) else points
 
 
 def keep_dims(points: isl.Set, count: int) -> isl.Set:
@@ -271,7 +287,8 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 def gist(of: Simplified, context: isl.Set) -> Simplified:
     """Return what is equal within `context`, and simpler if isl manages: some divisions trip its own assertion."""
     try:
-        return of.gist(context)
+        with one_question():
+            return of.gist(context)
     except isl.Error as error:
         if "dim == bmap_total" not in str(error):
             raise

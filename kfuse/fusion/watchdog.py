@@ -11,6 +11,8 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import islpy as isl
@@ -70,6 +72,13 @@ class _Timer:
         if self.works:
             _C.timer_settime(self._handle, 0, (ctypes.c_long * 4)(0, 0, *divmod(int(seconds * 1e9), 10**9)), None)
 
+    def left(self) -> float:
+        """Return the seconds until it fires, or zero if it is not set."""
+        times = (ctypes.c_long * 4)()
+        if self.works:
+            _C.timer_gettime(self._handle, times)
+        return float(times[2] + times[3] / 1e9)
+
 
 def _delete(handle: ctypes.c_void_p, process: int) -> None:
     if os.getpid() == process:  # a forked child inherits no timer
@@ -79,10 +88,28 @@ def _delete(handle: ctypes.c_void_p, process: int) -> None:
 _PER_THREAD = threading.local()
 
 
-def allow(seconds: float) -> None:
-    """Let isl work, until this thread has run for `seconds` more. Zero sets no limit."""
+def _own_timer() -> _Timer:
     timer = getattr(_PER_THREAD, "timer", None)
     if timer is None or timer.process != os.getpid():
         timer = _PER_THREAD.timer = _Timer()
-    timer.set(seconds)
+    return timer
+
+
+def allow(seconds: float) -> None:
+    """Let isl work, until this thread has run for `seconds` more. Zero sets no limit."""
+    _own_timer().set(seconds)
     isl.DEFAULT_CONTEXT.resume()
+
+
+@contextmanager
+def at_most(seconds: float) -> Iterator[None]:
+    """Let the work inside take only so much of the time that is allowed. It sets no limit where there is none."""
+    timer = _own_timer()
+    if (held_back := timer.left() - seconds) <= 0:
+        yield
+        return
+    timer.set(seconds)
+    try:
+        yield
+    finally:
+        timer.set(held_back + timer.left())

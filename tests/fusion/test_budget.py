@@ -1,8 +1,11 @@
+import time
+from contextlib import suppress
+
 import islpy as isl
 import pytest
 
 from kfuse.fusion import budgets, sets
-from kfuse.fusion.budgets import OverBudgetError, budget
+from kfuse.fusion.budgets import OverBudgetError, budget, one_question
 
 HARD = "{ [x] : exists a, b, c, d: x = 1000003 a + 999983 b + 1000033 c + 999979 d and 0 <= a, b, c, d < 900 }"
 
@@ -19,3 +22,36 @@ def test_either_limit_stops_isl_and_leaves_it_usable(monkeypatch, operations, se
     with sets.LOCK, pytest.raises(OverBudgetError), budget():
         ask_until_stopped()
     assert sets.extent(sets.box([(2, 5)])) == (2, 5)
+
+
+def test_one_hard_question_ends_a_large_budget(monkeypatch):
+    monkeypatch.setattr(budgets, "SECONDS_PER_QUESTION", 0.05)
+    with sets.LOCK, pytest.raises(OverBudgetError), budget(10**6), one_question():
+        ask_until_stopped()
+
+
+def test_many_easy_questions_may_outlast_the_limit_of_one_but_not_their_budget(monkeypatch):
+    monkeypatch.setattr(budgets, "OPERATION_BUDGET", 2**50)
+    monkeypatch.setattr(budgets, "SECONDS_PER_BUDGET", 0.3)
+    monkeypatch.setattr(budgets, "SECONDS_PER_QUESTION", 0.1)
+
+    def ask_easy_questions():
+        while True:
+            with one_question():
+                sets.extent(sets.box([(2, 5)]))
+
+    start = time.thread_time()
+    with sets.LOCK, pytest.raises(OverBudgetError), budget():
+        ask_easy_questions()
+    assert time.thread_time() - start > 0.2
+
+
+@pytest.mark.parametrize("ask", [sets.text, sets.bounds])
+def test_a_budget_that_ends_at_any_step_gives_no_wrong_answer(monkeypatch, ask):
+    points, answers = isl.Set("{ [x] : 3 <= x < 10 or 20 <= x < 30 }"), []
+    for operations in range(1, 300):
+        monkeypatch.setattr(budgets, "OPERATION_BUDGET", operations)
+        with sets.LOCK, suppress(OverBudgetError), budget():
+            answers.append(ask(points))
+    assert 0 < len(answers) < 299
+    assert answers == [ask(points)] * len(answers)

@@ -7,7 +7,7 @@ from typing import Any
 import islpy as isl
 
 from kfuse.fusion import sets
-from kfuse.fusion.budgets import OverBudgetError
+from kfuse.fusion.budgets import OverBudgetError, one_question
 from kfuse.fusion.emission.writer import KernelWriter
 from kfuse.fusion.launch import Buffer
 from kfuse.ir.types import I32, I64
@@ -38,7 +38,9 @@ class Indexer:
             for axis in range(len(self.coordinates)):
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
             function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self.coordinates))
-            return self._emit(self._build.expr_from_pw_aff(function.project_domain_on_params()))
+            with one_question():
+                expression = self._build.expr_from_pw_aff(function.project_domain_on_params())
+            return self._emit(expression)
         total = integer(I64, form.constant)
         for coordinate, coefficient in zip(self.coordinates, form.coefficients, strict=True):
             if coefficient:
@@ -57,7 +59,9 @@ class Indexer:
         box = sets.bounds(where)
         if len(box) == 1 and sets.box(box).is_subset(where):
             return self._in_range(*box[0])
-        return self._condition(self._build.expr_from_set(_as_parameters(sets.gist(where, self.context))))
+        with one_question():
+            expression = self._build.expr_from_set(_as_parameters(sets.gist(where, self.context)))
+        return self._condition(expression)
 
     def _in_range(self, low: int, high: int) -> Value:
         """Spell the commonest guard the same way for every size, so that launches can share their code."""

@@ -10,6 +10,7 @@ import islpy as isl
 
 from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Site
+from kfuse.fusion.budgets import one_question
 from kfuse.fusion.placement import Placement, Turn, TurnTouch
 from kfuse.fusion.touches import Touch
 
@@ -55,7 +56,8 @@ class Instance:
 
     def _threads(self, cells: isl.Set) -> isl.Set:
         threads = cells.preimage_pw_multi_aff(self.cell)
-        return self.region if self.region.is_subset(threads) else threads.intersect(self.region).coalesce()
+        with one_question():
+            return self.region if self.region.is_subset(threads) else threads.intersect(self.region).coalesce()
 
 
 @dataclass(frozen=True, eq=False)

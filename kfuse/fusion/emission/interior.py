@@ -36,7 +36,7 @@ def find_interior(uses: Sequence[Use], threads: isl.Set, busy: Sequence[tuple[in
 
 def _conditions(uses: Sequence[Use], centre: list[int]) -> Iterator[isl.Set]:
     yield from {id(use.must): use.must for use in uses}.values()
-    bent = {str(use.offset): use.offset for use in uses if use.offset is not None and not use.form}
+    bent = {sets.text(use.offset): use.offset for use in uses if use.offset is not None and not use.form}
     for offset in bent.values():
         if (tangent := _tangent(offset, centre)) is not None:
             yield sets.tidy(offset.eq_set(tangent))

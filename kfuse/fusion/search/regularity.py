@@ -38,4 +38,4 @@ def _interleaves(form: isl.Aff, extents: list[int]) -> bool:
 
 def is_tangled(points: isl.Set) -> bool:
     """Whether a set has several unknowns. isl solves for them in few operations, but on ever longer numbers."""
-    return "exists (e0, e1" in str(points)
+    return "exists (e0, e1" in sets.text(points)

@@ -53,8 +53,8 @@ def memory_orders(member: Member) -> list[isl.PwAff]:
         stride = math.gcd(*form.coefficients) if form else sets.number(starts.detect_equalities().get_stride(0))
         cell = sets.floor_divide(sets.plus(offset, -extent[0]), stride)
         if (extent[1] - extent[0]) // stride < 2 * member.size:  # or most cells would be idle
-            orders[str(cell)] = cell
-            votes[str(cell)] += touch.access.site.size * (1 + touch.writes)
+            orders[key := sets.text(cell)] = cell
+            votes[key] += touch.access.site.size * (1 + touch.writes)
     ranked = (orders[key] for key, _ in votes.most_common())
     return [cell for cell in ranked if cell.as_map().intersect_domain(member.points).is_injective()]
 
