@@ -1,4 +1,4 @@
-"""The ways to run a workload. Each returns its first results and the time of a step, or None if it cannot take part."""
+"""The ways to run a workload. Each returns its first results and a timer, or None if it cannot take part."""
 
 import importlib.util
 import time
@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from check import kernels_of
-from timing import Action, call, gpu_seconds, host_seconds
+from timing import Action, Timer, call, gpu_timer, host_timer
 from workloads import View, Workload
 
 NOT_FOR_XLA = {"fdtd", "lbm"}  # their formulas assign to arrays
@@ -22,15 +22,15 @@ RECORDED_FORMULAS = ELEMENTWISE | {"harris", "layernorm"}
 
 class Outcome(NamedTuple):
     results: dict[str, np.ndarray]
-    seconds: float
+    timer: Timer
     first_seconds: float | None = None
     """The time to its first result, compiling included."""
     report: kfuse.Report | None = None
 
-    def figures(self) -> dict[str, float]:
+    def figures(self, seconds: float) -> dict[str, float]:
         first = {"first_seconds": self.first_seconds} if self.first_seconds else {}
         counts = {"launches": self.report.launches, "kernels": len(self.report.kernels)} if self.report else {}
-        return {"seconds": self.seconds} | first | counts
+        return {"seconds": seconds} | first | counts
 
 
 @dataclass
@@ -49,10 +49,10 @@ class Bench:
         """Whether a peer that needs a GPU and this package can run."""
         return self.is_on_gpu and installed(package)
 
-    def seconds(self, step: Action, reset: Action = lambda: None, stream: int | None = None) -> float:
+    def timer(self, step: Action, reset: Action = lambda: None, stream: int | None = None) -> Timer:
         if self.stream is None:
-            return host_seconds(step, reset)
-        return gpu_seconds(step, self.stream if stream is None else stream, reset)
+            return host_timer(step, reset)
+        return gpu_timer(step, self.stream if stream is None else stream, reset)
 
 
 def bind(argument: Any, arrays: dict[str, Any]) -> Any:
@@ -114,13 +114,13 @@ def in_a_region(bench: Bench) -> Outcome:
     region = launches.step(True)
     bench.queue.wait()
     first = reading + time.perf_counter() - start
-    return Outcome(launches.results(), bench.seconds(lambda: launches.step(True), launches.reset), first, region.report)
+    return Outcome(launches.results(), bench.timer(lambda: launches.step(True), launches.reset), first, region.report)
 
 
 def unfused(bench: Bench) -> Outcome:
     launches = Launches(bench)
     launches.step(False)
-    return Outcome(launches.results(), bench.seconds(lambda: launches.step(False), launches.reset))
+    return Outcome(launches.results(), bench.timer(lambda: launches.step(False), launches.reset))
 
 
 def replayed(bench: Bench) -> Outcome:
@@ -128,7 +128,7 @@ def replayed(bench: Bench) -> Outcome:
     with bench.queue.record() as graph:
         launches.launch_all()
     graph.replay()
-    return Outcome(launches.results(), bench.seconds(graph.replay, launches.reset), report=graph.report)
+    return Outcome(launches.results(), bench.timer(graph.replay, launches.reset), report=graph.report)
 
 
 def cuda_graph(bench: Bench) -> Outcome | None:
@@ -141,9 +141,7 @@ def cuda_graph(bench: Bench) -> Outcome | None:
     launches.step(False)
     graph = call(cu.cuGraphInstantiate, call(cu.cuStreamEndCapture, bench.stream), 0)
     call(cu.cuGraphLaunch, graph, bench.stream)
-    return Outcome(
-        launches.results(), bench.seconds(lambda: call(cu.cuGraphLaunch, graph, bench.stream), launches.reset)
-    )
+    return Outcome(launches.results(), bench.timer(lambda: call(cu.cuGraphLaunch, graph, bench.stream), launches.reset))
 
 
 def installed(package: str) -> bool:
@@ -163,10 +161,10 @@ def torch_compile(bench: Bench) -> Outcome | None:
     torch.cuda.synchronize()
     first = time.perf_counter() - start
     results = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
-    called = bench.seconds(lambda: step(inputs), stream=0)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step(inputs)
-    return Outcome(results, min(called, bench.seconds(graph.replay, stream=0)), first)
+    called, as_graph = bench.timer(lambda: step(inputs), stream=0), bench.timer(graph.replay, stream=0)
+    return Outcome(results, lambda: min(called(), as_graph()), first)
 
 
 def xla(bench: Bench) -> Outcome | None:
@@ -174,16 +172,21 @@ def xla(bench: Bench) -> Outcome | None:
         return None
     import jax
 
-    with jax.enable_x64(any(data.dtype == np.float64 for data in bench.workload.inputs.values())):
+    is_wide = any(data.dtype == np.float64 for data in bench.workload.inputs.values())
+    with jax.enable_x64(is_wide):
         inputs = jax.device_put(bench.workload.inputs)
         compiled = jax.jit(lambda arrays: bench.workload.formula(jax.numpy, arrays))
         latest = [compiled(inputs)]
         results = jax.device_get(latest[0])
 
-        def step() -> None:
-            latest[0] = compiled(inputs)
+    def step() -> None:
+        latest[0] = compiled(inputs)
 
-        return Outcome(results, host_seconds(step, lambda: None, lambda: jax.block_until_ready(latest), steps=50))
+    def timer() -> float:
+        with jax.enable_x64(is_wide):
+            return host_timer(step, lambda: None, lambda: jax.block_until_ready(latest), steps=50)()
+
+    return Outcome(results, timer)
 
 
 def numpy_formula(bench: Bench) -> Outcome | None:
@@ -197,7 +200,7 @@ def cupy_formula(bench: Bench) -> Outcome | None:
 def formula_as_it_stands(bench: Bench, xp: Any) -> Outcome:
     inputs = inputs_in(xp, bench)
     results = on_host(bench.workload.formula(xp, inputs))
-    return Outcome(results, bench.seconds(lambda: bench.workload.formula(xp, inputs), stream=0))
+    return Outcome(results, bench.timer(lambda: bench.workload.formula(xp, inputs), stream=0))
 
 
 def cupy_fuse(bench: Bench) -> Outcome | None:
@@ -213,7 +216,7 @@ def cupy_fuse(bench: Bench) -> Outcome | None:
         return tuple(outputs[name] for name in workload.outputs)
 
     results = on_host(dict(zip(workload.outputs, step(*inputs.values()), strict=True)))
-    return Outcome(results, bench.seconds(lambda: step(*inputs.values()), stream=0))
+    return Outcome(results, bench.timer(lambda: step(*inputs.values()), stream=0))
 
 
 def recorded_cupy(bench: Bench) -> Outcome | None:
@@ -228,7 +231,8 @@ def recorded_cupy(bench: Bench) -> Outcome | None:
         outputs = bench.workload.formula(cupy, inputs)
     graph.replay().wait()
     first = time.perf_counter() - start
-    return Outcome(on_host(outputs), bench.seconds(graph.replay, stream=0), first, graph.report)
+    timer = bench.timer(graph.replay, lambda: (inputs, outputs), stream=0)  # its reset keeps the arrays alive
+    return Outcome(on_host(outputs), timer, first, graph.report)
 
 
 def inputs_in(xp: Any, bench: Bench) -> dict[str, Any]:
@@ -271,7 +275,7 @@ def numba_launches(bench: Bench) -> Outcome | None:
 
     step()
     stream.synchronize()
-    return Outcome({name: arrays[name].copy_to_host() for name in workload.outputs}, bench.seconds(step, reset))
+    return Outcome({name: arrays[name].copy_to_host() for name in workload.outputs}, bench.timer(step, reset))
 
 
 def numba_by_hand(bench: Bench) -> Outcome | None:
@@ -291,7 +295,7 @@ def numba_by_hand(bench: Bench) -> Outcome | None:
         for name, data in workload.inputs.items():
             arrays[name][:] = data
 
-    return Outcome(results, bench.seconds(lambda: loop(**arrays), reset))
+    return Outcome(results, bench.timer(lambda: loop(**arrays), reset))
 
 
 PEERS: dict[str, Callable[[Bench], Outcome | None]] = {

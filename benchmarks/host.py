@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import resource
-import statistics
 import subprocess
 import sys
 import time
@@ -22,7 +21,7 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from contenders import Bench, Launches, installed
-from timing import call
+from timing import call, host_timer, medians
 from workloads import GPU_SIZE, KERNELS, WORKLOADS
 
 Figures = dict[str, float]
@@ -43,14 +42,7 @@ def seconds(queue: kfuse.Queue, action: Callable[[], object]) -> float:
 
 
 def in_turns(queue: kfuse.Queue, *contenders: Callable[[], object], steps: int = 200) -> list[float]:
-    """Return the median time of each. They take turns, since the speed of a shared host drifts."""
-
-    def batch(step: Callable[[], object]) -> None:
-        for _ in range(steps):
-            step()
-
-    rounds = [[seconds(queue, functools.partial(batch, step)) for step in contenders] for _ in range(31)]
-    return [statistics.median(times) / steps for times in zip(*rounds, strict=True)]
+    return medians([host_timer(step, lambda: None, queue.wait, steps) for step in contenders], batches=31)
 
 
 class Chain:

@@ -8,6 +8,7 @@ import numpy as np
 
 from check import SUMMED_BY_FLOAT_ATOMICS
 from contenders import PEERS, Bench, Outcome, in_a_region, installed, replayed, to_host, unfused
+from timing import medians
 
 TOLERANCE = 1e-4
 
@@ -45,9 +46,10 @@ def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
         except Exception as error:  # one peer's failure must not cost the run
             failures[peer] = f"{type(error).__name__}: {error}"[:300]
             print(f"{peer} failed on {bench.name}: {failures[peer]}", file=sys.stderr)
+    seconds = dict(zip(outcomes, medians([outcome.timer for outcome in outcomes.values()]), strict=True))
     return {
         "floor": bench.workload.floor_bytes / bandwidth,
-        "contenders": {name: outcome.figures() for name, outcome in outcomes.items()},
+        "contenders": {name: outcome.figures(seconds[name]) for name, outcome in outcomes.items()},
         "faults": faults(bench, outcomes),
         "failures": failures,
     }

@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,6 +13,8 @@ from cuda.bindings import driver as cu
 from kfuse.backends.driver import checked
 
 Action = Callable[[], Any]
+Timer = Callable[[], float]
+"""Runs a batch of steps, and returns the seconds for each."""
 BATCHES = 9
 COPY_BYTES = 1 << 30
 
@@ -21,11 +23,11 @@ def call(function: Any, *arguments: Any) -> Any:
     return checked(function(*arguments), f"run {function.__name__}")
 
 
-def gpu_seconds(step: Action, stream: int, reset: Action, steps: int = 20) -> float:
-    """Return the median time of a step in batches that run back to back, so that host work overlaps the GPU's."""
+def gpu_timer(step: Action, stream: int, reset: Action, steps: int = 20) -> Timer:
+    """The steps of a batch run back to back, so that host work overlaps the GPU's."""
     start, stop = (call(cu.cuEventCreate, 0) for _ in range(2))
-    times = []
-    for _ in range(BATCHES):
+
+    def batch() -> float:
         reset()
         step()  # keeps the GPU busy while the host queues the first timed step
         call(cu.cuEventRecord, start, stream)
@@ -33,13 +35,13 @@ def gpu_seconds(step: Action, stream: int, reset: Action, steps: int = 20) -> fl
             step()
         call(cu.cuEventRecord, stop, stream)
         call(cu.cuEventSynchronize, stop)
-        times.append(call(cu.cuEventElapsedTime, start, stop) / 1e3 / steps)
-    return statistics.median(times)
+        return call(cu.cuEventElapsedTime, start, stop) / 1e3 / steps
+
+    return batch
 
 
-def host_seconds(step: Action, reset: Action, finish: Action = lambda: None, steps: int = 5) -> float:
-    times = []
-    for _ in range(BATCHES):
+def host_timer(step: Action, reset: Action, finish: Action = lambda: None, steps: int = 5) -> Timer:
+    def batch() -> float:
         reset()
         step()
         finish()
@@ -47,15 +49,23 @@ def host_seconds(step: Action, reset: Action, finish: Action = lambda: None, ste
         for _ in range(steps):
             step()
         finish()
-        times.append((time.perf_counter() - start) / steps)
-    return statistics.median(times)
+        return (time.perf_counter() - start) / steps
+
+    return batch
+
+
+def medians(timers: Sequence[Timer], batches: int = BATCHES) -> list[float]:
+    """Return the median time of each. They take turns, since the speed of a shared machine drifts."""
+    rounds = [[timer() for timer in timers] for _ in range(batches)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def gpu_bandwidth(stream: int) -> float:
     """Return the bytes read and written in a second by a 1 GiB device-to-device copy of random data."""
     source, target = (call(cu.cuMemAlloc, COPY_BYTES) for _ in range(2))
     call(cu.cuMemcpyHtoD, source, np.random.default_rng(0).random(COPY_BYTES // 8), COPY_BYTES)
-    seconds = gpu_seconds(lambda: call(cu.cuMemcpyDtoDAsync, target, source, COPY_BYTES, stream), stream, lambda: None)
+    copy = gpu_timer(lambda: call(cu.cuMemcpyDtoDAsync, target, source, COPY_BYTES, stream), stream, lambda: None)
+    (seconds,) = medians([copy])
     for buffer in (source, target):
         call(cu.cuMemFree, buffer)
     return 2 * COPY_BYTES / seconds
@@ -67,4 +77,5 @@ def cpu_bandwidth() -> float:
     cores = len(os.sched_getaffinity(0))
     parts = np.array_split(np.zeros_like(source), cores), np.array_split(source, cores)
     with ThreadPoolExecutor(cores) as pool:
-        return 2 * COPY_BYTES / host_seconds(lambda: list(pool.map(np.copyto, *parts)), lambda: None, steps=1)
+        (seconds,) = medians([host_timer(lambda: list(pool.map(np.copyto, *parts)), lambda: None, steps=1)])
+    return 2 * COPY_BYTES / seconds

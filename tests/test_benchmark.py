@@ -41,7 +41,7 @@ def test_one_command_writes_json_and_a_chart(tmp_path):
 
 
 def test_a_wrong_peer_is_a_fault_and_a_broken_one_is_noted(monkeypatch):
-    monkeypatch.setitem(PEERS, "wrong", lambda bench: Outcome({"z": np.zeros(100)}, 1.0))
+    monkeypatch.setitem(PEERS, "wrong", lambda bench: Outcome({"z": np.zeros(100)}, lambda: 1.0))
     monkeypatch.setitem(PEERS, "broken", lambda bench: 1 / 0)
     bench = Bench("chain", WORKLOADS["chain"](np.random.default_rng(0), 100), kfuse.Queue("cpu"), None)
     measured = steps.measure(bench, ["broken", "wrong"], 1e9)
