@@ -16,7 +16,12 @@ T = TypeVar("T")
 OPERATION_BUDGET = 500_000
 SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
 SECONDS_PER_QUESTION = 0.5  # more than ten times the longest that the benchmark's workloads ask
-_FAILED_OPTIMUM = re.compile(r"call to isl_\w+_lexm(in|ax)")  # some valid sets trip isl's own assertions there
+_OWN_FAULT = re.compile(
+    r"^call to isl_\w+_(coalesce|compute_divs|detect_equalities|hull|lexm(in|ax)|sample)"
+    r"|isl_(coalesce|domain_factor|tab|\w+_hull|map_simplify|sample)\w*\.c:\d+$"
+)
+"""Some valid sets trip isl's assertions. A call with one argument cannot be ours to get wrong, nor can an error from
+deep in its algorithms, which it reaches only after checking the arguments."""
 
 
 class OverBudgetError(Exception):
@@ -25,7 +30,7 @@ class OverBudgetError(Exception):
 
 @contextmanager
 def budget(factor: int = 1) -> Iterator[None]:
-    """Raise `OverBudgetError` if the isl calls inside take more than `factor` budgets, or find no optimum.
+    """Raise `OverBudgetError` if the isl calls inside take more than `factor` budgets, or isl fails by its own fault.
 
     Operations are counted, so the machine rarely decides the outcome. A budget inside another has its own count, and
     the outer one starts afresh after it.
@@ -35,7 +40,7 @@ def budget(factor: int = 1) -> Iterator[None]:
     try:
         yield
     except isl.Error as error:
-        if has_budget_left() and not _FAILED_OPTIMUM.match(str(error)):
+        if has_budget_left() and not _OWN_FAULT.search(str(error)):
             raise
         raise OverBudgetError from error
     finally:

@@ -82,3 +82,13 @@ def test_an_empty_part_of_a_set_adds_nothing_to_its_extent():
         points = isl.Set(text).fix_val(sets.SET, 0, sets.val(4))
         assert points.get_basic_sets()[0].is_empty()
         assert (sets.extent(points, 1), sets.least(points)) == ((7, 7), [4, 7, 7, 7])
+
+
+def test_a_placement_that_isl_cannot_coalesce_is_no_internal_error(queue):
+    types, (a, b, c) = ("float64", "float64"), (View(number, (515,)) for number in range(3))
+    steps = (
+        Launch(Kernel("unary", "numba", 1, *types, guard="none", formula="u * s"), (32,), c, (a,)),
+        Launch(Kernel("total", "llvm", 1, *types, guard="chunk"), (32,), b, (c,), k=1),
+        Launch(Kernel("window", "numba", 1, *types, guard="stride", formula="u * v"), (96,), b, (a,), k=2),
+    )
+    assert has_fused(check(queue, Program((Buffer("float64"),) * 3, steps)))
