@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 import chart
 import kfuse
@@ -52,6 +53,14 @@ def test_a_miss_is_judged_and_printed_as_one():
     results = run_with(replay=1.03, graph=10.3)
     assert [(round(each.ratio, 2), each.holds) for each in targets.verdicts(results)] == [(1.03, False), (10, True)]
     assert tables.markdown(tables.targets(results)).count("**no**") == 1
+
+
+@pytest.mark.parametrize("run", ["h200", "cpu"])
+def test_the_manuals_tables_are_those_of_the_saved_runs(run):
+    results = json.loads((ROOT / f"benchmarks/results/{run}.json").read_text())
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    assert not any(each["faults"] or each["failures"] for each in results["steps"].values())
+    assert [title for title, rows in tables.TABLES.items() if tables.markdown(rows(results)) not in page] == []
 
 
 def test_a_loss_is_red_in_the_chart(tmp_path):
