@@ -185,6 +185,8 @@ def test_a_replay_waits_for_numbas_write(queue):
 
 def test_a_dropped_input_is_read_whole_and_then_freed(queue):
     y = ones()
+    with queue.fusion():  # compiling leaves Numba's own cycles, which hold that launch's arrays
+        scale[BLOCKS, 256](y, np.float32(1), y)
     gc.disable()
     try:
         with queue.fusion():
