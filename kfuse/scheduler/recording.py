@@ -113,6 +113,7 @@ class Recording:
 
     def check(self, values: Mapping[str, Any]) -> None:
         """Refuse what the calls themselves would not notice."""
+        resizes = any(isinstance(each, int | np.integer | tuple) for each in values.values())
         for name, value in values.items():
             if name not in self.params:
                 known = f"it has {', '.join(map(repr, self.params))}" if self.params else "it has none"
@@ -120,7 +121,6 @@ class Recording:
             default = self.params[name].default
             if not isinstance(default, Array) or not isinstance(value, Array):
                 continue
-            resizes = any(isinstance(each, int | np.integer | tuple) for each in values.values())
             if value.dtype != default.dtype or (value.shape != default.shape and not resizes):
                 sides = (f"{side.dtype} of shape {side.shape}" for side in (default, value))
                 raise LaunchError("the Param {!r} was recorded with {}, and cannot take {}".format(name, *sides))
