@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test fuzz lint bench
+.PHONY: demo test golden fuzz lint bench
 
 demo: $(READY)
 	$(BIN)/kfuse demo
 
 test: $(READY)
 	$(BIN)/pytest -q -n auto
+
+golden: $(READY)
+	PYTHONPATH=benchmarks $(BIN)/python tests/goldens.py
 
 fuzz: $(READY)
 	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(PROGRAMS:%=--programs %) \

@@ -71,7 +71,7 @@ FAULTS = [
           "[(merged, after) for after in self.edges.successors(node)]", "[]", "fusion/test_ordering.py"),
     Fault("edges", "a group need not be convex", "fusion/kernel_graph.py",
           "if node not in nodes and any(", "if False and any(", "fusion/test_ordering.py"),
-    Fault("edges", "a write does not wait for reads", "scheduler/dependencies.py",
+    Fault("edges", "a write does not wait for reads", "fusion/dependencies.py",
           "self.writes + self.reads if writes else self.writes", "self.writes", "fusion/test_ordering.py"),
     Fault("cache keys", "offsets are left out", "scheduler/snapshots.py",
           "offsets.append(pointer.offset - bases[number])", "offsets.append((pointer.offset - bases[number]) % 16)",

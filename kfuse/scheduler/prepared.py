@@ -11,9 +11,9 @@ from kfuse.backends.device import Call, Device, Stream
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.writer import Argument, Scalar
 from kfuse.fusion.launch import Address, Batch, Buffer, Launch
+from kfuse.fusion.plan import FusedCall, Plan
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.memos import memoized
-from kfuse.scheduler.blueprints import Blueprint, FusedCall
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
@@ -66,7 +66,7 @@ class ReadyPlan:
                 allocations[buffer].release()
 
 
-def prepare(name: str, plan: Blueprint, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
+def prepare(name: str, plan: Plan, batch: Batch, shapes: Sequence[Shape], device: Device) -> ReadyPlan:
     alone = (shapes[positions[0]].launcher.still_to_compile() for positions, fused in plan.steps if not fused)
     compile_ahead(device, [*plan.listings, *filter(None, alone)])
     compiled = [compile_listing(device, listing) for listing in plan.listings]
@@ -116,7 +116,8 @@ def unplanned(shapes: tuple[Shape, ...]) -> Submission:
 
 
 def _fused(fused: FusedCall, compiled: Compiled, members: Sequence[Launch]) -> _Kernel:
-    call = compiled.call((fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes)
+    blocks, threads = fused.geometries[0]
+    call = compiled.call((blocks, 1, 1), (threads, 1, 1), fused.shared_bytes)
     arrays = functools.partial(arrays_of_members, members, fused.arguments, compiled.fields)
     call = call._replace(members=tuple(launch.kernel.name for launch in members), arrays=arrays)
     return _Kernel(compiled, call, fused.arguments)

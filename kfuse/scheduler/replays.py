@@ -9,9 +9,9 @@ from typing import Any
 
 from kfuse.backends.device import Replayer
 from kfuse.errors import CompileError, DeviceError, LaunchError
+from kfuse.fusion.dependencies import without_shortcuts
 from kfuse.scheduler import feedback
 from kfuse.scheduler.commands import Command, Pending, allocations_of
-from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.floats import with_floats
 from kfuse.scheduler.memory import Allocation

@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse import Reason
-from kfuse.fusion import plan
+from kfuse.fusion import pipeline
+from kfuse.fusion.dependencies import without_shortcuts
 from kfuse.scheduler import blueprints, planning, scheduler
-from kfuse.scheduler.dependencies import without_shortcuts
 from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 from kfuse.scheduler.policy import EAGER_VARIANTS
 
@@ -24,7 +24,7 @@ def planned(monkeypatch):
 
     def counting(batch, *rest):
         sizes.append(len(batch.launches))
-        return plan.plan_fusion(batch, *rest)
+        return pipeline.plan_fusion(batch, *rest)
 
     monkeypatch.setattr(blueprints, "plan_fusion", counting)
     return sizes
