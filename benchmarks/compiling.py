@@ -50,7 +50,7 @@ def programs() -> list[str]:
 def time_compile_all(jobs: int) -> None:
     """The workers' start and the loading of NVRTC count. The driver's start, which any use of a GPU pays, does not."""
     import kfuse
-    from kfuse.backends import driver
+    from kfuse.backends.cuda import driver
 
     sources = programs()
     driver.gpu_count()
@@ -104,20 +104,20 @@ def spent() -> tuple[float, float]:
 def time_size(language: str, kernels: int, steps: int) -> None:
     """From text to the program, its normalised bodies, and their cubins. The compilers' start does not count."""
     import kfuse
-    from kfuse.backends import nvptx
+    from kfuse.backends.nvptx import codegen
 
     def program_of(name: str, kernels: int, steps: int) -> kfuse.Program:
         text = "\n".join(kernel_text(language, f"{name}{number}", steps) for number in range(kernels))
         return getattr(kfuse.Program, f"from_{language}")(PTX_HEADER * (language == "ptx") + text)
 
-    nvptx.build(program_of("first", 1, 1)["first0"].body.listing, "sm_90")
+    codegen.build(program_of("first", 1, 1)["first0"].body.listing, "sm_90")
     start = spent()[0]
     program = program_of("k", kernels, steps)
     read = spent()[0]
     bodies = [kernel.body for kernel in program.kernels.values()]
     normalised = spent()[0]
     for body in bodies:
-        nvptx.build(body.listing, "sm_90")
+        codegen.build(body.listing, "sm_90")
     end, peak = spent()
     print(read - start, normalised - start, end - start, peak)
 

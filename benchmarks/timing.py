@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from kfuse.backends.driver import checked
+from kfuse.backends.cuda.driver import checked
 
 Action = Callable[[], Any]
 Timer = Callable[[], float]

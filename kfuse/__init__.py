@@ -7,7 +7,8 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.many import compile_all
 from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
 from kfuse.fusion.refusal import Reason
-from kfuse.interop.runtime.process import run_cuda
+from kfuse.interop.cudart.process import run_cuda
+from kfuse.report import Report
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.defaults import fuse
 from kfuse.scheduler.event import Event
@@ -15,7 +16,6 @@ from kfuse.scheduler.graph import Graph
 from kfuse.scheduler.param import Param
 from kfuse.scheduler.queue import Queue
 from kfuse.scheduler.regions import Region
-from kfuse.scheduler.report import Report
 
 __all__ = [
     "Array",

@@ -16,8 +16,8 @@ from unittest import mock
 import islpy as isl
 
 from kfuse.backends.sim import SimStream
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.touches import touches_of
 from kfuse.scheduler.launcher import Shape

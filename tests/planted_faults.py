@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 # fmt: off
 FAULTS = [
-    Fault("footprints", "an access is one byte wide", "fusion/sets.py",
+    Fault("footprints", "an access is one byte wide", "fusion/isl/sets.py",
           "byte < start + {size}", "byte < start + 1", "fusion/test_legality.py fusion/test_shapes.py"),
     Fault("footprints", "a span ends at its last start", "fusion/analysis/footprint.py",
           "starts[1] + self.site.size - 1", "starts[1] - 1", "fusion/test_boundaries.py fusion/test_legality.py"),
@@ -67,11 +67,11 @@ FAULTS = [
           "fusion/test_blocks.py"),
     Fault("barriers", "a kernel may follow an early exit", "fusion/legality.py",
           "if exits_early(earlier.member.footprint):", "if False:", "fusion/test_blocks.py"),
-    Fault("edges", "a group loses its outgoing edges", "fusion/kernel_graph.py",
+    Fault("edges", "a group loses its outgoing edges", "fusion/schedule/kernel_graph.py",
           "[(merged, after) for after in self.edges.successors(node)]", "[]", "fusion/test_ordering.py"),
-    Fault("edges", "a group need not be convex", "fusion/kernel_graph.py",
+    Fault("edges", "a group need not be convex", "fusion/schedule/kernel_graph.py",
           "if node not in nodes and any(", "if False and any(", "fusion/test_ordering.py"),
-    Fault("edges", "a write does not wait for reads", "fusion/dependencies.py",
+    Fault("edges", "a write does not wait for reads", "fusion/schedule/dependencies.py",
           "self.writes + self.reads if writes else self.writes", "self.writes", "fusion/test_ordering.py"),
     Fault("cache keys", "offsets are left out", "scheduler/snapshots.py",
           "offsets.append(pointer.offset - bases[number])", "offsets.append((pointer.offset - bases[number]) % 16)",

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 import kfuse
-from kfuse.backends import driver, nvptx
+from kfuse.backends.cuda import driver
+from kfuse.backends.nvptx import codegen
 from kfuse.cli import demo, info, main
 
 KERNELS = """
@@ -60,7 +61,7 @@ def test_info_says_what_is_broken_and_the_way_out(capsys, monkeypatch):
         raise kfuse.DeviceError("it is broken")
 
     monkeypatch.setattr(driver, "gpu_count", broken)
-    monkeypatch.setattr(nvptx, "assembler_version", broken)
+    monkeypatch.setattr(codegen, "assembler_version", broken)
     monkeypatch.setattr(info, "find_nvcc", lambda: None)
     monkeypatch.setenv("PATH", "")
     assert main(["info"]) == 0

@@ -18,7 +18,8 @@ def libraries_sought(code):
 
 def test_importing_does_not_look_for_the_driver():
     before, _, after = libraries_sought(
-        "import kfuse, kfuse.cli, os; kfuse.Queue('cpu'); os.write(2, b'<imported>'); kfuse.backends.driver.gpu_count()"
+        "import kfuse, kfuse.cli, os; kfuse.Queue('cpu'); os.write(2, b'<imported>');"
+        "kfuse.backends.cuda.driver.gpu_count()"
     ).partition(b"<imported>")
     assert b"libcuda.so" not in before
     assert b"libcuda.so" in after

@@ -85,15 +85,16 @@ def test_a_talkative_worker_does_not_block():
 
 def test_a_worker_imports_nothing_heavy():
     code = """
-        from kfuse.backends import assembler
-        from kfuse.frontends import includes, nvrtc
+        from kfuse.backends.nvptx import assembler
+        from kfuse.frontends.cuda import includes
+        from kfuse.frontends.cuda import nvrtc
         from kfuse.ir import native
         for function in (assembler.assemble, includes.dependencies, nvrtc.compile_unit, native.reprint):
             workers.call(callable, function)
         print(*workers.call(eval, "list(__import__('sys').modules)"))
     """
     modules = set(output_of(code)[0])
-    assert {"kfuse.backends.assembler", "kfuse.frontends.nvrtc", "kfuse.ir.native"} <= modules
+    assert {"kfuse.backends.nvptx.assembler", "kfuse.frontends.cuda.nvrtc", "kfuse.ir.native"} <= modules
     assert not modules & {"numpy", "islpy", "networkx", "rich", "kfuse.scheduler"}
 
 

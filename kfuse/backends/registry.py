@@ -5,10 +5,11 @@ import re
 import threading
 from collections.abc import Callable
 
-from kfuse.backends import assembler, driver
 from kfuse.backends.cpu import CpuDevice
-from kfuse.backends.cuda import CudaDevice
+from kfuse.backends.cuda import driver
+from kfuse.backends.cuda.device import CudaDevice
 from kfuse.backends.device import Device
+from kfuse.backends.nvptx import assembler
 from kfuse.backends.sim import DEFAULT_ARCHITECTURE, SimDevice
 from kfuse.errors import DeviceError
 from kfuse.ir import llvm

@@ -11,15 +11,15 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from kfuse.backends import nvptx
 from kfuse.backends.device import Bytes, Call, Device, Executable, Resources, Stream
 from kfuse.backends.host.allocations import Allocations, poison
 from kfuse.backends.host.executable import HostExecutable
 from kfuse.backends.host.faults import KernelFault
 from kfuse.backends.host.memory import Pool
+from kfuse.backends.host.out_of_bounds import describe_out_of_bounds
 from kfuse.backends.host.records import Launch, TracedAccess
 from kfuse.backends.host.stream import HostStream
-from kfuse.backends.strays import describe_stray
+from kfuse.backends.nvptx import codegen
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.listing import Listing
@@ -129,9 +129,9 @@ class SimStream(HostStream):
         return trace[: launch.trace_length] if launch.trace_length <= most else None
 
     def explain(self, fault: KernelFault, call: Call, arguments: bytes) -> str:
-        if fault.stray is None or not isinstance(call.executable, _SimExecutable):
+        if fault.out_of_bounds is None or not isinstance(call.executable, _SimExecutable):
             return fault.problem
-        array = describe_stray(fault.stray, call.executable.lift(), call, arguments, self._locate)
+        array = describe_out_of_bounds(fault.out_of_bounds, call.executable.lift(), call, arguments, self._locate)
         return f"{fault.problem}. {array}" if array else fault.problem
 
     def _locate(self, address: int) -> range | None:
@@ -176,10 +176,10 @@ class SimDevice(Device):
         return self._stream
 
     def compile(self, listing: Listing) -> Executable:
-        return _SimExecutable(listing.name, nvptx.build(listing, self.architecture).resources)
+        return _SimExecutable(listing.name, codegen.build(listing, self.architecture).resources)
 
     def assess(self, module: Module) -> Resources:
-        return nvptx.build(Listing.of(module), self.architecture).resources
+        return codegen.build(Listing.of(module), self.architecture).resources
 
     def assessor(self) -> object:
-        return nvptx.toolchain(self.architecture)
+        return codegen.toolchain(self.architecture)

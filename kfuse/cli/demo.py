@@ -12,9 +12,9 @@ from kfuse.backends.registry import find_device
 from kfuse.cli import options
 from kfuse.errors import Error
 from kfuse.frontends.program import Program
+from kfuse.report import Report, check_destination
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.queue import Queue
-from kfuse.scheduler.report import Report, check_destination
 
 _PIXELS = {"cuda": 1 << 26, "cpu": 1 << 23, "sim": 1 << 14}
 """Far more than the caches hold, except on the simulator, which is slow."""

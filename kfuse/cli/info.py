@@ -7,10 +7,12 @@ import platform
 import shutil
 from collections.abc import Callable, Iterable
 
-from kfuse.backends import driver, nvptx, sim
+from kfuse.backends import sim
+from kfuse.backends.cuda import driver
+from kfuse.backends.nvptx import codegen
 from kfuse.backends.registry import find_device
 from kfuse.errors import Error
-from kfuse.interop.runtime.build import find_nvcc
+from kfuse.interop.cudart.build import find_nvcc
 from kfuse.ir import llvm
 
 _PACKAGES = ("kfuse", "llvmlite", "islpy", "networkx", "numpy", "cuda-bindings")
@@ -102,7 +104,7 @@ def _library(name: str, find: Callable[[], str | None], purpose: str, remedy: st
 
 
 def _nvjitlink() -> str:
-    major, minor = nvptx.assembler_version()
+    major, minor = codegen.assembler_version()
     return f"{major}.{minor}"
 
 

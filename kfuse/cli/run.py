@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from kfuse.cli import options
-from kfuse.frontends import saved_headers
-from kfuse.interop.runtime.process import Job, outcome_in, private_folder, started
-from kfuse.scheduler.report import Report, check_destination
+from kfuse.frontends.cuda import saved_headers
+from kfuse.interop.cudart.process import Job, outcome_in, private_folder, started
+from kfuse.report import Report, check_destination
 
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 """These reach the program by themselves."""

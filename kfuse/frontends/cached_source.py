@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from kfuse.cache import Shelf, digest
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable, interface_of
 from kfuse.frontends.listing import Listing
-from kfuse.frontends.ptx_source import kernels_in_compiled
+from kfuse.frontends.ptx.source import kernels_in_compiled
 from kfuse.frontends.recipe import Recipe
 
 

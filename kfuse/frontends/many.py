@@ -9,7 +9,7 @@ from typing import TypeAlias
 from kfuse import workers
 from kfuse.errors import CompileError
 from kfuse.frontends import sources
-from kfuse.frontends.declarations import without_comments
+from kfuse.frontends.cuda.declarations import without_comments
 from kfuse.frontends.llvm_ir import is_bitcode
 from kfuse.frontends.program import Program
 

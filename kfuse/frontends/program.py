@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from kfuse.errors import CompileError
-from kfuse.frontends import saved_headers, sources
+from kfuse.frontends import sources
 from kfuse.frontends.cached_source import CachedSource, Source
-from kfuse.frontends.cuda_source import CudaSource
+from kfuse.frontends.cuda import saved_headers
+from kfuse.frontends.cuda.nvrtc import Unit
+from kfuse.frontends.cuda.source import CudaSource
 from kfuse.frontends.identities import Identities
 from kfuse.frontends.kernel import Kernel, Variable
 from kfuse.frontends.kernel_table import KernelTable
 from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
-from kfuse.frontends.nvrtc import Unit
-from kfuse.frontends.ptx_source import PtxSource
+from kfuse.frontends.ptx.source import PtxSource
 from kfuse.frontends.recipe import Recipe
 
 _EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kfuse.errors import CompileError
-from kfuse.frontends.declarations import Declaration
+from kfuse.frontends.cuda.declarations import Declaration
 
 _VERSION = 1
 

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Site, summary_of, uses_an_atomics_result
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch, Buffer
 from kfuse.fusion.legality import COMMUTING_ATOMICS
 from kfuse.fusion.liveness import Liveness

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Access
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import summary_of
-from kfuse.fusion.budgets import bounded
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.touches import touches_of
 

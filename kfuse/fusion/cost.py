@@ -7,9 +7,9 @@ stretched if it has too few threads or blocks to fill the device. Recomputation 
 import math
 from collections.abc import Collection, Sequence
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.group import Group
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason

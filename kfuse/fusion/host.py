@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 
 Order = str
 """The pairs of cells in which an earlier member certainly runs before a later one; as isl text, to key caches."""

@@ -12,9 +12,9 @@ from collections.abc import Collection
 import islpy as isl
 import networkx as nx
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.divergence import exits_early
 from kfuse.fusion.host import Host, Order
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch, Placement

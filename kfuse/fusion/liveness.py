@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 
 import islpy as isl
 
-from kfuse.fusion import sets
-from kfuse.fusion.budgets import bounded
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Batch, Buffer, Discard
 from kfuse.fusion.touches import Touch, touches_of
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.evaluation import Reach
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.stack import carries_on_stack
 from kfuse.fusion.analysis.summary import Freedom
 from kfuse.fusion.analysis.unrolling import unroll_short_loops
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.touches import Touch, bind_touches
 from kfuse.ir.cfg import Loop

@@ -17,19 +17,19 @@ import networkx as nx
 
 from kfuse import workers
 from kfuse.frontends.listing import Listing
-from kfuse.fusion import horizontal
 from kfuse.fusion.bounds import written_extents
-from kfuse.fusion.budgets import OverBudgetError, budget
-from kfuse.fusion.dependencies import build_command_graph, without_shortcuts
-from kfuse.fusion.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone, likely_kernels
 from kfuse.fusion.emission.writer import FusedKernel
-from kfuse.fusion.kernel_graph import KernelGraph
+from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import Liveness
-from kfuse.fusion.partition import Node, partition
 from kfuse.fusion.plan import FusedCall, Geometry, Plan, Step, plan_text
 from kfuse.fusion.refusal import Objection, Reason, Refusal
-from kfuse.fusion.stencils import pull_producers
+from kfuse.fusion.schedule import horizontal
+from kfuse.fusion.schedule.dependencies import build_command_graph, without_shortcuts
+from kfuse.fusion.schedule.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone, likely_kernels
+from kfuse.fusion.schedule.kernel_graph import KernelGraph
+from kfuse.fusion.schedule.partition import Node, partition
+from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.target import Target
 from kfuse.ir.dumps import dump
 
@@ -95,7 +95,7 @@ def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Ass
     for refusal in planner.refusals:
         standing.setdefault(frozenset((graph.node_of[refusal.first], graph.node_of[refusal.second])), refusal)
     listings: dict[Listing, int] = {}
-    plain = tuple(Step(step.positions, step.fused and _call_of(step.fused, listings)) for step in steps)
+    plain = tuple(Step(step.positions, _call_of(step.fused, listings) if step.fused else None) for step in steps)
     return Plan(plain, tuple(listings), tuple(edges), tuple(each for pair, each in standing.items() if len(pair) == 2))
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.host import AFTER_LOOP, BEFORE_LOOP
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.touches import Touch
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import Access, Footprint
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.memos import memoized
 

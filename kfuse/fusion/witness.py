@@ -4,7 +4,7 @@ import itertools
 
 import islpy as isl
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch
 from kfuse.fusion.refusal import Objection, Reason

@@ -3,10 +3,10 @@
 from kfuse.backends.device import Device
 from kfuse.cache import Shelf, digest
 from kfuse.frontends.listing import Listing
-from kfuse.fusion import sets
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.temporaries import Eliminated
 from kfuse.fusion.emission.writer import Constant, Scalar
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Batch, Buffer
 from kfuse.fusion.pipeline import plan_as_written, plan_fusion
 from kfuse.fusion.plan import FusedCall, Geometry, Plan, Step

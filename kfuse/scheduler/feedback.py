@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from kfuse.cache import Shelf
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch, Buffer
 from kfuse.fusion.liveness import reads_from_before
 from kfuse.fusion.touches import touches_of

@@ -12,13 +12,13 @@ from typing import Any, Self
 import numpy as np
 
 from kfuse.errors import LaunchError, ReplayWarning
+from kfuse.report import Report
+from kfuse.report.history import History
 from kfuse.scheduler import hooks
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.history import History
 from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.recording import Recording
 from kfuse.scheduler.replays import Replays
-from kfuse.scheduler.report import Report
 from kfuse.scheduler.scheduler import Scheduler
 
 

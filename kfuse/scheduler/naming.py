@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from kfuse.backends.device import NamedArray
 from kfuse.frontends.kernel import Kernel
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.emission.writer import Argument
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Launch
 
 Fields = Sequence[tuple[int, int]]

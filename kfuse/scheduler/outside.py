@@ -6,18 +6,18 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from kfuse.backends import cuda_capture
-from kfuse.backends.cuda import CudaDevice
+from kfuse.backends.cuda import capture
+from kfuse.backends.cuda.device import CudaDevice
 from kfuse.counters import COUNTERS
 from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Dim3
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.report import KernelReport, Submission
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.launcher import launcher_for
 from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.param import Param, defaults
-from kfuse.scheduler.report import KernelReport, Submission
 from kfuse.scheduler.scheduler import Scheduler
 
 
@@ -44,7 +44,7 @@ def run_outside(scheduler: Scheduler, outsider: Outsider, arguments: Sequence[An
         for allocation in allocations:
             allocation.expose()
             allocation.address()
-        work = cuda_capture.capture(device.context, outsider.name, outsider.why, lambda on: outsider.launch(on, taken))
+        work = capture.capture(device.context, outsider.name, outsider.why, lambda on: outsider.launch(on, taken))
         recording.keepers.append((outsider, taken))
         recording.finders |= loans.finders
         shape = launcher_for(work, scheduler).shape(outsider.grid, outsider.block, 0)

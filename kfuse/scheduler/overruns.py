@@ -6,8 +6,8 @@ A plan serves allocations of any size, so it only keeps the extents that it writ
 from collections.abc import Iterable
 
 from kfuse.errors import DeviceError, LaunchError
-from kfuse.fusion import sets
 from kfuse.fusion.bounds import explain_overrun
+from kfuse.fusion.isl import sets
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.prepared import ReadyPlan
 from kfuse.scheduler.snapshots import Part

@@ -14,12 +14,12 @@ from kfuse.fusion.launch import Address, Batch, Buffer, Launch
 from kfuse.fusion.plan import FusedCall, Plan
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.memos import memoized
+from kfuse.report import KernelReport, Submission, Temporary
 from kfuse.scheduler.commands import Command
 from kfuse.scheduler.launcher import Compiled, Shape, compile_listing
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.naming import arrays_of_members
 from kfuse.scheduler.packing import packer_for
-from kfuse.scheduler.report import KernelReport, Submission, Temporary
 
 
 class _Kernel(NamedTuple):
@@ -78,7 +78,7 @@ def prepare(name: str, plan: Plan, batch: Batch, shapes: Sequence[Shape], device
     ]
     names = tuple(launch.kernel.name for launch in batch.launches)
     reports = (
-        KernelReport.of(kernel.compiled, kernel.call, positions, names)
+        KernelReport.of(kernel.call, kernel.compiled.llvm_ir, positions, names)
         for (positions, _), kernel in zip(plan.steps, kernels, strict=True)
     )
     temporaries = tuple(
@@ -97,7 +97,7 @@ def prepare_unplanned(batch: Batch, shapes: Sequence[Shape], device: Device) -> 
 
 @memoized(1024)
 def as_written(shape: Shape) -> Submission:
-    return Submission(1, (KernelReport.of(shape.compiled, shape.call, (0,), (shape.launcher.kernel.name,)),))
+    return Submission(1, (KernelReport.of(shape.call, shape.compiled.llvm_ir, (0,), (shape.launcher.kernel.name,)),))
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,7 +109,7 @@ def not_deferred(lender: str) -> Submission:
 @memoized(256)
 def unplanned(shapes: tuple[Shape, ...]) -> Submission:
     names, last = [shape.launcher.kernel.name for shape in shapes], len(shapes) - 1
-    kernels = tuple(KernelReport.of(shape.compiled, shape.call, (k,), names) for k, shape in enumerate(shapes))
+    kernels = tuple(KernelReport.of(shape.call, shape.compiled.llvm_ir, (k,), names) for k, shape in enumerate(shapes))
     detail = f"the sizes or offsets of {names[0]} and what follows it are new at every step, so they were not planned"
     refusals = (Refusal(0, last, Reason.CHANGING, detail),) if last else ()
     return Submission(len(shapes), kernels, tuple(itertools.pairwise(range(len(shapes)))), refusals)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
+from kfuse.report import Report
+from kfuse.report.history import History
 from kfuse.scheduler import hooks
-from kfuse.scheduler.history import History
 from kfuse.scheduler.peers import ForkedLock
-from kfuse.scheduler.report import Report
 from kfuse.settings import is_on
 
 if TYPE_CHECKING:

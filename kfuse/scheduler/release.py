@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from kfuse import memos
 from kfuse.backends.cache import forget_compiled
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 
 if TYPE_CHECKING:
     from kfuse.scheduler.launcher import Launcher

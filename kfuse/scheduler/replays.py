@@ -9,7 +9,8 @@ from typing import Any
 
 from kfuse.backends.device import Replayer
 from kfuse.errors import CompileError, DeviceError, LaunchError
-from kfuse.fusion.dependencies import without_shortcuts
+from kfuse.fusion.schedule.dependencies import without_shortcuts
+from kfuse.report import Submission
 from kfuse.scheduler import feedback
 from kfuse.scheduler.commands import Command, Pending, allocations_of
 from kfuse.scheduler.event import Event
@@ -20,7 +21,6 @@ from kfuse.scheduler.planning import Planner
 from kfuse.scheduler.policy import EAGER_VARIANTS
 from kfuse.scheduler.prepared import ReadyPlan, prepare_unplanned
 from kfuse.scheduler.recording import Recording
-from kfuse.scheduler.report import Submission
 from kfuse.scheduler.snapshots import Part, take_snapshots
 from kfuse.workers import WorkerDiedError
 

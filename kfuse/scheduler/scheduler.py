@@ -10,10 +10,11 @@ from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, InternalErrorWarning, LaunchError, LocalMemoryError, VerificationError
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.report import Submission
+from kfuse.report.history import History
 from kfuse.scheduler import losses
 from kfuse.scheduler.commands import Command, Pending, allocations_of
 from kfuse.scheduler.event import Event, sort_events
-from kfuse.scheduler.history import History
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.loans import Loans
 from kfuse.scheduler.memory import Allocation, AllocationError, View
@@ -22,7 +23,6 @@ from kfuse.scheduler.param import defaults
 from kfuse.scheduler.peers import peers_on
 from kfuse.scheduler.planning import Planner
 from kfuse.scheduler.prepared import as_written, not_deferred, unplanned
-from kfuse.scheduler.report import Submission
 from kfuse.scheduler.snapshots import take_snapshots
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from kfuse.cache import Shelf
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Kernel
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.origins import ANYWHERE
 from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.fusion.isl import sets
 
 
 class Traits(NamedTuple):

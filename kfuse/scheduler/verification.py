@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from kfuse.backends.device import Bytes, Call, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import VerificationError
-from kfuse.fusion import sets
 from kfuse.fusion.allowances import Allowances, allowances_for
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.ir.types import BF16, Float
 from kfuse.scheduler.commands import Command

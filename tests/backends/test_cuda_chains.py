@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import kfuse
-from kfuse.backends import cuda_chains
+from kfuse.backends.cuda import chains
 from kfuse.backends.device import Call
 
 CONTEXT, STREAM, BROKEN = 0x1000, 0x2000, 13
@@ -34,17 +34,17 @@ def driver(monkeypatch):
         return function()[-1]
 
     addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value for each in (get_current, launch))
-    monkeypatch.setattr(cuda_chains, "driver_functions", lambda: addresses)
+    monkeypatch.setattr(chains, "driver_functions", lambda: addresses)
     state.context, state.callbacks = SimpleNamespace(address=CONTEXT, call=in_context), (get_current, launch)
     return state
 
 
 def chain_of(driver, *handles_and_sizes):
     calls = [
-        Call(cuda_chains.Function(f"k{handle}", None, handle), (1, 2, 3), (4, 5, 6), 7, size)
+        Call(chains.Function(f"k{handle}", None, handle), (1, 2, 3), (4, 5, 6), 7, size)
         for handle, size in handles_and_sizes
     ]
-    return cuda_chains.CudaChain(calls, driver.context)
+    return chains.CudaChain(calls, driver.context)
 
 
 @pytest.mark.parametrize("current", [CONTEXT, 0])
@@ -59,7 +59,7 @@ def test_an_error_stops_the_chain_and_names_its_kernel(driver, monkeypatch):
     def checked(result, action):
         raise kfuse.DeviceError(f"{action}: {result[0].name}")
 
-    monkeypatch.setattr(cuda_chains, "checked", checked)
+    monkeypatch.setattr(chains, "checked", checked)
     before = kfuse.stats().device_launches
     with pytest.raises(kfuse.DeviceError, match="launch k13: CUDA_ERROR_INVALID_VALUE"):
         chain_of(driver, (10, 0), (BROKEN, 0), (12, 0)).launch(STREAM, b"")
@@ -67,7 +67,7 @@ def test_an_error_stops_the_chain_and_names_its_kernel(driver, monkeypatch):
 
 
 def test_the_loop_is_ready_once_the_driver_is():
-    cuda_chains.native_loop.cache_clear()
-    with cuda_chains.preparing_the_loop():
+    chains.native_loop.cache_clear()
+    with chains.preparing_the_loop():
         pass
-    assert cuda_chains.native_loop.cache_info().currsize == 1
+    assert chains.native_loop.cache_info().currsize == 1

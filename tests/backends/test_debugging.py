@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from harness import cuda, each, environment_with_kfuse
-from kfuse.backends import driver, suspects
+from kfuse.backends.cuda import driver, recent_launches
 
 SOURCE = """
 KERNEL take(const int* table, const int* at, int* out, int n) { ID; if (i < n) out[i] = table[at[i]]; }
@@ -97,16 +97,16 @@ def test_long_work_is_not_taken_for_such_a_wait(sim_queue, k):
 
 def test_the_drivers_error_names_the_latest_launches_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(cu, "cuGetErrorString", lambda _: (0, b"it failed"))
-    monkeypatch.setattr(suspects, "_BY_STREAM", type(suspects._BY_STREAM)())
-    launched = suspects.suspects_on(1, None)
+    monkeypatch.setattr(recent_launches, "_BY_STREAM", type(recent_launches._BY_STREAM)())
+    launched = recent_launches.launches_on(1, None)
     launched.extend([("first", "second"), ("first",)])
     with pytest.raises(kfuse.DeviceError, match=r"ILLEGAL_ADDRESS\)\. .*: first; second\. "):
         driver.checked((cu.CUresult.CUDA_ERROR_ILLEGAL_ADDRESS,), "finish")
     with pytest.raises(kfuse.DeviceError, match=r"OUT_OF_MEMORY\)$"):
         driver.checked((cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY,), "allocate")
     launched.extend([("step",)] * 10_000)
-    assert len(launched) == suspects.MOST_SUBMISSIONS
-    assert ": step; earlier ones. " in suspects.name_suspects()
+    assert len(launched) == recent_launches.MOST_SUBMISSIONS
+    assert ": step; earlier ones. " in recent_launches.name_recent_launches()
 
 
 FAULTY = '''

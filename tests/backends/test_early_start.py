@@ -3,7 +3,8 @@ import pytest
 
 import kfuse
 from harness import cuda, each, floats
-from kfuse.backends import early_start, nvptx
+from kfuse.backends.cuda import early_start
+from kfuse.backends.nvptx import codegen
 
 SOURCE = """
 KERNEL twice(const float* x, float* out, int n) { ID; if (i < n) out[i] = 2 * x[i]; }
@@ -21,7 +22,7 @@ def test_the_early_form_waits_before_it_loads_and_has_no_read_only_load():
     early = early_start.waiting_by_itself(kernel.ptx)
     assert ".nc" in kernel.ptx and ".nc" not in early
     assert early.index("griddepcontrol.wait;") < early.index("\tld.")
-    assert nvptx.assemble(early, kernel.name, "sm_90")[1].registers
+    assert codegen.assemble(early, kernel.name, "sm_90")[1].registers
 
 
 @pytest.mark.gpu

@@ -12,7 +12,7 @@ from backends.hardware.cases import GROUPS
 from backends.hardware.comparison import key, load, mismatches, save, wrong_rows
 from backends.hardware.kernels import cases, lifted, ptx_of, run_lifted, run_original
 from backends.hardware.values import column, decoded
-from kfuse.backends import nvptx
+from kfuse.backends.nvptx import codegen
 from kfuse.frontends.ptx.instructions.rules import form_of
 from kfuse.frontends.ptx.instructions.table import TABLE
 
@@ -70,9 +70,9 @@ def test_cpu_computes_the_saved_results(name):
 @pytest.mark.parametrize("name", GROUPS)
 def test_cases_assemble_and_the_hosts_agree(name):
     group = GROUPS[name]
-    nvptx.assemble(ptx_of(group), "check", "sm_90")
+    codegen.assemble(ptx_of(group), "check", "sm_90")
     kernel = lifted(group)
-    nvptx.build(kernel.body.listing, "sm_90")
+    codegen.build(kernel.body.listing, "sm_90")
     expected, actual = (run_lifted(group, kernel, device) for device in ("cpu", "sim"))
     assert expected.any()
     fail_on(mismatches("sim", group, actual, expected))

@@ -7,8 +7,8 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from harness import cuda, each
+from kfuse.backends.cuda.local_memory import LocalMemory
 from kfuse.backends.device import Call, Executable, Resources
-from kfuse.backends.local_memory import LocalMemory
 
 SOURCE = """
 template <int WORDS> __device__ void histogram(int* x, int i) {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness import cuda, each, fused, groups
-from kfuse.backends.narrow_stores import truncate_before_storing
+from kfuse.backends.nvptx.narrow_stores import truncate_before_storing
 
 SOURCE = """
 #include <cuda_fp16.h>

@@ -44,6 +44,6 @@ def main(device, n):
 
 if __name__ == "__main__":
     if "--no-compiling" in sys.argv:
-        kfuse.workers.call = kfuse.frontends.ptx_source.parse_ptx = None
+        kfuse.workers.call = kfuse.frontends.ptx.source.parse_ptx = None
         kfuse.scheduler.traits.summary_of = kfuse.scheduler.blueprints.build_command_graph = None
     main(sys.argv[1], int(sys.argv[2]))

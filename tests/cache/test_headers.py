@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kfuse
-from kfuse.frontends import cuda_source
+from kfuse.frontends.cuda import source
 from kfuse.frontends.kernel import interface_of
 
 KERNEL = "\n__global__ void k(int* out) { *out = VALUE; }\n"
@@ -15,8 +15,8 @@ KERNEL = "\n__global__ void k(int* out) { *out = VALUE; }\n"
 @pytest.fixture
 def build(monkeypatch, tmp_path):
     """Return what a program's kernel stores, and whether NVRTC was run for it."""
-    runs, compile_unit = [], cuda_source.compile_unit
-    monkeypatch.setattr(cuda_source, "compile_unit", lambda *a, **k: runs.append(a) or compile_unit(*a, **k))
+    runs, compile_unit = [], source.compile_unit
+    monkeypatch.setattr(source, "compile_unit", lambda *a, **k: runs.append(a) or compile_unit(*a, **k))
     monkeypatch.chdir(tmp_path)
 
     def build(start, **keywords):
@@ -86,14 +86,14 @@ def test_a_header_whose_name_is_computed_is_always_read(build):
 
 def test_a_header_edited_while_nvrtc_runs_is_not_taken_for_what_was_compiled(build, monkeypatch):
     build.write("source/value.h", "#define VALUE 1")
-    compile_unit = cuda_source.compile_unit
+    compile_unit = source.compile_unit
 
     def edit_and_compile(*arguments):
         build.write("source/value.h", "#define VALUE 2")
         return compile_unit(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cuda_source, "compile_unit", edit_and_compile)
+        patch.setattr(source, "compile_unit", edit_and_compile)
         assert build('#include "value.h"') == (2, True)
     build.write("source/value.h", "#define VALUE 1")
     assert build('#include "value.h"') == (1, True)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from kfuse.backends.nvptx import assemble, emit_ptx
+from kfuse.backends.nvptx.codegen import assemble, emit_ptx
 from kfuse.frontends.program import Program
 from kfuse.ir.model import MEMORY
 from kfuse.ir.printer import print_module

@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 
 import kfuse
-from kfuse.backends import nvptx
+from kfuse.backends.nvptx import codegen
 from kfuse.frontends.ptx import lift_kernel, parse_ptx
 from kfuse.ir import llvm
 from kfuse.ir.printer import print_module
@@ -116,7 +116,7 @@ def outcome_of(language, text):
         program = (kfuse.Program.from_ptx if language == "ptx" else kfuse.Program.from_llvm)(text)
         stage = "read"
         for kernel in program.kernels.values():
-            nvptx.build(kernel.body.listing, "sm_90")
+            codegen.build(kernel.body.listing, "sm_90")
             stage = "assembled"
     except kfuse.CompileError as error:
         if "bug in kfuse" in str(error):

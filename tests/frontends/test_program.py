@@ -7,7 +7,7 @@ import pytest
 
 from frontends.bodies import PTX_HEADER, cuda_kernel, ptx_kernel
 from kfuse.errors import CompileError, UnknownKernelError
-from kfuse.frontends import nvrtc
+from kfuse.frontends.cuda import nvrtc
 from kfuse.frontends.kernel import Kind
 from kfuse.frontends.program import Program
 

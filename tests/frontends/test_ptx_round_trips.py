@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from kfuse.backends.nvptx import assemble, emit_ptx
-from kfuse.frontends.nvrtc import Unit, compile_unit
+from kfuse.backends.nvptx.codegen import assemble, emit_ptx
+from kfuse.frontends.cuda.nvrtc import Unit, compile_unit
 from kfuse.frontends.ptx import lift_kernel, parse_ptx
 
 PRELUDE = """

@@ -4,8 +4,8 @@ from contextlib import suppress
 import islpy as isl
 import pytest
 
-from kfuse.fusion import budgets, sets
-from kfuse.fusion.budgets import OverBudgetError, budget, one_question
+from kfuse.fusion.isl import budgets, sets
+from kfuse.fusion.isl.budgets import OverBudgetError, budget, one_question
 
 HARD = "{ [x] : exists a, b, c, d: x = 1000003 a + 999983 b + 1000033 c + 999979 d and 0 <= a, b, c, d < 900 }"
 

@@ -5,7 +5,7 @@ import pytest
 
 from harness import cuda, each, fused, groups, ints, reasons
 from kfuse import Reason
-from kfuse.fusion import budgets
+from kfuse.fusion.isl import budgets
 
 SOURCE = """
 KERNEL bump(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[i] + 1; }

@@ -5,9 +5,9 @@ import pytest
 
 import kfuse
 from harness import cuda, each, fused, groups, ints, plane
-from kfuse.frontends.normalize.staircases import Staircase
-from kfuse.fusion import sets
+from kfuse.frontends.normalize.floor_affine import FloorAffine
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
 
 TYPES = {"int16": "short", "uint16": "unsigned short", "int32": "int", "uint32": "unsigned"}
@@ -96,7 +96,7 @@ def test_a_multiplier_must_be_exact_for_every_input(magic, shift, largest, divis
 def test_the_ends_of_the_steps_settle_equality():
     ranges = [(1, 9), (1, 40), (3, 22), (-30, -1)]
     for slope, offset, width, (low, high) in itertools.product(range(1, 20), range(0, 64, 3), range(2, 9), ranges):
-        stairs, quotient = Staircase(slope, offset, 32), Staircase(1, width - 1 if low < 0 else 0, width)
+        stairs, quotient = FloorAffine(slope, offset, 32), FloorAffine(1, width - 1 if low < 0 else 0, width)
         assert stairs.equals(quotient, low, high) == all(stairs(x) == quotient(x) for x in range(low, high + 1))
 
 

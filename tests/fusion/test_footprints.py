@@ -11,10 +11,11 @@ from compiling import kernel_text
 from footprints import audited
 from harness import cuda, ints
 from hazards import HAZARDS
-from kfuse.fusion import sets, touches
+from kfuse.fusion import touches
 from kfuse.fusion.analysis.footprint import analyze
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.summary import summary_of
+from kfuse.fusion.isl import sets
 from workloads import WORKLOADS
 
 CASES = WORKLOADS | HAZARDS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import cuda, each, fused, groups, ints
-from kfuse.fusion import horizontal
+from kfuse.fusion.schedule import horizontal
 
 SOURCE = """
 KERNEL shift(int* a, int by, int n) { ID; if (i < n) a[i] += by; }

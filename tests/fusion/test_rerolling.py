@@ -2,11 +2,11 @@ import pytest
 
 import kfuse
 from harness import cuda, floats
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.footprint import analyze
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.rerolling import reroll
 from kfuse.fusion.analysis.summary import summary_of
+from kfuse.fusion.isl import sets
 from kfuse.ir.printer import print_module
 
 GRID, BLOCK, SIZE = 3, 32, 4096

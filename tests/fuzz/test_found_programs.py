@@ -7,7 +7,7 @@ import kfuse
 from fuzz.features import has_fused
 from fuzz.programs import Buffer, Copy, Fill, Kernel, Launch, Program, View
 from fuzz.running import check
-from kfuse.fusion import budgets, sets
+from kfuse.fusion.isl import budgets, sets
 
 
 def test_an_offset_that_is_whole_only_for_some_threads_is_no_base_for_others(queue):

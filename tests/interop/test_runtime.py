@@ -13,9 +13,9 @@ import pytest
 
 import kfuse
 from harness import environment_with_kfuse
-from kfuse.interop.runtime import build
-from kfuse.interop.runtime.clock import Clock
-from kfuse.interop.runtime.queries import status_of
+from kfuse.interop.cudart import build
+from kfuse.interop.cudart.clock import Clock
+from kfuse.interop.cudart.queries import status_of
 from kfuse.scheduler import hooks, planning
 
 ROOT = Path(__file__).parents[2]
@@ -314,7 +314,7 @@ def test_the_clock_stands_still_while_kfuse_plans(monkeypatch):
             seconds[0] += 100
         return prepare(*arguments)
 
-    monkeypatch.setattr("kfuse.interop.runtime.clock.time", SimpleNamespace(perf_counter=lambda: seconds[0]))
+    monkeypatch.setattr("kfuse.interop.cudart.clock.time", SimpleNamespace(perf_counter=lambda: seconds[0]))
     monkeypatch.setattr(planning, "prepare", prepare_slowly)
     monkeypatch.setattr(hooks, "AROUND_PLANNING", [clock.stopped])
     queue, kernel = kfuse.Queue("cpu"), kfuse.Program.from_cuda("__global__ void k(int* x) { ++*x; }")["k"]

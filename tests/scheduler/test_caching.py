@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import kfuse
 from kfuse import Reason
 from kfuse.fusion import pipeline
-from kfuse.fusion.dependencies import without_shortcuts
+from kfuse.fusion.schedule.dependencies import without_shortcuts
 from kfuse.scheduler import blueprints, planning, scheduler
 from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 from kfuse.scheduler.policy import EAGER_VARIANTS

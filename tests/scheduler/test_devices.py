@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kfuse
-from kfuse.backends import driver, nvptx
+from kfuse.backends.cuda import driver
+from kfuse.backends.nvptx import codegen
 from kfuse.ir import llvm
 
 SYSTEM_ATOMICS = [
@@ -90,6 +91,6 @@ class TestAtomicScopes:
 
 
 def test_ptx_is_as_new_as_the_assembler_allows():
-    ptx = nvptx.emit_ptx(llvm.read("define ptx_kernel void @k() { ret void }"), "sm_80")
-    assert f".version 9.{nvptx.assembler_version()[1]}\n" in ptx
-    assert nvptx.assemble(ptx, "k", "sm_80")[0].startswith(b"\x7fELF")
+    ptx = codegen.emit_ptx(llvm.read("define ptx_kernel void @k() { ret void }"), "sm_80")
+    assert f".version 9.{codegen.assembler_version()[1]}\n" in ptx
+    assert codegen.assemble(ptx, "k", "sm_80")[0].startswith(b"\x7fELF")

@@ -6,8 +6,8 @@ import pytest
 
 import kfuse
 from kfuse.fusion.refusal import Refusal
-from kfuse.scheduler.history import History
-from kfuse.scheduler.report import KernelReport, Submission, Temporary
+from kfuse.report import KernelReport, Submission, Temporary
+from kfuse.report.history import History
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ import pytest
 
 import kfuse
 from kfuse.fusion.refusal import Refusal
-from kfuse.scheduler.history import History
-from kfuse.scheduler.report import KernelReport, Submission, Temporary
-from kfuse.scheduler.report.layout import lay_out
-from kfuse.scheduler.report.outline import Kind, outline
-from kfuse.scheduler.report.repeats import Fold, fold_repeats
+from kfuse.report import KernelReport, Submission, Temporary
+from kfuse.report.history import History
+from kfuse.report.layout import lay_out
+from kfuse.report.outline import Kind, outline
+from kfuse.report.repeats import Fold, fold_repeats
 
 HOSTILE = [
     "scale<float>",

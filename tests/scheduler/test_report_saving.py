@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import kfuse
-from kfuse.scheduler.history import History
+from kfuse.report.history import History
 
 REPORT = kfuse.Report(History())
 

@@ -30,7 +30,7 @@ class Access(enum.IntFlag):
 SPACE_SHIFT = 4
 
 
-class Stray(NamedTuple):
+class OutOfBounds(NamedTuple):
     """An access outside every allocation."""
 
     address: int
@@ -48,8 +48,8 @@ class KernelFault(DeviceError):
         self.problem = f"thread {(x, y, z)} of block {block}: {_reason(worker)}"
         super().__init__(f"kernel {name}, {self.problem}")
         address, _, access, _, site = worker.details
-        is_stray = worker.fault == Fault.OUT_OF_BOUNDS and access >> SPACE_SHIFT not in (SHARED, LOCAL)
-        self.stray = Stray(address, bool(access & Access.WRITE), site) if is_stray else None
+        is_global = worker.fault == Fault.OUT_OF_BOUNDS and access >> SPACE_SHIFT not in (SHARED, LOCAL)
+        self.out_of_bounds = OutOfBounds(address, bool(access & Access.WRITE), site) if is_global else None
 
 
 def fail(worker: Record, rank: Term, fault: Fault, *details: Term) -> None:

@@ -11,11 +11,11 @@ from kfuse.backends.host.checks import build_check
 from kfuse.backends.host.code import Cell, Code, Term
 from kfuse.backends.host.intrinsics import NOW, PRINT, stack_pointer
 from kfuse.backends.host.narrow_floats import build_conversions
+from kfuse.backends.host.own_code import load_own_code
 from kfuse.backends.host.printf import VPRINTF
 from kfuse.backends.host.records import Fault, Record, Worker, launch_of
 from kfuse.backends.host.rounding import build_directed_doubles
 from kfuse.backends.host.scheduler import SCHEDULE, build_scheduler
-from kfuse.backends.own_code import load_own_code
 from kfuse.ir import jit
 from kfuse.ir.model import Instruction, Module
 from kfuse.ir.types import I32, I64, PTR, VOID, Array

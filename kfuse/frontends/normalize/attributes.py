@@ -2,7 +2,7 @@
 
 import re
 
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.model import FAST_MATH_FLAGS, POISON_FLAGS, Function, Instruction
 from kfuse.ir.values import Literal, Value, undefined
 
@@ -19,9 +19,9 @@ _LAUNCH_BOUND = re.compile(r'"nvvm\.(maxntid|reqntid|minctasm|maxnreg|cluster_di
 _PASSING = ("byval(", "align ", "elementtype(", "signext", "zeroext")
 
 
-def strip_assumptions(draft: Draft) -> None:
+def strip_assumptions(unit: Unit) -> None:
     """Drop flags, attributes and hints. Each only makes some behaviour undefined, so dropping it is always sound."""
-    for function in draft.module.functions.values():
+    for function in unit.module.functions.values():
         function.attributes = tuple(word for word in function.attributes if _LAUNCH_BOUND.fullmatch(word))
         for parameter in function.parameters:
             kept = _how_passed(parameter.attributes, by_value=parameter.byval is not None)

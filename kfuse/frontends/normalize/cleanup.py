@@ -3,29 +3,29 @@
 import re
 
 from kfuse.frontends.normalize.attributes import drop_flags, drop_hints
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.edit import remove_dead_code
 from kfuse.ir.model import FAST_MATH_FLAGS
 
 
-def drop_unused(draft: Draft) -> None:
+def drop_unused(unit: Unit) -> None:
     """Drop dead code, unused inputs, functions and variables, and the assumptions that LLVM's passes have added."""
-    for function in draft.module.functions.values():
+    for function in unit.module.functions.values():
         drop_hints(function)  # LLVM has made new ones
         drop_flags(function, FAST_MATH_FLAGS)  # the flags on integers stay, since LLVM has proved them
-    remove_dead_code(draft.entry)
-    used = {value for instruction in draft.entry.instructions() for value in instruction.uses()}
-    draft.keep_inputs(lambda parameter: parameter.value in used)
-    for parameter in draft.entry.parameters:
+    remove_dead_code(unit.entry)
+    used = {value for instruction in unit.entry.instructions() for value in instruction.uses()}
+    unit.keep_inputs(lambda parameter: parameter.value in used)
+    for parameter in unit.entry.parameters:
         parameter.attributes = ()
-    draft.module = draft.module.reachable_from(draft.entry.name)
+    unit.module = unit.module.reachable_from(unit.entry.name)
 
 
-def name_entry(draft: Draft) -> None:
+def name_entry(unit: Unit) -> None:
     """Give the entry, and the variables that the assembler sees by name, names that PTX allows."""
-    module = draft.module
+    module = unit.module
     external = [variable.name for variable in module.variables.values() if variable.initializer is None]
-    for old in [draft.entry.name, *external]:
+    for old in [unit.entry.name, *external]:
         name = re.sub(r"[^A-Za-z0-9_]", "_", old)
         if not re.match(r"[A-Za-z]|_.", name):
             name = f"k_{name}"

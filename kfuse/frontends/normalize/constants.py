@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction
 from kfuse.ir.rewriting import prologue
 from kfuse.ir.values import Aggregate, Expression, Symbol, Value, leaves
 
 
-def expand_constant_expressions(draft: Draft) -> None:
+def expand_constant_expressions(unit: Unit) -> None:
     """Compute each at the start of its function. None can trap or has an effect, so the place does not matter."""
-    for function in draft.module.functions.values():
+    for function in unit.module.functions.values():
         if users := [user for user in function.instructions() if any(map(_is_computed, user.operands))]:
             _expand_in(function, users)
 

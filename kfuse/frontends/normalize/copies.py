@@ -2,7 +2,7 @@
 
 import math
 
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction, stated_alignment
 from kfuse.ir.rewriting import DELETE, rewrite
@@ -13,10 +13,10 @@ _COPIES, _FILL = ("llvm.memcpy.", "llvm.memmove."), "llvm.memset."
 _MOST_PIECES = 64
 
 
-def expand_small_copies(draft: Draft) -> None:
+def expand_small_copies(unit: Unit) -> None:
     """Expand each copy or fill that has a constant size, is not volatile, and takes few enough aligned pieces."""
-    if any(call.callee_name.startswith((*_COPIES, _FILL)) for call in draft.entry.instructions()):
-        rewrite(draft.entry, _expand)
+    if any(call.callee_name.startswith((*_COPIES, _FILL)) for call in unit.entry.instructions()):
+        rewrite(unit.entry, _expand)
 
 
 def _expand(builder: Builder, call: Instruction) -> Value | None:

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kfuse.frontends.normalize.draft import Draft
-from kfuse.frontends.normalize.staircases import Staircase
+from kfuse.frontends.normalize.floor_affine import FloorAffine
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction
 from kfuse.ir.rewriting import rewrite
@@ -36,9 +36,9 @@ class _Quotient(NamedTuple):
         return builder.resize(quotient, like.type, signed=self.is_signed)
 
 
-def restore_divisions(draft: Draft) -> None:
+def restore_divisions(unit: Unit) -> None:
     """Make each quotient by a constant a `udiv` or an `sdiv`, which footprints can follow."""
-    search = _Search(draft.entry)
+    search = _Search(unit.entry)
 
     def restore(builder: Builder, instruction: Instruction) -> Value | None:
         if (quotient := search.quotients.get(instruction)) is None:
@@ -49,7 +49,7 @@ def restore_divisions(draft: Draft) -> None:
         return value
 
     if search.quotients:
-        rewrite(draft.entry, restore)
+        rewrite(unit.entry, restore)
 
 
 class _Search:
@@ -162,8 +162,8 @@ class _Case:
 
     def __init__(self, search: _Search, dividend: Value, low: int, high: int) -> None:
         self._search, self._low, self._high = search, low, high
-        self._values = {dividend: Staircase(1, 0)}
-        self.results: dict[Value, Staircase] = {}
+        self._values = {dividend: FloorAffine(1, 0)}
+        self.results: dict[Value, FloorAffine] = {}
         """The values that may be quotients; for an `and`, its operand from the mask's lowest bit up."""
 
     def learn(self, instruction: Instruction) -> bool:
@@ -175,7 +175,7 @@ class _Case:
             self.results[instruction.result] = operands[0] // _lowest_bit(mask)
         elif (result := self._apply(instruction, *operands)) is not None:
             if result(self._low) == result(self._high):
-                result = Staircase(0, result(self._low))
+                result = FloorAffine(0, result(self._low))
             self.results[instruction.result] = self._values[instruction.result] = result
         return instruction.result in self._values
 
@@ -183,15 +183,15 @@ class _Case:
         """Whether a result is the dividend over `divisor`, rounded towards zero."""
         if (result := self.results.get(value)) is None:
             return False
-        quotient = Staircase(1, divisor - 1 if self._low < 0 else 0, divisor)
+        quotient = FloorAffine(1, divisor - 1 if self._low < 0 else 0, divisor)
         excess = result(self._low) - quotient(self._low)
         return excess % (1 << _bits(value)) == 0 and result.shifted(0, -excess).equals(quotient, self._low, self._high)
 
-    def _known(self, value: Value) -> Staircase | None:
+    def _known(self, value: Value) -> FloorAffine | None:
         constant = self._search.constant(value)
-        return self._values.get(value) if constant is None else Staircase(0, signed(constant, _bits(value)))
+        return self._values.get(value) if constant is None else FloorAffine(0, signed(constant, _bits(value)))
 
-    def _apply(self, instruction: Instruction, *operands: Staircase) -> Staircase | None:
+    def _apply(self, instruction: Instruction, *operands: FloorAffine) -> FloorAffine | None:
         bits = _bits(instruction.operands[0])
         match instruction.opcode, operands:
             case "trunc", (value,):
@@ -202,16 +202,16 @@ class _Case:
                 return left.plus(right if instruction.opcode == "add" else -right)
             case "mul", (left, right):
                 return left.times(right)
-            case "shl", (value, Staircase(0, amount, 1)) if 0 <= amount < bits:
-                return value.times(Staircase(0, 1 << amount))
-            case "lshr" | "ashr", (value, Staircase(0, amount, 1)) if 0 <= amount < bits:
+            case "shl", (value, FloorAffine(0, amount, 1)) if 0 <= amount < bits:
+                return value.times(FloorAffine(0, 1 << amount))
+            case "lshr" | "ashr", (value, FloorAffine(0, amount, 1)) if 0 <= amount < bits:
                 number = self._reading(value, bits, is_signed=instruction.opcode == "ashr")
                 return number and number // (1 << amount)
-            case "and", (value, Staircase(0, mask, 1)) if mask > 0 and mask & (mask + 1) == 0:
+            case "and", (value, FloorAffine(0, mask, 1)) if mask > 0 and mask & (mask + 1) == 0:
                 return self._reading(value, mask.bit_length(), is_signed=False)
         return None
 
-    def _reading(self, value: Staircase, bits: int, *, is_signed: bool) -> Staircase | None:
+    def _reading(self, value: FloorAffine, bits: int, *, is_signed: bool) -> FloorAffine | None:
         """Return the number that the low bits of a value spell, unless that wraps somewhere in the range."""
         least = -(1 << (bits - 1)) if is_signed else 0
         first, last = ((value(x) - least) >> bits for x in (self._low, self._high))

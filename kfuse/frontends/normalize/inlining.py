@@ -4,15 +4,15 @@ import networkx as nx
 
 from kfuse.errors import CompileError
 from kfuse.frontends.limits import INLINED_INSTRUCTIONS
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir import llvm
 from kfuse.ir.model import Module
 
 
-def inline(draft: Draft) -> None:
+def inline(unit: Unit) -> None:
     """Inline calls and turn registers into values, leaving the arithmetic on addresses as its author wrote it."""
-    mark_for_inlining(draft.module)
-    draft.module = llvm.run_passes(draft.module, "always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg")
+    mark_for_inlining(unit.module)
+    unit.module = llvm.run_passes(unit.module, "always_inliner", "global_dead_code_eliminate", "sroa", "simplify_cfg")
 
 
 def mark_for_inlining(module: Module) -> None:

@@ -11,11 +11,11 @@ from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
 from kfuse.frontends.normalize.constants import expand_constant_expressions
 from kfuse.frontends.normalize.copies import expand_small_copies
 from kfuse.frontends.normalize.division import restore_divisions
-from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.inlining import inline
 from kfuse.frontends.normalize.pointers import type_pointers
 from kfuse.frontends.normalize.rebase import rebase_addresses
 from kfuse.frontends.normalize.structs import split_structs
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.frontends.normalize.variables import bind_variables, classify_variables, merge_dynamic_shared
 from kfuse.ir import llvm
 from kfuse.ir.dumps import dump
@@ -23,22 +23,22 @@ from kfuse.ir.model import Module
 from kfuse.ir.printer import print_module
 
 
-def promote_locals(draft: Draft) -> None:
+def promote_locals(unit: Unit) -> None:
     """Turn structs and local arrays into values, which uncovers the pointers that were kept in them."""
-    if any(instruction.opcode == "alloca" for instruction in draft.entry.instructions()):
-        rebase_addresses(draft)
-        draft.module = llvm.run_passes(draft.module, "sroa")
+    if any(instruction.opcode == "alloca" for instruction in unit.entry.instructions()):
+        rebase_addresses(unit)
+        unit.module = llvm.run_passes(unit.module, "sroa")
 
 
-def simplify(draft: Draft) -> None:
+def simplify(unit: Unit) -> None:
     """Fold what the front end left, remove `switch`, and bring loops into the forms that the analyses assume."""
     tidy = ("instruction_combine", "simplify_cfg")
     loop_forms = ("lower_switch", "loop_simplify", "lcssa")
     # The second SROA finds the locals whose addresses were kept in struct values, as Numba's loop counters are.
-    draft.module = llvm.run_passes(draft.module, "sroa", *tidy, "sroa", "loop_rotate", *tidy, *loop_forms)
+    unit.module = llvm.run_passes(unit.module, "sroa", *tidy, "sroa", "loop_rotate", *tidy, *loop_forms)
 
 
-PIPELINE: tuple[Callable[[Draft], None], ...] = (
+PIPELINE: tuple[Callable[[Unit], None], ...] = (
     strip_assumptions,
     merge_dynamic_shared,
     classify_variables,  # before LLVM can fold a load from a variable that the host may write
@@ -65,14 +65,12 @@ def normalize(module: Module, variables: dict[str, Variable], declared_pointers:
     """Return the body of a module's one kernel. The module is used up, and `variables` gains those that it mentions."""
     limits.check_sizes(module)
     name = module.entry.name
-    draft = Draft(module, [Field(i) for i in range(len(module.entry.parameters))], variables, dict(declared_pointers))
+    unit = Unit(module, [Field(i) for i in range(len(module.entry.parameters))], variables, dict(declared_pointers))
     for position, step in enumerate(PIPELINE):
         try:
-            step(draft)
+            step(unit)
         except llvm.InvalidIRError as error:
             message = f"{name} became invalid before the pass {step.__name__} (LLVM {llvm.version()})"
-            raise CompileError(
-                f"{message}, which is a bug in kfuse:\n{error}", log=print_module(draft.module)
-            ) from None
-        dump(name, f"normalize.{position:02}-{step.__name__}.ll", draft.module)
-    return Body(Listing.of(draft.module), tuple(draft.inputs))
+            raise CompileError(f"{message}, which is a bug in kfuse:\n{error}", log=print_module(unit.module)) from None
+        dump(name, f"normalize.{position:02}-{step.__name__}.ll", unit.module)
+    return Body(Listing.of(unit.module), tuple(unit.inputs))

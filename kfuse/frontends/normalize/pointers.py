@@ -3,7 +3,7 @@
 import networkx as nx
 
 from kfuse.frontends.kernel import Field
-from kfuse.frontends.normalize.draft import Draft
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.model import Function, Instruction
 from kfuse.ir.rewriting import prologue, substitute
 from kfuse.ir.types import GLOBAL, I64, PTR, Pointer
@@ -12,13 +12,13 @@ from kfuse.ir.values import Integer, Local, Value
 _SCALING = frozenset({"mul", "shl", "sext", "zext", "udiv", "sdiv", "urem", "srem", "lshr", "ashr"})
 
 
-def type_pointers(draft: Draft) -> None:
+def type_pointers(unit: Unit) -> None:
     """Give the type `ptr` to each parameter that is declared a pointer, or is the only possible base of an address."""
-    entry = draft.entry
+    entry = unit.entry
     declared = {
-        parameter.value: draft.declared_pointers[source.argument]
-        for parameter, source in zip(entry.parameters, draft.inputs, strict=True)
-        if isinstance(source, Field) and source.argument in draft.declared_pointers
+        parameter.value: unit.declared_pointers[source.argument]
+        for parameter, source in zip(entry.parameters, unit.inputs, strict=True)
+        if isinstance(source, Field) and source.argument in unit.declared_pointers
     }
     undecided = any(parameter.type == I64 and parameter.value not in declared for parameter in entry.parameters)
     bases = _Bases(entry, declared).certain() if undecided else set()

@@ -4,8 +4,8 @@ Beside every value that `Provenance` finds to be based on a root, the same arith
 Accesses, comparisons and differences then use the offsets, and the old arithmetic dies unless an address escapes.
 """
 
-from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.provenance import CHOICES, Based, Provenance, alternatives, is_undefined
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.builder import Builder
 from kfuse.ir.edit import remove_dead_code
 from kfuse.ir.model import MEMORY, Block, Function, Instruction, Module
@@ -13,10 +13,10 @@ from kfuse.ir.types import I32, I64, PTR, Pointer, Struct, Type, member_type
 from kfuse.ir.values import Integer, Value, integer, undefined
 
 
-def rebase_addresses(draft: Draft) -> None:
+def rebase_addresses(unit: Unit) -> None:
     """Make the address of each access `root + offset`, where its root is known. Every block must be reachable."""
-    _Rebaser(draft.module, draft.entry).run()
-    remove_dead_code(draft.entry)
+    _Rebaser(unit.module, unit.entry).run()
+    remove_dead_code(unit.entry)
 
 
 class _Rebaser:

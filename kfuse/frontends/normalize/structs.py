@@ -2,8 +2,8 @@
 
 from kfuse.frontends.kernel import Field
 from kfuse.frontends.normalize.copies import cut
-from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.rebase import rebase_addresses
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir.model import Function, Parameter
 from kfuse.ir.rewriting import prologue, substitute
 from kfuse.ir.types import BF16, F16, F32, F64, I8, I16, I32, I64, PTR, Array, Pointer, Struct, Type, Vector
@@ -12,20 +12,20 @@ from kfuse.ir.values import Integer, Value
 _SCALARS = frozenset({I8, I16, I32, I64, F16, BF16, F32, F64, PTR})
 
 
-def split_structs(draft: Draft) -> None:
+def split_structs(unit: Unit) -> None:
     """Rebuild each struct in an alloca, from inputs shaped like the loads from it.
 
     SROA then removes the alloca, and the inputs that nothing reads are dropped. A struct that is indexed by a variable,
     or whose address is taken, keeps its alloca. Every byte of it is there, so no assumption is made about its use.
     """
-    if not any(_is_struct(parameter) for parameter in draft.entry.parameters):
+    if not any(_is_struct(parameter) for parameter in unit.entry.parameters):
         return
-    rebase_addresses(draft)
-    structs = [pair for pair in zip(draft.entry.parameters, draft.inputs, strict=True) if _is_struct(pair[0])]
+    rebase_addresses(unit)
+    structs = [pair for pair in zip(unit.entry.parameters, unit.inputs, strict=True) if _is_struct(pair[0])]
     for parameter, source in structs:
         assert isinstance(source, Field)
-        _rebuild(draft, parameter, source.argument)
-    draft.keep_inputs(lambda parameter: not _is_struct(parameter))
+        _rebuild(unit, parameter, source.argument)
+    unit.keep_inputs(lambda parameter: not _is_struct(parameter))
 
 
 def _is_struct(parameter: Parameter) -> bool:
@@ -33,17 +33,17 @@ def _is_struct(parameter: Parameter) -> bool:
     return parameter.byval is not None or is_wide or isinstance(parameter.type, Struct | Array | Vector)
 
 
-def _rebuild(draft: Draft, parameter: Parameter, argument: int) -> None:
+def _rebuild(unit: Unit, parameter: Parameter, argument: int) -> None:
     whole = parameter.passed_type
-    fields = _loaded_fields(draft.entry, parameter.value) if parameter.byval else []
-    draft.declared_pointers.pop(argument, None)
-    with prologue(draft.entry) as builder:
+    fields = _loaded_fields(unit.entry, parameter.value) if parameter.byval else []
+    unit.declared_pointers.pop(argument, None)
+    with prologue(unit.entry) as builder:
         slot = builder.alloca(Array(whole.size, I8), max(parameter.passed_align, 8), f"{parameter.name}.copy")
         for start, of in _cover(whole.size, fields + _scalars_of(whole, 0)):
-            value = draft.add_input(of, builder.fresh(f"{parameter.name}.{start}"), Field(argument, start))
+            value = unit.add_input(of, builder.fresh(f"{parameter.name}.{start}"), Field(argument, start))
             builder.store(value, builder.offset(slot, start))
         rebuilt = builder.cast("addrspacecast", slot, parameter.type) if parameter.byval else builder.load(whole, slot)
-    substitute(draft.entry, {parameter.value: rebuilt})
+    substitute(unit.entry, {parameter.value: rebuilt})
 
 
 def _loaded_fields(function: Function, struct: Value) -> list[tuple[int, Type]]:

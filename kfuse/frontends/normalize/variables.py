@@ -11,8 +11,8 @@ import networkx as nx
 from kfuse.errors import CompileError
 from kfuse.frontends import limits
 from kfuse.frontends.kernel import Variable
-from kfuse.frontends.normalize.draft import Draft
 from kfuse.frontends.normalize.initializers import Image, image_of
+from kfuse.frontends.normalize.unit import Unit
 from kfuse.ir import model
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Module
@@ -34,9 +34,9 @@ _COMPILER_PREFIXES = (
 )
 
 
-def merge_dynamic_shared(draft: Draft) -> None:
+def merge_dynamic_shared(unit: Unit) -> None:
     """All `extern __shared__` arrays start at one address, but LLVM takes any two variables to be disjoint."""
-    module = draft.module
+    module = unit.module
     arrays = [each for each in module.variables.values() if each.space == SHARED and each.initializer is None]
     if len(arrays) > 1:
         align = max(array.align or array.type.align for array in arrays)
@@ -51,9 +51,9 @@ def is_open_to_the_host(variable: model.Variable) -> bool:
     return variable.space != SHARED and variable.initializer is not None and not (is_fixed or is_the_compilers)
 
 
-def classify_variables(draft: Draft) -> None:
+def classify_variables(unit: Unit) -> None:
     """Mark what nobody can write as a private constant, and everything else in global memory as open to the host."""
-    module = draft.module
+    module = unit.module
     for variable in module.variables.values():
         variable.linkage = "internal"
         if variable.space != SHARED and variable.initializer is not None:
@@ -102,9 +102,9 @@ def _move_constant_memory_to_global(module: Module) -> None:
             instruction.type, instruction.operands = moved(instruction.type), list(map(retyped, instruction.operands))
 
 
-def bind_variables(draft: Draft) -> None:
+def bind_variables(unit: Unit) -> None:
     """Replace each variable that is open to the host by a parameter. Constant expressions must be expanded."""
-    module = draft.module
+    module = unit.module
     users: dict[str, list[Function]] = {}
     for function in module.functions.values():
         mentioned = (value for user in function.instructions() for value in user.operands if isinstance(value, Symbol))
@@ -116,12 +116,12 @@ def bind_variables(draft: Draft) -> None:
         start_of = functools.cache(lambda function: stack.enter_context(prologue(function)))
         for variable in bound:
             callees = [function for function in users[variable.name] if not function.is_kernel]
-            for function, address in _bind(draft, variable, callees, start_of):
+            for function, address in _bind(unit, variable, callees, start_of):
                 in_its_space = start_of(function).cast("addrspacecast", address, variable.symbol.type)
                 addresses.setdefault(function, {})[variable.symbol] = in_its_space
     for function, replaced in addresses.items():
         substitute(function, replaced)
-    draft.module = module.reachable_from(draft.entry.name)
+    unit.module = module.reachable_from(unit.entry.name)
 
 
 def _is_bound(variable: model.Variable) -> bool:
@@ -129,14 +129,14 @@ def _is_bound(variable: model.Variable) -> bool:
 
 
 def _bind(
-    draft: Draft, variable: model.Variable, callees: list[Function], start_of: Callable[[Function], Builder]
+    unit: Unit, variable: model.Variable, callees: list[Function], start_of: Callable[[Function], Builder]
 ) -> Iterator[tuple[Function, Value]]:
     """Yield the variable's address in the entry and in each callee."""
-    builder, source = start_of(draft.entry), shared_variable(draft.module, draft.variables, variable.name)
-    yield draft.entry, (address := draft.add_input(PTR, builder.fresh(variable.name), source))
+    builder, source = start_of(unit.entry), shared_variable(unit.module, unit.variables, variable.name)
+    yield unit.entry, (address := unit.add_input(PTR, builder.fresh(variable.name), source))
     if callees:  # they cannot see the kernel's parameters, so the address is left in shared memory
         mailbox = model.Variable(f"{variable.name}.address", PTR, undefined(PTR), SHARED, linkage="internal", align=8)
-        draft.module.add(mailbox)
+        unit.module.add(mailbox)
         builder.store(address, mailbox.symbol)
         yield from ((function, start_of(function).load(PTR, mailbox.symbol)) for function in callees)
 

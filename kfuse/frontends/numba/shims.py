@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from kfuse.errors import CompileError
-from kfuse.frontends.cached_nvrtc import output_of
-from kfuse.frontends.nvrtc import Unit, compile_unit
+from kfuse.frontends.cuda.cached_nvrtc import output_of
+from kfuse.frontends.cuda.nvrtc import Unit, compile_unit
 from kfuse.frontends.ptx import lift_kernel, parse_ptx
 from kfuse.frontends.semantics import reinterpret
 from kfuse.ir.builder import Builder

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.copies import Region
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.iterations import require
+from kfuse.fusion.isl import sets
 from kfuse.ir.cfg import ControlFlow, Loop
 from kfuse.ir.model import Instruction
 from kfuse.ir.values import Value

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.ir.values import signed as wrap_signed
 
 _MOST_PIECES = 16

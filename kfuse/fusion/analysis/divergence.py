@@ -8,10 +8,10 @@ import re
 
 import networkx as nx
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.effects import Effect, effect_of, thread_id
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.origins import ANYWHERE, PRIVATE, Origins
+from kfuse.fusion.isl import sets
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.model import Instruction
 from kfuse.ir.values import Local

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.arithmetic import BIT_COUNTS, Arithmetic, Truth
 from kfuse.fusion.analysis.effects import thread_id
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.integers import is_null, operation
 from kfuse.fusion.analysis.summary import Code
+from kfuse.fusion.isl import sets
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
 from kfuse.ir.types import I1, Int, Pointer

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.arithmetic import Arithmetic
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize
-from kfuse.fusion.budgets import OverBudgetError, budget
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from kfuse.frontends.kernel import Dim3
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 
 _MOST_DIGITS = 5
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.copies import Copy, Region
 from kfuse.fusion.analysis.evaluation import Evaluation
-from kfuse.fusion.sets import Form
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.sets import Form
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.values import Value
 

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.accumulators import Accumulator
 from kfuse.fusion.analysis.copies import Region, find_regions, is_event
 from kfuse.fusion.analysis.evaluation import Evaluation
@@ -20,8 +19,9 @@ from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.integers import operation
 from kfuse.fusion.analysis.iterations import Iterations, UnprovedError, require
 from kfuse.fusion.analysis.summary import Code
-from kfuse.fusion.budgets import OverBudgetError, budget
-from kfuse.fusion.sets import Form
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import OverBudgetError, budget
+from kfuse.fusion.isl.sets import Form
 from kfuse.ir.builder import Builder
 from kfuse.ir.edit import remove_dead_code
 from kfuse.ir.model import Block, Instruction, Module

@@ -1,6 +1,5 @@
 """Writes the kernel of a group that has the structure of a block kernel."""
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.indexing import Indexer, unflatten
 from kfuse.fusion.emission.instances import Instance, MemberTouch, instantiate
 from kfuse.fusion.emission.phases import crossing_buffers, plan_phases
@@ -8,6 +7,7 @@ from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.shared_memory import Tile, plan_tiles
 from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
 from kfuse.fusion.group import Group
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.target import Target

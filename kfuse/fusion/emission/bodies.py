@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.effects import thread_id
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.instances import Instance, Use
 from kfuse.fusion.emission.shared_memory import Tile
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.ir import edit
 from kfuse.ir.builder import Builder

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import islpy as isl
 
-from kfuse.fusion import cost, sets
+from kfuse.fusion import cost
 from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.emission.coarsening import Coarsening, choose_coarsening
 from kfuse.fusion.emission.indexing import Indexer, unflatten
@@ -18,6 +18,7 @@ from kfuse.fusion.emission.interior import find_interior
 from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
 from kfuse.fusion.group import Group
+from kfuse.fusion.isl import sets
 from kfuse.fusion.target import Target
 from kfuse.ir.types import round_up
 

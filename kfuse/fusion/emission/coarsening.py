@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.instances import Use
+from kfuse.fusion.isl import sets
 
 _MOST_INSTRUCTIONS = 8_000
 _AMPLE_BYTES = 32

@@ -6,9 +6,9 @@ from typing import Any
 
 import islpy as isl
 
-from kfuse.fusion import sets
-from kfuse.fusion.budgets import OverBudgetError, one_question
 from kfuse.fusion.emission.writer import KernelWriter
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import OverBudgetError, one_question
 from kfuse.fusion.launch import Buffer
 from kfuse.ir.types import I32, I64
 from kfuse.ir.values import FALSE, TRUE, Integer, Value, integer

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.analysis.summary import Site
-from kfuse.fusion.budgets import one_question
+from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import one_question
 from kfuse.fusion.placement import Placement, Turn, TurnTouch
 from kfuse.fusion.touches import Touch
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.instances import Use
+from kfuse.fusion.isl import sets
 
 _SAMPLES = 24
 _PRIMES = (5, 2, 3, 7, 11, 13, 17, 19, 23)  # multiples of their roots spread evenly, and line up with no pattern

@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.instances import MemberTouch, Use, instantiate, uses_of
 from kfuse.fusion.emission.interior import find_interior
 from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
 from kfuse.fusion.group import Group
+from kfuse.fusion.isl import sets
 from kfuse.fusion.target import Target
 from kfuse.ir.types import I64, round_up
 from kfuse.ir.values import Value, integer

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from kfuse.fusion import legality, sets
+from kfuse.fusion import legality
 from kfuse.fusion.emission.instances import Instance, Use
 from kfuse.fusion.emission.windows import Window
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 
 

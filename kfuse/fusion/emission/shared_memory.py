@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.instances import MemberTouch
 from kfuse.fusion.group import Group
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Iterator
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.indexing import Indexer
 from kfuse.fusion.emission.windows import Window
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT, KernelWriter
+from kfuse.fusion.isl import sets
 from kfuse.ir.types import I8, I32, Array, Int, Type, Vector, scalar_type
 from kfuse.ir.values import Value, undefined
 

@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.emission.instances import MemberTouch, Use
+from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.host import Host
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.search.following import follow, in_turns, neighbours

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedTouch, Placement, Turn, TurnTouch
 from kfuse.fusion.search.regularity import is_regular, is_tangled

@@ -9,7 +9,7 @@ import math
 
 import islpy as isl
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.fusion.touches import Touch
 from kfuse.memos import memoized
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion import sets
 from kfuse.fusion.host import ROW
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.search.following import follow, follow_in_part, in_turns, neighbours

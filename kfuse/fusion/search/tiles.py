@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kfuse.fusion import sets
+from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.search.following import in_turns

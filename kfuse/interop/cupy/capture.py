@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from kfuse.backends.cuda import CudaDevice
-from kfuse.backends.cuda_capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode, as_kernel
+from kfuse.backends.cuda.capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode, as_kernel
+from kfuse.backends.cuda.device import CudaDevice
 from kfuse.errors import DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel
 from kfuse.interop.cupy import private

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from kfuse.backends.cuda import CudaDevice
+from kfuse.backends.cuda.device import CudaDevice
 from kfuse.errors import LaunchError
 from kfuse.scheduler.hooks import Capture
 from kfuse.scheduler.recording import Recording

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from kfuse.backends.driver import memory_at
+from kfuse.backends.cuda.driver import memory_at
 from kfuse.scheduler.imports import allocation_for
 from kfuse.scheduler.memory import Allocation, Pointer, allocate, span_of
 from kfuse.scheduler.scheduler import Scheduler

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from kfuse.backends.driver import gpu_count
+from kfuse.backends.cuda.driver import gpu_count
 from kfuse.interop.numba import private, streams
 from kfuse.scheduler import hooks, imports
 from kfuse.scheduler.array import Array

@@ -8,7 +8,7 @@ from typing import Any
 
 from numba import cuda
 
-from kfuse.backends.driver import current_gpu
+from kfuse.backends.cuda.driver import current_gpu
 from kfuse.frontends.numba import Untakeable, name_of
 from kfuse.frontends.numba.internals import supply_row_stack
 from kfuse.interop.numba import launches, private, streams

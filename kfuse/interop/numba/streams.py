@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 
 from cuda.bindings import driver as cu
 
+from kfuse.backends.cuda.driver import current_gpu
 from kfuse.backends.device import Marker
-from kfuse.backends.driver import current_gpu
 from kfuse.errors import LaunchError
 from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM
 from kfuse.scheduler.loans import order

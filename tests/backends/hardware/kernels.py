@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from backends.hardware.values import ROWS, column, width
-from kfuse.backends.driver import Context
+from kfuse.backends.cuda.driver import Context
 from kfuse.frontends.ptx.instructions.rules import form_of
 
 BLOCK, SCRATCH_BYTES = 128, 16

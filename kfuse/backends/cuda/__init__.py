@@ -1,0 +1,1 @@
+"""The `cuda` device, and all that talks to the driver."""

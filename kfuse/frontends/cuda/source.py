@@ -1,0 +1,78 @@
+"""CUDA C++ becomes PTX, together with what PTX forgets: the declared type of each kernel's parameters."""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from kfuse import workers
+from kfuse.errors import CompileError
+from kfuse.frontends.cuda.cached_nvrtc import output_of
+from kfuse.frontends.cuda.declarations import Declaration, Declarations, without_comments
+from kfuse.frontends.cuda.nvrtc import Output, Unit, compile_unit
+from kfuse.frontends.names import demangle, split_call
+from kfuse.ir import llvm
+from kfuse.workers import WorkerKilledError
+
+# An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
+_PROBE = "kfuse_type_of"
+_PROBE_SOURCE = f"\n\ntemplate <class> __device__ char {_PROBE};\n"
+_PLAIN_KERNEL = re.compile(
+    r'^extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\([^()]*\)\s*)?(\w+)\s*\(', re.MULTILINE
+)
+
+
+class CudaSource:
+    """Compiles a unit when it is made, or takes the result from the disk cache."""
+
+    def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
+        self._unit, self._declarations = unit, Declarations(unit.source)
+        self._output = output_of(unit, instantiate, lambda: self._compile(instantiate))
+        self.ptx, self.log = self._output.ptx, self._output.log
+        self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
+        """The symbol of each instantiation, as the user spelled it."""
+
+    def declaration(self, symbol: str) -> Declaration:
+        found = self._declarations.of(symbol)
+        return found._replace(types=self._declared_types(symbol)) if found.types is None else found
+
+    def _declared_types(self, symbol: str) -> tuple[str, ...] | None:
+        """Return the parameter types of an `extern "C"` kernel, if they can be found."""
+        probe = _probe_for(symbol)
+        mangled = self._output.symbols.get(probe) or self._late_probes.get(probe)
+        text = demangle(mangled or "").removesuffix(">").rstrip()
+        return split_call(text)[1] if text.endswith(")") else None
+
+    def _compile(self, instantiate: Sequence[str]) -> Output:
+        """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
+        if not workers.in_batch():
+            llvm.warm_up()  # while NVRTC works
+        if spotted := _PLAIN_KERNEL.findall(without_comments(self._unit.source)):
+            try:
+                return self._probe(spotted, instantiate)
+            except CompileError:
+                pass  # either a guess was wrong, or the user should see the error without the probes
+        return compile_unit(self._unit, instantiate)
+
+    @functools.cached_property
+    def _late_probes(self) -> dict[str, str]:
+        """The symbols of probes for all `extern "C"` kernels, from a second pass, for those that were not spotted."""
+        symbols = re.findall(r"\.entry\s+(?!_Z)(\w+)", self.ptx)
+
+        def probe() -> Output:
+            try:
+                return self._probe(symbols, (), check_only=True)
+            except WorkerKilledError:
+                raise
+            except CompileError:  # a kernel in a namespace has no global name
+                return Output("", "", {})
+
+        return output_of(self._unit, {"probes": symbols}, probe).symbols
+
+    def _probe(self, symbols: Iterable[str], instantiate: Sequence[str], *, check_only: bool = False) -> Output:
+        unit = replace(self._unit, source=self._unit.source + _PROBE_SOURCE)
+        return compile_unit(unit, [*instantiate, *map(_probe_for, dict.fromkeys(symbols))], check_only=check_only)
+
+
+def _probe_for(symbol: str) -> str:
+    return f"&{_PROBE}<decltype(&{symbol})>"

@@ -1,0 +1,118 @@
+"""Adds one launch to a group: the search proposes, legality and cost dispose."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kfuse.fusion import cost, legality
+from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.fusion.group import Group
+from kfuse.fusion.isl.budgets import OverBudgetError, budget
+from kfuse.fusion.launch import Launch
+from kfuse.fusion.members import Member, members_of
+from kfuse.fusion.placement import Placement
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.search.blocks import host_of, propose_on_blocks
+from kfuse.fusion.search.rows import propose_on_row
+from kfuse.fusion.target import Target
+from kfuse.memos import memoized
+
+EMPTY = Group()
+_MOST_PROPOSALS = 8
+_CONFLICTS_PER_BUDGET = 128
+_MOST_BUDGETS = 8
+
+
+class Rejection(NamedTuple):
+    """Why a launch cannot join a group."""
+
+    objection: Objection
+    rival: int | None = None
+    """The member of the group that stands in the way, if it is one."""
+
+
+def why_unplaceable(launch: Launch, target: Target) -> Objection | None:
+    """Return why a launch can be in no group at all, if that is so."""
+    summary, name = summary_of(launch.kernel), launch.kernel.name
+    if summary.freedom is Freedom.OPAQUE:
+        return Objection(Reason.OPAQUE_KERNEL, f"{name} has {summary.constraint}")
+    if summary.freedom is Freedom.BLOCK and not target.is_gpu:
+        return Objection(
+            Reason.SLOWER, f"{name} has {summary.constraint}, and on a CPU nothing inside it is vectorised"
+        )
+    if footprint_of(launch) is None:
+        return Objection(Reason.BUDGET, f"the indices of {name} are too intricate to analyse")
+    return None
+
+
+@memoized(4096)
+def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | Rejection:
+    """Return the group with a placeable launch as its member `index`, or why the best proposal fails."""
+    rejections = []
+    try:
+        with budget():
+            for member in members_of(launch):
+                host = host_of(member) if member.is_block and not group.placements else group.host
+                grown = first_legal(replace(group, host=host), _proposals(member, replace(group, host=host)), index)
+                if isinstance(grown, Group) and (objection := cost.check(grown, group, member, target)):
+                    grown = Rejection(objection)
+                if isinstance(grown, Group):
+                    return grown
+                rejections.append(grown or _no_proposal(member))
+    except OverBudgetError:
+        rejections.append(Rejection(Objection(Reason.BUDGET, f"placing {launch.kernel.name} took too many steps")))
+    return _most_telling(rejections)
+
+
+def first_legal(group: Group, proposals: Iterable[Placement | None], index: int) -> Group | Rejection | None:
+    """Return the group with the first legal proposal as its member `index`, or None if there is no proposal."""
+    rejections = []
+    for placement in itertools.islice(filter(None, proposals), _MOST_PROPOSALS):
+        if placement.inside is not None and group.placements.index(placement.inside) < index:
+            continue
+        grown = replace(group, placements=(*group.placements[:index], placement, *group.placements[index:]))
+        if (rejection := _check(grown, index)) is None:
+            return grown
+        rejections.append(rejection)
+    return _most_telling(rejections) if rejections else None
+
+
+def _proposals(member: Member, group: Group) -> Iterator[Placement | None]:
+    if group.host.threads:
+        yield from propose_on_blocks(member, group.placements, group.host)
+    elif not member.is_block:
+        yield from propose_on_row(member, group.placements)
+
+
+def _check(group: Group, index: int) -> Rejection | None:
+    placement = group.placements[index]
+    if objection := legality.check_member(placement, group.host, group.private):
+        return Rejection(objection)
+    others = [other for other in group.placements if other is not placement]
+    for rival, other in reversed(list(enumerate(others))):
+        pair = (other, placement) if rival < index else (placement, other)
+        with budget(_pair_budget(*pair)):
+            if objection := legality.check_pair(*pair, group.order(*pair), group.private):
+                return Rejection(objection, rival)
+    return None
+
+
+def _pair_budget(earlier: Placement, later: Placement) -> int:
+    """Unrolled loops ask many easy questions, which must not be taken for one hard one."""
+    pairs = itertools.product(earlier.member.touches, later.member.touches)
+    conflicts = sum(first.may_conflict(second) for first, second in pairs)
+    return min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)
+
+
+def _no_proposal(member: Member) -> Rejection:
+    if member.is_block:
+        needs = f"needs its own blocks of {'x'.join(map(str, member.launch.block))} threads"
+        detail = f"{member.name} has {member.footprint.summary.constraint}, and {needs}"
+        return Rejection(Objection(Reason.BLOCK_KERNEL, detail))
+    return Rejection(Objection(Reason.NO_PLACEMENT, f"no thread of the fused kernel suits those of {member.name}"))
+
+
+def _most_telling(rejections: list[Rejection]) -> Rejection:
+    return next((each for each in rejections if each.objection.reason is not Reason.NO_PLACEMENT), rejections[0])

@@ -1,0 +1,145 @@
+"""Cuts a command graph into groups whose members each run once.
+
+Each launch, in program order, tries to merge with the groups whose results it reads. Its other neighbours (those that
+read what it reads, or whose arrays it overwrites) come a few launches later, since joining them early could part it
+from the readers of its own results, and send a temporary through memory.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+
+from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.fusion.group import Group
+from kfuse.fusion.launch import Buffer, Launch
+from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, why_unplaceable
+from kfuse.fusion.schedule.kernel_graph import KernelGraph
+from kfuse.fusion.target import Target
+from kfuse.fusion.touches import spanned_bytes, touches_of
+
+_MOST_NEIGHBOURS = 16
+_DELAY = 32  # launches, before the neighbours that are not producers have their turn
+_LEAST_SHARED = 1 / 8  # of the bytes that a launch touches
+_MOST_REPLACED = 16  # placing a larger group anew, for each launch that fails to join it, would be quadratic
+_MOST_TWINS = 4  # more independent launches of one kernel are better served by one copy of its code
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Launches that run as one kernel."""
+
+    positions: tuple[int, ...]
+    group: Group | None = None
+    """None for a launch by itself."""
+
+
+def partition(
+    launches: Sequence[Launch], commands: nx.DiGraph[int], target: Target
+) -> tuple[KernelGraph[Node], list[Refusal]]:
+    """Return the graph of kernels for a graph of launch positions, and each merge that was refused on the way."""
+    partitioner = _Partitioner(launches, target)
+    for position in sorted(commands):
+        partitioner.add(position, sorted(commands.predecessors(position)))
+    partitioner.catch_up(0)
+    return partitioner.graph, partitioner.refusals
+
+
+class _Partitioner:
+    def __init__(self, launches: Sequence[Launch], target: Target) -> None:
+        self._launches, self._target = launches, target
+        self.graph: KernelGraph[Node] = KernelGraph()
+        self.refusals: list[Refusal] = []
+        self._last_reader: dict[Buffer, int] = {}
+        self._delayed: collections.deque[tuple[int, list[int]]] = collections.deque()
+        self._refused: set[tuple[Node, Node]] = set()
+
+    def add(self, position: int, predecessors: list[int]) -> None:
+        self.graph.add(Node((position,)), predecessors)
+        inputs = [touch.buffer for touch in touches_of(self._launches[position]) if touch.reads and touch.buffer]
+        readers = sorted({self._last_reader[buffer] for buffer in inputs if buffer in self._last_reader})
+        siblings = [reader for reader in readers if self._gains_from(reader, position)]
+        self._last_reader |= dict.fromkeys(inputs, position)
+
+        nearest = predecessors[-_MOST_NEIGHBOURS:]
+        producers = [each for each in nearest if self._feeds(each, position)]
+        self._merge_with(position, producers)
+        self._delayed.append((position, [*siblings, *(each for each in nearest if each not in producers)]))
+        self.catch_up(_DELAY)
+
+    def catch_up(self, delay: int) -> None:
+        """Let all but the last `delay` launches merge with their other neighbours."""
+        while len(self._delayed) > delay:
+            self._merge_with(*self._delayed.popleft())
+
+    def _merge_with(self, position: int, neighbours: list[int]) -> None:
+        for neighbour in reversed(neighbours[-_MOST_NEIGHBOURS:]):
+            nodes = self.graph.node_of[neighbour], self.graph.node_of[position]
+            is_open = nodes[0] is not nodes[1] and nodes not in self._refused
+            if is_open and (refusal := self._merge(*nodes, (neighbour, position))):
+                self.refusals.append(refusal)
+                self._refused.add(nodes)
+
+    def _feeds(self, earlier: int, later: int) -> bool:
+        writes = [touch for touch in touches_of(self._launches[earlier]) if touch.writes]
+        return any(each.reads and any(map(each.may_overlap, writes)) for each in touches_of(self._launches[later]))
+
+    def _gains_from(self, reader: int, position: int) -> bool:
+        """Whether a launch shares enough of its reading with an earlier one."""
+        launch = self._launches[position]
+        twins = sum(self._launches[each].kernel is launch.kernel for each in self.graph.node_of[reader].positions)
+        own, theirs = ([t for t in touches_of(self._launches[k]) if t.offset is not None] for k in (position, reader))
+        shared = spanned_bytes(touch for touch in own if any(touch.may_overlap(other) for other in theirs))
+        return twins < _MOST_TWINS and shared > _LEAST_SHARED * spanned_bytes(own)
+
+    def _merge(self, old: Node, new: Node, pair: tuple[int, int]) -> Refusal | None:
+        """Contract two nodes, or return why not. `pair` are the launches that a refusal names if it knows no better."""
+        for position in pair:
+            if objection := why_unplaceable(self._launches[position], self._target):
+                return Refusal(*pair, *objection)
+        if between := self.graph.node_between((old, new)):
+            detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
+            return Refusal(*pair, Reason.CYCLE, detail)
+
+        host, guest = sorted((old, new), key=lambda node: (not self._has_blocks(node), -len(node.positions)))
+        merged = self._absorb(host, guest, pair)
+        can_swap = len(host.positions) <= _MOST_REPLACED and self._has_blocks(host) == self._has_blocks(guest)
+        if isinstance(merged, Refusal) and can_swap:
+            other_way = self._absorb(guest, host, pair)  # the guest's cells may suit both
+            merged = other_way if isinstance(other_way, Node) else merged
+        if isinstance(merged, Refusal):
+            return merged
+        self.graph.contract((old, new), merged)
+        return None
+
+    def _has_blocks(self, node: Node) -> bool:
+        if node.group is not None:
+            return bool(node.group.host.threads)
+        return summary_of(self._launches[node.positions[0]].kernel).freedom is Freedom.BLOCK
+
+    def _absorb(self, host: Node, guest: Node, pair: tuple[int, int]) -> Node | Refusal:
+        """Place the guest's launches one by one on the host's cells, each beside one that is there already."""
+        group, positions = (host.group, list(host.positions)) if host.group else (EMPTY, [])
+        waiting = [*([] if host.group else host.positions), *guest.positions]
+        while waiting:
+            position = max(waiting, key=lambda each: self._closeness(each, group)) if positions else waiting[0]
+            index = bisect.bisect(positions, position)
+            grown = extend(group, self._launches[position], index, self._target)
+            if isinstance(grown, Rejection):
+                first, second = sorted(pair if grown.rival is None else (positions[grown.rival], position))
+                return Refusal(first, second, *grown.objection)
+            group = grown
+            positions.insert(index, position)
+            waiting.remove(position)
+        return Node(tuple(positions), group)
+
+    def _closeness(self, position: int, group: Group) -> int:
+        """Return 2 if a launch conflicts with a group, 1 if it only reads the same, and otherwise 0."""
+        placed = (touch for placement in group.placements for touch in placement.member.touches)
+        pairs = ((touch, other) for other in placed for touch in touches_of(self._launches[position]))
+        return max((touch.may_overlap(other) + touch.may_conflict(other) for touch, other in pairs), default=0)

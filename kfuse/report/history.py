@@ -1,0 +1,89 @@
+"""What a region has submitted, kept in little memory however long it loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from kfuse.report.records import Submission
+
+_FOLD = 64
+
+
+class Tally(NamedTuple):
+    first_position: int
+    times: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Fold:
+    parts: tuple[Submission | _Fold, ...]
+
+
+class History:
+    """A sequence of submissions, as a tree in which equal subtrees are one object.
+
+    A loop with a period of p has at most p different folds on each level, and there are few levels.
+    """
+
+    __slots__ = ("_folds", "_levels", "early_submissions", "why_unfused")
+
+    def __init__(self, why_unfused: str = "") -> None:
+        self.why_unfused = why_unfused
+        """Empty for a region that fuses."""
+        self.early_submissions: dict[str, int] = {}
+        self._levels: list[list[Submission | _Fold]] = [[]]
+        """What is not folded yet, the latest and finest first."""
+        self._folds: dict[tuple[Submission | _Fold, ...], _Fold] = {}
+
+    def blame(self, cause: str) -> None:
+        self.early_submissions[cause] = self.early_submissions.get(cause, 0) + 1
+
+    def add(self, part: Submission | _Fold, depth: int = 0) -> None:
+        level = self._levels[depth]
+        level.append(part)
+        if len(level) == _FOLD:
+            parts = tuple(level)
+            level.clear()
+            if depth + 1 == len(self._levels):
+                self._levels.append([])
+            self.add(self._folds.setdefault(parts, _Fold(parts)), depth + 1)
+
+    def __iter__(self) -> Iterator[tuple[int, Submission]]:
+        """Yield each submission with the position of its first launch."""
+        position = 0
+        for submission in _unfolded(self._top()):
+            yield position, submission
+            position += submission.launches
+
+    def tallies(self) -> dict[Submission, Tally]:
+        """Return each distinct submission, in time that does not grow with how often it was made."""
+        known: dict[_Fold, dict[Submission, Tally]] = {}
+
+        def tally(parts: Iterable[Submission | _Fold]) -> dict[Submission, Tally]:
+            total: dict[Submission, Tally] = {}
+            position = 0
+            for part in parts:
+                if isinstance(part, _Fold) and part not in known:
+                    known[part] = tally(part.parts)
+                own = known[part] if isinstance(part, _Fold) else {part: Tally(0, 1)}
+                for submission, (first, times) in own.items():
+                    first, before = total.get(submission, (position + first, 0))
+                    total[submission] = Tally(first, before + times)
+                position += sum(submission.launches * times for submission, (_, times) in own.items())
+            return total
+
+        return tally(self._top())
+
+    def _top(self) -> list[Submission | _Fold]:
+        return [part for level in reversed(self._levels) for part in level]
+
+
+def _unfolded(parts: Iterable[Submission | _Fold]) -> Iterator[Submission]:
+    for part in parts:
+        if isinstance(part, _Fold):
+            yield from _unfolded(part.parts)
+        else:
+            yield part

@@ -1,0 +1,83 @@
+"""The plain data of reports. It is made once for each plan, and holds on to nothing of the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from kfuse.backends.device import Call
+from kfuse.frontends.kernel import Dim3
+from kfuse.fusion.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One kernel that ran. The last four fields are None on the CPU."""
+
+    name: str
+    members: tuple[int, ...]
+    """The positions of its launches in the region."""
+    member_names: tuple[str, ...]
+    grid: Dim3
+    block: Dim3
+    llvm_ir: str | None = field(repr=False)
+    ptx: str | None = field(default=None, repr=False)
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None
+
+    @classmethod
+    def of(cls, call: Call, llvm_ir: str | None, members: tuple[int, ...], names: Sequence[str]) -> KernelReport:
+        """`names` are those of all launches in the batch."""
+        own_names = tuple(names[position] for position in members)
+        report = cls(call.executable.name, members, own_names, call.grid, call.block, llvm_ir)
+        if (resources := call.executable.resources) is None:
+            return report
+        return replace(
+            report,
+            ptx=resources.ptx,
+            registers=resources.registers,
+            shared_bytes=resources.shared_bytes + call.shared_bytes,
+            local_bytes=resources.local_bytes,
+        )
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """Bytes that never reached memory, named by the first launch that writes them and its kernel's parameter."""
+
+    position: int
+    kernel: str
+    parameter: str
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """One batch, with positions that count from its own start. Every run of a plan shares one."""
+
+    launches: int
+    kernels: tuple[KernelReport, ...] = ()
+    edges: tuple[tuple[int, int], ...] = ()
+    """Pairs of indices into `kernels`."""
+    refusals: tuple[Refusal, ...] = ()
+    temporaries: tuple[Temporary, ...] = ()
+    dependencies: tuple[tuple[int, int], ...] = ()
+    """Pairs of positions. Launches that were not planned were not analysed, and have none."""
+
+    @property
+    def eliminated_bytes(self) -> int:
+        return sum(each.nbytes for each in self.temporaries)
+
+    def kernels_from(self, start: int) -> list[KernelReport]:
+        """Return the kernels with their positions in a region where the batch begins at `start`. So do the others."""
+        return [replace(each, members=tuple(start + member for member in each.members)) for each in self.kernels]
+
+    def refusals_from(self, start: int) -> list[Refusal]:
+        return [replace(each, first=start + each.first, second=start + each.second) for each in self.refusals]
+
+    def temporaries_from(self, start: int) -> list[Temporary]:
+        return [replace(each, position=start + each.position) for each in self.temporaries]
+
+    def dependencies_from(self, start: int) -> list[tuple[int, int]]:
+        return [(start + before, start + after) for before, after in self.dependencies]

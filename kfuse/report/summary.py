@@ -1,0 +1,37 @@
+"""A region's totals, found in time that does not grow with how often its steps repeat."""
+
+import collections
+
+from kfuse.fusion.refusal import Reason
+from kfuse.report.history import History
+from kfuse.report.wording import counted, size
+
+NOTHING_SUBMITTED = "nothing has been submitted through this region's queue"
+
+
+class Summary:
+    """What the table and the page are made from: each distinct submission once, and the totals."""
+
+    def __init__(self, history: History, resident_threads: int) -> None:
+        self.tallies = history.tallies()
+        self.why_unfused = history.why_unfused
+        self.early_submissions = dict(history.early_submissions)
+        self.launches = self.kernels = self.eliminated_bytes = 0
+        self.reasons: collections.Counter[Reason] = collections.Counter()
+        for submission, (_, times) in self.tallies.items():
+            self.launches += submission.launches * times
+            self.kernels += len(submission.kernels) * times
+            self.eliminated_bytes += submission.eliminated_bytes * times
+            for refusal in submission.refusals:
+                self.reasons[refusal.reason] += times
+        frames = (kernel.local_bytes or 0 for submission in self.tallies for kernel in submission.kernels)
+        self.reserved_bytes = max(frames, default=0) * resident_threads
+
+    @property
+    def headline(self) -> str:
+        if not self.launches:
+            return f"0 launches: {NOTHING_SUBMITTED}"
+        line = f"{counted(self.launches, 'launch')} -> {counted(self.kernels, 'kernel')}"
+        if self.eliminated_bytes:
+            line += f", {size(self.eliminated_bytes)} of temporaries eliminated"
+        return f"{line} ({self.why_unfused})" if self.why_unfused else line

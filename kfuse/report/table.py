@@ -1,0 +1,57 @@
+"""A report as a few lines of text."""
+
+from kfuse.fusion.refusal import Refusal
+from kfuse.report.records import KernelReport
+from kfuse.report.summary import Summary
+from kfuse.report.wording import clipped, counted, extents, printable, ranges, size
+
+_MOST_ROWS = 12
+_HEADINGS = ("launches", "kernels", "grid", "block", "registers", "local")
+
+
+def write_table(summary: Summary) -> str:
+    if not summary.launches:
+        return summary.headline
+    lines = _shortened(_aligned([_HEADINGS, *_kernel_rows(summary)]))
+    if summary.reserved_bytes:
+        lines.append(f"the driver reserves {size(summary.reserved_bytes)} of local memory")
+    lines += _shortened([f"not fused: {printable(str(refusal))}" for refusal in _distinct_refusals(summary)])
+    lines += [f"submitted early by {cause}: {counted(n, 'time')}" for cause, n in summary.early_submissions.items()]
+    return "\n  ".join([summary.headline, *lines])
+
+
+def _kernel_rows(summary: Summary) -> list[tuple[str, ...]]:
+    """Return a row for the first of each set of kernels that look alike."""
+    alike: dict[object, tuple[KernelReport, int]] = {}
+    for submission, (start, times) in summary.tallies.items():
+        for kernel in submission.kernels_from(start):
+            look = kernel.member_names, kernel.grid, kernel.block
+            first, count = alike.get(look, (kernel, 0))
+            alike[look] = first, count + times
+    return [
+        (
+            ranges(first.members) + (f" and {count - 1} alike" if count > 1 else ""),
+            clipped(" + ".join(first.member_names)),
+            extents(first.grid),
+            extents(first.block),
+            *("-" if figure is None else str(figure) for figure in (first.registers, first.local_bytes)),
+        )
+        for first, count in alike.values()
+    ]
+
+
+def _distinct_refusals(summary: Summary) -> list[Refusal]:
+    firsts: dict[str, Refusal] = {}
+    for submission, (start, _) in summary.tallies.items():
+        for refusal in submission.refusals_from(start):
+            firsts.setdefault(refusal.detail, refusal)
+    return sorted(firsts.values(), key=lambda refusal: refusal.second)
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _shortened(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _MOST_ROWS else [*lines[:_MOST_ROWS], f"... and {len(lines) - _MOST_ROWS} more"]
