@@ -1,11 +1,8 @@
 """Settings from the environment, which may change while the process runs."""
 
-import ctypes
-
-_getenv = ctypes.PyDLL(None).getenv  # each region asks, and `os.environ` takes a microsecond over a missing name
-_getenv.restype = ctypes.c_char_p
+import os
 
 
-def is_on(name: bytes) -> bool:
+def is_on(name: str) -> bool:
     """Whether a variable is set to anything but nothing or 0."""
-    return _getenv(name) not in (None, b"", b"0")
+    return os.environ.get(name, "") not in ("", "0")

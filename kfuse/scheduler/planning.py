@@ -71,7 +71,7 @@ class Planner:
     """Plans for one queue or graph, with the cache of its device. The caller holds the device's lock."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._policy, self.verifies = device, Policy(), is_on(b"KFUSE_VERIFY")
+        self._device, self._policy, self.verifies = device, Policy(), is_on("KFUSE_VERIFY")
         self._cache = _cache_of(device, self.verifies)
         self.habits: dict[Shape, list[Habit]] = {}
         """By the shape of their first launch."""

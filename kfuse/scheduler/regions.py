@@ -47,4 +47,4 @@ class Region:
 def why_unfused(enabled: bool) -> str:
     if not enabled:
         return "fusion is off"
-    return "KFUSE_DISABLE is set" if is_on(b"KFUSE_DISABLE") else ""
+    return "KFUSE_DISABLE is set" if is_on("KFUSE_DISABLE") else ""
