@@ -5,13 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from kfuse import workers
 from kfuse.errors import CompileError
 from kfuse.frontends.cuda.cached_nvrtc import output_of
 from kfuse.frontends.cuda.declarations import Declaration, Declarations, without_comments
 from kfuse.frontends.cuda.nvrtc import Output, Unit, compile_unit
 from kfuse.frontends.names import demangle, split_call
-from kfuse.ir import llvm
 from kfuse.workers import WorkerKilledError
 
 # An extern "C" symbol holds no types, but the symbol of this template, instantiated on the kernel's type, does.
@@ -45,8 +43,6 @@ class CudaSource:
 
     def _compile(self, instantiate: Sequence[str]) -> Output:
         """Compile, and on the way probe the kernels that can be spotted in the text, which saves a second pass."""
-        if not workers.in_batch():
-            llvm.warm_up()  # while NVRTC works
         if spotted := _PLAIN_KERNEL.findall(without_comments(self._unit.source)):
             try:
                 return self._probe(spotted, instantiate)
