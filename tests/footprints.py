@@ -16,10 +16,10 @@ from unittest import mock
 import islpy as isl
 
 from kfuse.backends.sim import SimStream
+from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
-from kfuse.fusion.touches import touches_of
 from kfuse.scheduler.launcher import Shape
 from kfuse.scheduler.memory import Pointer
 
@@ -97,18 +97,18 @@ def _recorded(trace, allocations):
 
 def _compare(launch, recorded):
     """Return whether the certain accesses are all that there were."""
-    grid, touches = footprint_of(launch).evaluation.grid, touches_of(launch)
+    grid, touches = footprint_of(launch).evaluation.grid, accesses_of(launch)
     certain = collections.defaultdict(set)
     for touch in touches:
         if touch.offset is not None:
-            kind = touch.buffer, touch.access.site.size, touch.writes
-            foreseen = _points(_graph(grid, touch, touch.access.must))
+            kind = touch.buffer, touch.pattern.site.size, touch.writes
+            foreseen = _points(_graph(grid, touch, touch.pattern.must))
             if missing := foreseen - recorded[kind]:
                 raise AssertionError(f"{_words(launch, kind, min(missing))} is certain, but did not happen")
             certain[kind] |= foreseen
     uncertain = {kind: rest for kind, made in recorded.items() if (rest := made - certain[kind])}
     for kind, accesses in uncertain.items():
-        possible = sets.union((_graph(grid, each, each.access.may) for each in touches if _covers(each, *kind)), 7)
+        possible = sets.union((_graph(grid, each, each.pattern.may) for each in touches if _covers(each, *kind)), 7)
         for access in sorted(accesses):
             assert sets.single(access).is_subset(possible), f"{_words(launch, kind, access)} is outside the footprint"
     return not uncertain
@@ -119,7 +119,7 @@ def _covers(touch, buffer, size, writes):
         return False
     if touch.buffer is None:
         return buffer is None or buffer.exposed
-    return touch.buffer == buffer and (touch.offset is None or touch.access.site.size == size)
+    return touch.buffer == buffer and (touch.offset is None or touch.pattern.site.size == size)
 
 
 def _graph(grid, touch, points):

@@ -6,12 +6,12 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.analysis.summary import Site, summary_of, uses_an_atomics_result
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch, Buffer
 from kfuse.fusion.legality import COMMUTING_ATOMICS
 from kfuse.fusion.liveness import Liveness
-from kfuse.fusion.touches import Touch, touches_of
 from kfuse.ir.types import Float, scalars_in
 from kfuse.memos import memoized
 
@@ -33,21 +33,21 @@ class Allowances(NamedTuple):
 def allowances_for(batch: Batch, positions: tuple[int, ...]) -> Allowances | None:
     """Return None for launches that cannot run twice, or whose every result may depend on the order of atomics."""
     summaries = [summary_of(batch.launches[position].kernel) for position in positions]
-    writes = [(k, touch) for k in positions for touch in touches_of(batch.launches[k]) if touch.writes]
+    writes = [(k, access) for k in positions for access in accesses_of(batch.launches[k]) if access.writes]
     codes = [summary.code for summary in summaries if summary.code and not summary.prints]
     if len(codes) < len(summaries) or any(uses_an_atomics_result(code.flow, code.flow.home) for code in codes):
         return None
     liveness = _liveness(batch)
-    by_buffer: dict[Buffer, dict[Touch, bool]] = collections.defaultdict(dict)
-    for position, touch in writes:
-        if touch.buffer is None:
+    by_buffer: dict[Buffer, dict[BufferAccess, bool]] = collections.defaultdict(dict)
+    for position, access in writes:
+        if access.buffer is None:
             return None
-        by_buffer[touch.buffer][touch] = liveness.is_dead(position, touch, positions)
-    spans = {buffer: [touch.span for touch in touches] for buffer, touches in by_buffer.items()}
+        by_buffer[access.buffer][access] = liveness.is_dead(position, access, positions)
+    spans = {buffer: [access.span for access in accesses] for buffer, accesses in by_buffer.items()}
     results = (each.type for code in codes for each in code.flow.home if each.name)
     return Allowances(
         {buffer: (min(own)[0], max(last for _, last in own)) for buffer, own in spans.items()},
-        {buffer: list(_open_spans(touches)) for buffer, touches in by_buffer.items()},
+        {buffer: list(_open_spans(accesses)) for buffer, accesses in by_buffer.items()},
         {of for result in set(results) for _, of in scalars_in(result) if isinstance(of, Float)},
     )
 
@@ -57,13 +57,13 @@ def _liveness(batch: Batch) -> Liveness:
     return Liveness(batch)
 
 
-def _open_spans(are_dead: dict[Touch, bool]) -> Iterable[Span]:
-    kept = sets.union((touch.overwritten for touch, is_dead in are_dead.items() if not is_dead), 1)
-    for touch, is_dead in are_dead.items():
-        if touch.access and _depends_on_order(touch.access.site):
-            yield touch.span
+def _open_spans(are_dead: dict[BufferAccess, bool]) -> Iterable[Span]:
+    kept = sets.union((access.overwritten for access, is_dead in are_dead.items() if not is_dead), 1)
+    for access, is_dead in are_dead.items():
+        if access.pattern and _depends_on_order(access.pattern.site):
+            yield access.span
         elif is_dead:
-            yield from (sets.bounds(part.to_set())[0] for part in touch.touched.subtract(kept).get_basic_sets())
+            yield from (sets.bounds(part.to_set())[0] for part in access.possible_bytes.subtract(kept).get_basic_sets())
 
 
 def _depends_on_order(site: Site) -> bool:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.analysis.footprint import Access
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Launch
-from kfuse.fusion.touches import touches_of
 
 _UNNAMED: tuple[str, int | None] = ("a thread", None)
 
@@ -55,9 +55,13 @@ def describe_room(array: str, itemsize: int, offset: int, nbytes: int) -> str:
 
 def _certain_writes(launch: Launch) -> Iterator[tuple[Access, int, Written]]:
     """Footprints take assertions to hold, but one may be just what keeps a thread from its write."""
-    for touch in () if summary_of(launch.kernel).fatal else touches_of(launch):
-        if touch.writes and touch.buffer and touch.access and (span := touch.access.certain_span):
-            yield touch.access, touch.base, Written(touch.buffer.number, touch.base + span[0], touch.base + span[1] + 1)
+    for access in () if summary_of(launch.kernel).fatal else accesses_of(launch):
+        if access.writes and access.buffer and access.pattern and (span := access.pattern.certain_span):
+            yield (
+                access.pattern,
+                access.base,
+                Written(access.buffer.number, access.base + span[0], access.base + span[1] + 1),
+            )
 
 
 @bounded(otherwise=_UNNAMED)

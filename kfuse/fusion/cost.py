@@ -7,6 +7,7 @@ stretched if it has too few threads or blocks to fill the device. Recomputation 
 import math
 from collections.abc import Collection, Sequence
 
+from kfuse.fusion.accesses import BufferAccess, spanned_bytes
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
@@ -14,7 +15,6 @@ from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.target import Rates, Target
-from kfuse.fusion.touches import Touch, spanned_bytes
 from kfuse.ir.model import Instruction
 from kfuse.memos import memoized
 
@@ -63,10 +63,10 @@ def instruction_count(group: Group) -> int:
 
 def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None] | None = None) -> float:
     """Estimate a group's time. By default, whatever one member writes and a later one reads is taken as a temporary."""
-    members, host = [placement.member for placement in group.placements], group.host
+    members, space = [placement.member for placement in group.placements], group.space
     work = sum(_work(each.member) * sets.volume(box) for each in group.placements for box in each.bounds)
-    threads = sets.volume(group.bounds[:-1] if host.threads else group.bounds)
-    blocks = sets.volume(group.bounds[: host.block_rank]) if host.threads else threads
+    threads = sets.volume(group.bounds[:-1] if space.threads else group.bounds)
+    blocks = sets.volume(group.bounds[: space.block_rank]) if space.threads else threads
     traffic = _traffic(members, _handed_on(members) if temporaries is None else temporaries)
     return _seconds(target.rates, traffic, work, threads, blocks)
 
@@ -92,9 +92,9 @@ def _seconds(rates: Rates, traffic: int, work: int, threads: int, blocks: int) -
 def _handed_on(members: Sequence[Member]) -> set[Buffer | None]:
     first_use: dict[Buffer | None, bool] = {}
     handed = set()
-    for touch in (touch for member in members for touch in member.touches):
-        if first_use.setdefault(touch.buffer, not touch.reads) and touch.reads:
-            handed.add(touch.buffer)
+    for access in (access for member in members for access in member.accesses):
+        if first_use.setdefault(access.buffer, not access.reads) and access.reads:
+            handed.add(access.buffer)
     return handed
 
 
@@ -102,15 +102,15 @@ def _traffic(members: Sequence[Member], temporaries: Collection[Buffer | None]) 
     """Count bytes that several accesses share once, and a sparse access by its sectors."""
     total = 0
     for writing in (False, True):
-        dense: list[Touch] = []
-        for touch in (touch for member in members for touch in member.touches):
-            if touch.buffer not in temporaries and (touch.writes if writing else touch.reads):
-                if touch.offset is None:  # as likely a small table in the cache as scattered sectors
-                    total += touch.count * (touch.access.site.size if touch.access else 0)
-                elif (sparse := SECTOR_BYTES * touch.count) < touch.span[1] - touch.span[0]:
+        dense: list[BufferAccess] = []
+        for access in (access for member in members for access in member.accesses):
+            if access.buffer not in temporaries and (access.writes if writing else access.reads):
+                if access.offset is None:  # as likely a small table in the cache as scattered sectors
+                    total += access.count * (access.pattern.site.size if access.pattern else 0)
+                elif (sparse := SECTOR_BYTES * access.count) < access.span[1] - access.span[0]:
                     total += sparse
                 else:
-                    dense.append(touch)
+                    dense.append(access)
         total += spanned_bytes(dense)
     return total
 

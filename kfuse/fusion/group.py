@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kfuse.fusion.host import ROW, Host, Order
+from kfuse.fusion.cell_space import ROW, CellSpace, Order
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.placement import Placement
 
@@ -15,7 +15,7 @@ from kfuse.fusion.placement import Placement
 class Group:
     """A group does not know its launches' positions, so a repeated step is proved once."""
 
-    host: Host = ROW
+    space: CellSpace = ROW
     placements: tuple[Placement, ...] = ()
     """In program order."""
     private: frozenset[Buffer] = frozenset()
@@ -24,7 +24,7 @@ class Group:
     @functools.cached_property
     def bounds(self) -> list[tuple[int, int]]:
         """The bounding box of the cells that have work."""
-        return enclose(box for placement in self.placements for box in placement.bounds) or [(0, 0)] * self.host.rank
+        return enclose(box for placement in self.placements for box in placement.bounds) or [(0, 0)] * self.space.rank
 
     def stage(self, placement: Placement) -> int:
         """Return when a member runs: by its own place, or by that of the member whose loop it is in."""
@@ -34,8 +34,8 @@ class Group:
         """Return the order between two members, with or without a barrier between stages."""
         first, second = self.stage(earlier), self.stage(later)
         if first >= second:
-            return self.host.same_thread_from_step if first == second else self.host.never
-        return self.host.same_block if barrier else self.host.same_thread
+            return self.space.same_thread_from_step if first == second else self.space.never
+        return self.space.same_block if barrier else self.space.same_thread
 
 
 def enclose(boxes: Iterable[list[tuple[int, int]]]) -> list[tuple[int, int]]:

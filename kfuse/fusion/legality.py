@@ -12,14 +12,14 @@ from collections.abc import Collection
 import islpy as isl
 import networkx as nx
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.divergence import exits_early
-from kfuse.fusion.host import Host, Order
+from kfuse.fusion.cell_space import CellSpace, Order
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
-from kfuse.fusion.placement import PlacedTouch, Placement
+from kfuse.fusion.placement import PlacedAccess, Placement
 from kfuse.fusion.refusal import Objection, Reason
-from kfuse.fusion.touches import Touch
 from kfuse.fusion.witness import explain
 from kfuse.ir.types import Int
 from kfuse.memos import memoized
@@ -27,14 +27,14 @@ from kfuse.memos import memoized
 COMMUTING_ATOMICS = frozenset({"add", "sub", "and", "or", "xor", "min", "max", "umin", "umax"})
 
 
-def check_member(placement: Placement, host: Host, private: Collection[Buffer] = ()) -> Objection | None:
+def check_member(placement: Placement, space: CellSpace, private: Collection[Buffer] = ()) -> Objection | None:
     """Refuse unless one member keeps its own meaning. Each cell has a copy of its own of the `private` buffers."""
     member = placement.member
     if not is_recomputable(member, private) and not _runs_once(placement):
         return Objection(Reason.NO_PLACEMENT, f"the threads of {member.name} would not run exactly once each")
-    if not all(turn.cells.is_subset(_cells_for(placement, host)) for turn in placement.turns):
+    if not all(turn.cells.is_subset(_cells_for(placement, space)) for turn in placement.turns):
         return Objection(Reason.NO_PLACEMENT, f"{member.name} has work for threads that the fused kernel lacks")
-    if member.is_block and not _keeps_its_blocks(placement, host):
+    if member.is_block and not _keeps_its_blocks(placement, space):
         return Objection(
             Reason.BLOCK_KERNEL, f"{member.name} has {member.footprint.summary.constraint}, and needs its own blocks"
         )
@@ -58,15 +58,15 @@ def check_pair(
 
 def lost_conflict(
     earlier: Placement, later: Placement, order: Order, private: Collection[Buffer] = ()
-) -> tuple[PlacedTouch, PlacedTouch] | None:
+) -> tuple[PlacedAccess, PlacedAccess] | None:
     """Return the first pair of accesses that conflict on cells outside `order`."""
-    for first, second in itertools.product(earlier.touches, later.touches):
-        if not first.touch.may_conflict(second.touch):
+    for first, second in itertools.product(earlier.accesses, later.accesses):
+        if not first.access.may_conflict(second.access):
             continue
-        if first.touch.buffer not in private:
+        if first.access.buffer not in private:
             is_safe = is_ordered(first, second, order)
         else:  # within a cell the order is the program's, and other cells have other copies
-            is_safe = not (first.touch.writes and second.touch.reads) or _finds_its_copy(first, second)
+            is_safe = not (first.access.writes and second.access.reads) or _finds_its_copy(first, second)
         if not is_safe:
             return first, second
     return None
@@ -74,32 +74,32 @@ def lost_conflict(
 
 def is_recomputable(member: Member, private: Collection[Buffer]) -> bool:
     """Whether a point may run several times, or never: all that it does is store to private buffers."""
-    writes = (touch for touch in member.touches if touch.writes)
+    writes = (access for access in member.accesses if access.writes)
     is_quiet = not member.is_block and not member.footprint.summary.outputs
-    return is_quiet and all(touch.buffer in private and not touch.reads for touch in writes)
+    return is_quiet and all(access.buffer in private and not access.reads for access in writes)
 
 
 @memoized(4096)
-def copies_of(member: Member, buffer: Buffer) -> dict[Touch, int] | None:
+def copies_of(member: Member, buffer: Buffer) -> dict[BufferAccess, int] | None:
     """Number the copies that a point keeps of a private buffer. Writes that may hit the same bytes share a copy, so
     that the last one counts. Return None if a point may then put two different places into one copy."""
-    writes = [touch for touch in member.touches if touch.writes and touch.buffer == buffer]
-    overlaps: nx.Graph[Touch] = nx.Graph()
+    writes = [access for access in member.accesses if access.writes and access.buffer == buffer]
+    overlaps: nx.Graph[BufferAccess] = nx.Graph()
     overlaps.add_nodes_from(writes)
     overlaps.add_edges_from(pair for pair in itertools.combinations(writes, 2) if _overlap_in_a_point(member, *pair))
     sharing = list(nx.connected_components(overlaps))
-    for first, second in (pair for touches in sharing for pair in itertools.combinations(touches, 2)):
+    for first, second in (pair for accesses in sharing for pair in itertools.combinations(accesses, 2)):
         both = member.reach[first].may.intersect(member.reach[second].may)
         if not member.relation(first).intersect_domain(both).is_subset(member.relation(second)):
             return None
-    return {touch: number for number, touches in enumerate(sharing) for touch in touches}
+    return {access: number for number, accesses in enumerate(sharing) for access in accesses}
 
 
-def _overlap_in_a_point(member: Member, first: Touch, second: Touch) -> bool:
+def _overlap_in_a_point(member: Member, first: BufferAccess, second: BufferAccess) -> bool:
     return first.may_overlap(second) and not member.relation(first).is_disjoint(member.relation(second))
 
 
-def is_ordered(first: PlacedTouch, second: PlacedTouch, order: Order) -> bool:
+def is_ordered(first: PlacedAccess, second: PlacedAccess, order: Order) -> bool:
     """Whether every two cells in which these accesses share a byte are in `order`."""
     return first.cells is None or second.cells is None or _is_ordered(first.cells, second.cells, order)
 
@@ -110,10 +110,10 @@ def _is_ordered(first: str, second: str, order: Order) -> bool:
     return earlier.reverse().apply_range(later).is_subset(in_order)
 
 
-def _finds_its_copy(write: PlacedTouch, read: PlacedTouch) -> bool:
+def _finds_its_copy(write: PlacedAccess, read: PlacedAccess) -> bool:
     """Whether each point that writes what a cell reads also runs in that cell."""
-    writers = write.placement.member.relation(write.touch)
-    needed = read.placement.member.relation(read.touch).apply_range(writers.reverse())
+    writers = write.placement.member.relation(write.access)
+    needed = read.placement.member.relation(read.access).apply_range(writers.reverse())
     wanted = (turn.graph.apply_range(needed) for turn in read.placement.turns)
     return all(each.is_empty() or write.placement.runs(each) for each in wanted)
 
@@ -133,25 +133,25 @@ def _cover_once(missing: isl.Set, *graphs: isl.Map) -> bool:
     return missing.is_empty()
 
 
-def _cells_for(placement: Placement, host: Host) -> isl.Set:
-    """Return the cells that certainly run: those of the host, or the iterations of the loop that a member is in."""
+def _cells_for(placement: Placement, space: CellSpace) -> isl.Set:
+    """Return the cells that certainly run: all of the space, or the iterations of the loop that a member is in."""
     if placement.inside is None:
-        return host.cells
+        return space.cells
     iteration = placement.inside.iteration
     assert iteration is not None
     certain = iteration.member.footprint.evaluation.reach[iteration.member.split[0].header].must
     return iteration.cells_of(iteration.member.restrict(certain))
 
 
-def _keeps_its_blocks(placement: Placement, host: Host) -> bool:
-    """Whether each block stays whole and alone in a block of the host, with every thread in its own warp and lane."""
+def _keeps_its_blocks(placement: Placement, space: CellSpace) -> bool:
+    """Whether each block stays whole and alone in a block of cells, with every thread in its own warp and lane."""
     member, grid = placement.member, placement.member.footprint.evaluation.grid
-    if len(placement.turns) != 1 or not host.threads or math.prod(grid.block) != host.block_threads:
+    if len(placement.turns) != 1 or not space.threads or math.prod(grid.block) != space.block_threads:
         return False
-    (turn,), cell = placement.turns, sets.identity(host.rank)
+    (turn,), cell = placement.turns, sets.identity(space.rank)
     thread = grid.number("tid", member.rank).pullback_pw_multi_aff(turn.point)
-    blocks = sets.keep_inputs(turn.graph.apply_range(grid.number("ctaid", member.rank).as_map()), host.block_rank)
-    return turn.cells.is_subset(thread.eq_set(sets.flatten(cell[host.block_rank : -1], host.threads))) and (
+    blocks = sets.keep_inputs(turn.graph.apply_range(grid.number("ctaid", member.rank).as_map()), space.block_rank)
+    return turn.cells.is_subset(thread.eq_set(sets.flatten(cell[space.block_rank : -1], space.threads))) and (
         blocks.is_bijective()
     )
 
@@ -164,7 +164,7 @@ def check_split(member: Member) -> Objection | None:
     apart = isl.Map.lex_lt(member.points.get_space())  # to later iterations of the same thread
     for axis in range(member.thread_rank):
         apart = apart.equate(sets.IN, axis, sets.OUT, axis)
-    for first, second in itertools.product(member.touches, repeat=2):
+    for first, second in itertools.product(member.accesses, repeat=2):
         if first.may_conflict(second) and not _commute(first, second):
             conflicts = member.relation(first).apply_range(member.relation(second).reverse())
             if not conflicts.is_disjoint(apart):
@@ -172,8 +172,8 @@ def check_split(member: Member) -> Objection | None:
     return None
 
 
-def _commute(first: Touch, second: Touch) -> bool:
+def _commute(first: BufferAccess, second: BufferAccess) -> bool:
     """Whether these are one integer atomic whose order cannot show. A map never uses what one returns in a loop."""
-    assert first.access is not None
-    atomic = first.access.site.instruction
+    assert first.pattern is not None
+    atomic = first.pattern.site.instruction
     return first is second and atomic.predicate in COMMUTING_ATOMICS and isinstance(atomic.type, Int)

@@ -7,14 +7,14 @@ from collections.abc import Collection, Iterator
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Batch, Buffer, Discard
-from kfuse.fusion.touches import Touch, touches_of
 
 _MOST_COVERING_WRITES = 64
 
-Event = tuple[float, Touch | Discard]
+Event = tuple[float, BufferAccess | Discard]
 """A launch's position, or a fraction below it for a discard that precedes that launch."""
 
 
@@ -26,30 +26,32 @@ class Liveness:
         self._next_replay = reads_from_before(batch) if batch.repeats else []
         self._events: dict[Buffer | None, list[Event]] = collections.defaultdict(list)
         for position, launch in enumerate(batch.launches + batch.following):
-            for touch in sorted(touches_of(launch), key=lambda touch: not touch.reads):
-                self._events[touch.buffer].append((position, touch))
+            for access in sorted(accesses_of(launch), key=lambda access: not access.reads):
+                self._events[access.buffer].append((position, access))
         for discard in batch.discards:
             bisect.insort(self._events[discard.start.buffer], (discard.position - 0.5, discard), key=_time)
 
     @bounded(otherwise=False)
-    def is_dead(self, position: int, write: Touch, group: Collection[int]) -> bool:
+    def is_dead(self, position: int, write: BufferAccess, group: Collection[int]) -> bool:
         """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
         if write.buffer is None or write.offset is None:
             return False
-        remaining = write.touched  # the bytes that may still hold what was written
-        wanted = write.touched  # those that have not been discarded
+        remaining = write.possible_bytes  # the bytes that may still hold what was written
+        wanted = write.possible_bytes  # those that have not been discarded
         for time, event in self._after(position, write.buffer):
             if isinstance(event, Discard):
                 wanted = wanted.subtract(_discarded(event))  # a later read still gets what it would without fusion
             elif not event.may_overlap(write):
                 continue
-            elif event.reads and time not in group and not remaining.is_disjoint(event.touched):
+            elif event.reads and time not in group and not remaining.is_disjoint(event.possible_bytes):
                 return False
             else:
                 remaining = remaining.subtract(event.overwritten)
             if remaining.is_empty():
                 return True
-        if any(read.may_overlap(write) and not remaining.is_disjoint(read.touched) for read in self._next_replay):
+        if any(
+            read.may_overlap(write) and not remaining.is_disjoint(read.possible_bytes) for read in self._next_replay
+        ):
             return False
         return write.buffer in self._batch.abandoned or remaining.is_disjoint(wanted)
 
@@ -63,23 +65,23 @@ class Liveness:
         return heapq.merge(*later, key=lambda event: (event[0], isinstance(event[1], Discard) or not event[1].reads))
 
 
-def reads_from_before(batch: Batch) -> list[Touch]:
+def reads_from_before(batch: Batch) -> list[BufferAccess]:
     """Return the reads that may see what a buffer held before the batch."""
-    writes: dict[Buffer | None, list[Touch]] = collections.defaultdict(list)
-    reads: dict[Touch, None] = {}
-    for touches in map(touches_of, batch.launches):
-        reads |= {each: None for each in touches if each.reads and not _is_covered(each, writes[each.buffer])}
-        for touch in touches:
-            if touch.writes:
-                writes[touch.buffer].append(touch)
+    writes: dict[Buffer | None, list[BufferAccess]] = collections.defaultdict(list)
+    reads: dict[BufferAccess, None] = {}
+    for accesses in map(accesses_of, batch.launches):
+        reads |= {each: None for each in accesses if each.reads and not _is_covered(each, writes[each.buffer])}
+        for access in accesses:
+            if access.writes:
+                writes[access.buffer].append(access)
     return list(reads)
 
 
 @bounded(otherwise=False)
-def _is_covered(read: Touch, earlier: list[Touch]) -> bool:
+def _is_covered(read: BufferAccess, earlier: list[BufferAccess]) -> bool:
     if read.offset is None or not earlier:
         return False
-    missing = read.touched
+    missing = read.possible_bytes
     for write in filter(read.may_overlap, reversed(earlier[-_MOST_COVERING_WRITES:])):
         if (missing := missing.subtract(write.overwritten)).is_empty():
             return True

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess, bind_accesses
 from kfuse.fusion.analysis.evaluation import Reach
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.launches import footprint_of
@@ -16,7 +17,6 @@ from kfuse.fusion.analysis.summary import Freedom
 from kfuse.fusion.analysis.unrolling import unroll_short_loops
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Launch
-from kfuse.fusion.touches import Touch, bind_touches
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
 from kfuse.memos import memoized
@@ -29,8 +29,8 @@ class Member:
     launch: Launch
     footprint: Footprint
     split: tuple[Loop, ...]
-    _relations: dict[Touch, isl.Map] = field(default_factory=dict, init=False, repr=False)
-    _offsets: dict[Touch, isl.PwAff] = field(default_factory=dict, init=False, repr=False)
+    _relations: dict[BufferAccess, isl.Map] = field(default_factory=dict, init=False, repr=False)
+    _offsets: dict[BufferAccess, isl.PwAff] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def name(self) -> str:
@@ -49,8 +49,8 @@ class Member:
         return self.thread_rank + len(self.split)
 
     @functools.cached_property
-    def touches(self) -> tuple[Touch, ...]:
-        return bind_touches(self.footprint, self.launch)
+    def accesses(self) -> tuple[BufferAccess, ...]:
+        return bind_accesses(self.footprint, self.launch)
 
     @functools.cached_property
     def points(self) -> isl.Set:
@@ -73,28 +73,30 @@ class Member:
         return sets.keep_dims(where, self.rank).intersect(self.points)
 
     @functools.cached_property
-    def reach(self) -> dict[Touch, Reach]:
+    def reach(self) -> dict[BufferAccess, Reach]:
         """For each access, the points that may make it and those that must; `points` itself where that is all."""
 
         def shared(where: isl.Set) -> isl.Set:
             points = self.restrict(where)
             return self.points if self.points.is_subset(points) else points
 
-        return {each: Reach(shared(each.access.may), shared(each.access.must)) for each in self.touches if each.access}
+        return {
+            each: Reach(shared(each.pattern.may), shared(each.pattern.must)) for each in self.accesses if each.pattern
+        }
 
-    def relation(self, touch: Touch) -> isl.Map:
+    def relation(self, access: BufferAccess) -> isl.Map:
         """Return the bytes that each point may touch."""
-        if touch not in self._relations:
-            self._relations[touch] = sets.keep_inputs(touch.relation, self.rank).intersect_domain(self.points)
-        return self._relations[touch]
+        if access not in self._relations:
+            self._relations[access] = sets.keep_inputs(access.relation, self.rank).intersect_domain(self.points)
+        return self._relations[access]
 
-    def offset(self, touch: Touch) -> isl.PwAff | None:
+    def offset(self, access: BufferAccess) -> isl.PwAff | None:
         """Return where each point's access starts, if that is one known place."""
-        if touch.access is None or touch.offset is None or len(touch.access.loops) > len(self.split):
+        if access.pattern is None or access.offset is None or len(access.pattern.loops) > len(self.split):
             return None
-        if touch not in self._offsets:
-            self._offsets[touch] = sets.keep_arguments(touch.offset, self.rank)
-        return self._offsets[touch]
+        if access not in self._offsets:
+            self._offsets[access] = sets.keep_arguments(access.offset, self.rank)
+        return self._offsets[access]
 
     @functools.cached_property
     def counters(self) -> dict[Instruction, isl.PwAff]:

@@ -2,7 +2,7 @@
 
 1. `partition` groups launches whose points can each run once.
 2. `pull_producers` merges stencils with what they read.
-3. Each group is drafted, and all are assembled in parallel. One that spills is cut in two, and each half planned anew.
+3. Each group is emitted, and all are assembled in parallel. One that spills is cut in two, and each half planned anew.
 4. `merge_independent` runs kernels that do not depend on each other side by side.
 """
 
@@ -25,8 +25,16 @@ from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.plan import FusedCall, Geometry, Plan, Step, plan_text
 from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.fusion.schedule import horizontal
+from kfuse.fusion.schedule.candidates import (
+    Assemble,
+    Candidate,
+    candidates_for_group,
+    candidates_for_launch,
+    fit,
+    gains_alone,
+    likely_kernels,
+)
 from kfuse.fusion.schedule.dependencies import build_command_graph, without_shortcuts
-from kfuse.fusion.schedule.drafts import Assemble, Draft, draft_alone, draft_group, fit, gains_alone, likely_kernels
 from kfuse.fusion.schedule.kernel_graph import KernelGraph
 from kfuse.fusion.schedule.partition import Node, partition
 from kfuse.fusion.schedule.stencils import pull_producers
@@ -105,18 +113,18 @@ def _call_of(kernel: FusedKernel, listings: dict[Listing, int]) -> FusedCall:
     return FusedCall(listing, (geometry,), kernel.shared_bytes, kernel.arguments, kernel.eliminated)
 
 
-class _Candidates(NamedTuple):
-    """A node's drafts, the most ambitious first, and the kernels that are worth assembling ahead."""
+class _Options(NamedTuple):
+    """A node's candidates, the most ambitious first, and the kernels that are worth assembling ahead."""
 
     likely: list[FusedKernel]
-    drafts: Iterator[Draft]
+    candidates: Iterator[Candidate]
 
 
 class _Planner:
     def __init__(self, batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Assemble) -> None:
         self._launches, self._commands, self._target, self._assemble = batch.launches, commands, target, assemble
         self._liveness = Liveness(batch)
-        self._drafts: dict[_Step, Draft] = {}
+        self._candidates: dict[_Step, Candidate] = {}
         self.refusals: list[Refusal] = []
         """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
 
@@ -126,13 +134,13 @@ class _Planner:
         if self._target.is_gpu:
             refusals[:0] = pull_producers(graph, self._launches, self._liveness, self._target)
         self.refusals += refusals
-        candidates = {node: self._candidates(node) for node in graph.in_order()}
+        options = {node: self._options(node) for node in graph.in_order()}
         if self._target.is_gpu:
-            self._assemble_ahead(kernel for each in candidates.values() if each for kernel in each.likely)
-        for node, drafts in candidates.items():
-            fitted = self._fit(node, drafts)
-            if isinstance(fitted, Draft):
-                self._drafts[step := _Step(node.positions, fitted.emit())] = fitted
+            self._assemble_ahead(kernel for each in options.values() if each for kernel in each.likely)
+        for node, candidates in options.items():
+            fitted = self._fit(node, candidates)
+            if isinstance(fitted, Candidate):
+                self._candidates[step := _Step(node.positions, fitted.emit())] = fitted
                 yield step
             elif node.group is None:
                 yield _Step(node.positions)
@@ -146,21 +154,25 @@ class _Planner:
         """No path joins two steps of one generation, and merging within generations makes no cycle."""
         for generation in list(nx.topological_generations(graph.edges)):
             steps = sorted(generation, key=lambda step: step.positions) if len(generation) > 1 else []
-            drafts = {draft: step for step in steps if (draft := self._drafts.get(step) or self._small_draft(step))}
-            for chosen, kernel in horizontal.merge_independent(list(drafts), self._assemble, self._target):
-                positions = tuple(sorted(position for draft in chosen for position in draft.positions))
-                graph.contract({drafts[draft] for draft in chosen}, _Step(positions, kernel))
+            candidates = {
+                candidate: step
+                for step in steps
+                if (candidate := self._candidates.get(step) or self._small_candidate(step))
+            }
+            for chosen, kernel in horizontal.merge_independent(list(candidates), self._assemble, self._target):
+                positions = tuple(sorted(position for candidate in chosen for position in candidate.positions))
+                graph.contract({candidates[candidate] for candidate in chosen}, _Step(positions, kernel))
 
-    def _candidates(self, node: Node) -> _Candidates | None:
+    def _options(self, node: Node) -> _Options | None:
         """Write a node's most ambitious kernel, which is nearly always the one. Return None if isl gives up."""
         try:
             if node.group is not None:
-                drafts = draft_group(node.positions, node.group, self._liveness, self._target)
+                candidates = candidates_for_group(node.positions, node.group, self._liveness, self._target)
             else:
-                drafts = (each for each in self._alone(node.positions[0]) if gains_alone(each.group))
-            if (first := next(drafts, None)) is None:
-                return _Candidates([], drafts)
-            return _Candidates(likely_kernels(first), itertools.chain([first], drafts))
+                candidates = (each for each in self._alone(node.positions[0]) if gains_alone(each.group))
+            if (first := next(candidates, None)) is None:
+                return _Options([], candidates)
+            return _Options(likely_kernels(first), itertools.chain([first], candidates))
         except OverBudgetError:
             return None
 
@@ -170,24 +182,24 @@ class _Planner:
         if len(distinct) > 1:
             workers.run_each(self._assemble, list(distinct.values()))
 
-    def _fit(self, node: Node, candidates: _Candidates | None) -> Draft | Objection:
-        if candidates is None:
+    def _fit(self, node: Node, options: _Options | None) -> Candidate | Objection:
+        if options is None:
             return _TOO_HARD_TO_WRITE
         try:
-            fitted = fit(candidates.drafts, self._assemble, lambda: self._own_spills(node.positions))
+            fitted = fit(options.candidates, self._assemble, lambda: self._own_spills(node.positions))
         except OverBudgetError:
             return _TOO_HARD_TO_WRITE
-        if isinstance(fitted, Draft):
+        if isinstance(fitted, Candidate):
             return fitted
         return Objection(Reason.SPILLS, f"as one kernel, {len(node.positions)} launches would spill {fitted} bytes")
 
-    def _alone(self, position: int) -> list[Draft]:
-        return draft_alone(position, self._launches[position], self._target)
+    def _alone(self, position: int) -> list[Candidate]:
+        return candidates_for_launch(position, self._launches[position], self._target)
 
-    def _small_draft(self, step: _Step) -> Draft | None:
-        draft = next(iter(self._alone(step.positions[0])), None)
+    def _small_candidate(self, step: _Step) -> Candidate | None:
+        candidate = next(iter(self._alone(step.positions[0])), None)
         try:
-            return draft if draft and horizontal.is_small(draft) and draft.emit() else None
+            return candidate if candidate and horizontal.is_small(candidate) and candidate.emit() else None
         except OverBudgetError:
             return None
 

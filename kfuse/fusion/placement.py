@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.summary import Site
-from kfuse.fusion.host import AFTER_LOOP, BEFORE_LOOP
+from kfuse.fusion.cell_space import AFTER_LOOP, BEFORE_LOOP
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
-from kfuse.fusion.touches import Touch
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +40,9 @@ class Turn:
         return _as_function(self.graph, self.cells)
 
     @functools.cached_property
-    def touches(self) -> dict[Touch, TurnTouch]:
-        every = (TurnTouch(self, touch) for touch in self.member.touches)
-        return {each.touch: each for each in every if not each.may.is_empty()}
+    def accesses(self) -> dict[BufferAccess, TurnAccess]:
+        every = (TurnAccess(self, access) for access in self.member.accesses)
+        return {each.access: each for each in every if not each.may.is_empty()}
 
     def cells_of(self, points: isl.Set) -> isl.Set:
         """Return the cells that run these points; `cells` itself where that is all."""
@@ -58,28 +58,28 @@ class Turn:
 
 
 @dataclass(frozen=True, eq=False)
-class TurnTouch:
+class TurnAccess:
     """An access of one turn, in terms of cells."""
 
     turn: Turn
-    touch: Touch
+    access: BufferAccess
 
     @property
     def site(self) -> Site:
-        assert self.touch.access is not None
-        return self.touch.access.site
+        assert self.access.pattern is not None
+        return self.access.pattern.site
 
     @functools.cached_property
     def may(self) -> isl.Set:
-        return self.turn.cells_of(self.turn.member.reach[self.touch].may)
+        return self.turn.cells_of(self.turn.member.reach[self.access].may)
 
     @functools.cached_property
     def must(self) -> isl.Set:
-        return self.turn.cells_of(self.turn.member.reach[self.touch].must)
+        return self.turn.cells_of(self.turn.member.reach[self.access].must)
 
     @functools.cached_property
     def offset(self) -> isl.PwAff | None:
-        offset = self.turn.member.offset(self.touch)
+        offset = self.turn.member.offset(self.access)
         return None if offset is None else self.turn.function(offset, self.may)
 
     @functools.cached_property
@@ -87,7 +87,7 @@ class TurnTouch:
         """From cells to the bytes that they may touch."""
         if self.offset is not None:
             return sets.bytes_at(self.offset, self.site.size).intersect_domain(self.may)
-        return self.turn.graph.apply_range(self.turn.member.relation(self.touch))
+        return self.turn.graph.apply_range(self.turn.member.relation(self.access))
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +104,8 @@ class Placement:
         return cls(member, tuple(Turn.of(member, graph) for graph in graphs if not graph.is_empty()), inside)
 
     @functools.cached_property
-    def touches(self) -> tuple[PlacedTouch, ...]:
-        return tuple(PlacedTouch(self, touch) for touch in self.member.touches)
+    def accesses(self) -> tuple[PlacedAccess, ...]:
+        return tuple(PlacedAccess(self, access) for access in self.member.accesses)
 
     @functools.cached_property
     def graph(self) -> isl.Map:
@@ -141,23 +141,23 @@ class Placement:
 
 
 @dataclass(frozen=True, eq=False)
-class PlacedTouch:
+class PlacedAccess:
     """An access of all turns together."""
 
     placement: Placement
-    touch: Touch
+    access: BufferAccess
 
     @functools.cached_property
-    def in_turns(self) -> list[TurnTouch]:
-        return [turn.touches[self.touch] for turn in self.placement.turns if self.touch in turn.touches]
+    def in_turns(self) -> list[TurnAccess]:
+        return [turn.accesses[self.access] for turn in self.placement.turns if self.access in turn.accesses]
 
     @functools.cached_property
-    def in_iteration(self) -> TurnTouch | None:
+    def in_iteration(self) -> TurnAccess | None:
         """The access as `Placement.iteration` makes it, if it lies in that loop."""
-        iteration, access = self.placement.iteration, self.touch.access
+        iteration, access = self.placement.iteration, self.access.pattern
         if iteration is None or access is None or access.loops[:1] != iteration.member.split:
             return None
-        return next((each for each in iteration.touches.values() if each.touch.access is access), None)
+        return next((each for each in iteration.accesses.values() if each.access.pattern is access), None)
 
     @functools.cached_property
     def cells(self) -> str | None:
@@ -170,9 +170,9 @@ class PlacedTouch:
 
     def _step_outside_loop(self, iteration: Turn) -> int:
         """Return a step that orders an access outside the kernel's loop before or after all its iterations."""
-        assert self.touch.access is not None
+        assert self.access.pattern is not None
         flow, (loop,) = iteration.member.footprint.code.flow, iteration.member.split
-        label = flow.home[self.touch.access.site.instruction]
+        label = flow.home[self.access.pattern.site.instruction]
         return AFTER_LOOP if flow.order.index(label) > flow.order.index(loop.header) else BEFORE_LOOP
 
 

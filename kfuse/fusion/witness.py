@@ -4,41 +4,42 @@ import itertools
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
-from kfuse.fusion.placement import PlacedTouch
+from kfuse.fusion.placement import PlacedAccess
 from kfuse.fusion.refusal import Objection, Reason
-from kfuse.fusion.touches import Touch
 
 
-def explain(first: PlacedTouch, second: PlacedTouch, in_order: isl.Map) -> Objection:
+def explain(first: PlacedAccess, second: PlacedAccess, in_order: isl.Map) -> Objection:
     """Name a pair of threads whose conflict falls outside the pairs of cells `in_order`."""
     earlier, later = first.placement, second.placement
-    for touch, member in ((second.touch, later.member), (first.touch, earlier.member)):
-        if touch.buffer is None:
+    for access, member in ((second.access, later.member), (first.access, earlier.member)):
+        if access.buffer is None:
             return Objection(
-                Reason.UNKNOWN_POINTER, f"{member.name} {_verb(touch)} through a pointer of unknown origin"
+                Reason.UNKNOWN_POINTER, f"{member.name} {_verb(access)} through a pointer of unknown origin"
             )
-    for (touch, member), (other, rival) in itertools.permutations(
-        [(second.touch, later.member), (first.touch, earlier.member)]
+    for (access, member), (other, rival) in itertools.permutations(
+        [(second.access, later.member), (first.access, earlier.member)]
     ):
-        if touch.offset is None:
-            action = f"{member.name} {_verb(touch)} {_array_name(touch, member)} at an unknown index"
+        if access.offset is None:
+            action = f"{member.name} {_verb(access)} {_array_name(access, member)} at an unknown index"
             return Objection(Reason.UNKNOWN_INDEX, f"{action}, and {rival.name} {_verb(other)} that array")
 
-    writers, readers = earlier.member.relation(first.touch), later.member.relation(second.touch)
+    writers, readers = earlier.member.relation(first.access), later.member.relation(second.access)
     conflicts = writers.apply_range(readers.reverse())
     lost = conflicts
     if earlier.turns and later.turns:
         lost = conflicts.subtract(earlier.graph.reverse().apply_range(in_order).apply_range(later.graph))
     one, other_one, remark = _choose_points(conflicts if lost.is_empty() else lost, earlier.member, later.member)
     (byte,) = sets.least(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)))
-    assert second.touch.access is not None
-    index = (byte - second.touch.base) // second.touch.access.site.size
+    assert second.access.pattern is not None
+    index = (byte - second.access.base) // second.access.pattern.site.size
+    element = f"{_array_name(second.access, later.member)}[{index}]"
     return Objection(
-        Reason.CROSS_THREAD_WRITE if second.touch.writes else Reason.CROSS_THREAD_READ,
-        f"{_thread(other_one, later.member)} {_verb(second.touch)} {_array_name(second.touch, later.member)}[{index}], "
-        f"which {_thread(one, earlier.member)} {_verb(first.touch)}{remark}",
+        Reason.CROSS_THREAD_WRITE if second.access.writes else Reason.CROSS_THREAD_READ,
+        f"{_thread(other_one, later.member)} {_verb(second.access)} {element}, "
+        f"which {_thread(one, earlier.member)} {_verb(first.access)}{remark}",
     )
 
 
@@ -63,10 +64,10 @@ def _thread(point: list[int], member: Member) -> str:
     return f"thread {member.footprint.evaluation.grid.name_thread(point)} of {member.name}"
 
 
-def _verb(touch: Touch) -> str:
-    return "updates" if touch.reads and touch.writes else "writes" if touch.writes else "reads"
+def _verb(access: BufferAccess) -> str:
+    return "updates" if access.reads and access.writes else "writes" if access.writes else "reads"
 
 
-def _array_name(touch: Touch, member: Member) -> str:
-    assert touch.access is not None
-    return member.launch.kernel.input_name(touch.access.site.origin)
+def _array_name(access: BufferAccess, member: Member) -> str:
+    assert access.pattern is not None
+    return member.launch.kernel.input_name(access.pattern.site.origin)

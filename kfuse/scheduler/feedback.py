@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 
 from kfuse.cache import Shelf
+from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch, Buffer
 from kfuse.fusion.liveness import reads_from_before
-from kfuse.fusion.touches import touches_of
 from kfuse.scheduler.memory import Allocation
 from kfuse.scheduler.prepared import ReadyPlan
 from kfuse.scheduler.snapshots import Part
@@ -36,5 +36,5 @@ def feeds_itself(parts: Sequence[Part], plans: Sequence[ReadyPlan]) -> bool:
 def _traffic(batch: Batch) -> tuple[_Spans, _Spans]:
     """Return the bytes that a batch may read from before it, and those that it may write."""
     with sets.LOCK:
-        writes = [(each.buffer, each.span) for launch in batch.launches for each in touches_of(launch) if each.writes]
+        writes = [(each.buffer, each.span) for launch in batch.launches for each in accesses_of(launch) if each.writes]
         return [(each.buffer, each.span) for each in reads_from_before(batch)], writes

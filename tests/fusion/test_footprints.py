@@ -11,7 +11,7 @@ from compiling import kernel_text
 from footprints import audited
 from harness import cuda, ints
 from hazards import HAZARDS
-from kfuse.fusion import touches
+from kfuse.fusion import accesses
 from kfuse.fusion.analysis.footprint import analyze
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.summary import summary_of
@@ -136,8 +136,8 @@ def test_numba_kernels():
 )
 def test_a_wrong_footprint_is_caught(monkeypatch, change, complaint):
     def wrong_touches(launch):
-        right = touches.touches_of(launch)
-        return [dataclasses.replace(x, access=dataclasses.replace(x.access, **change(x.access))) for x in right]
+        right = accesses.accesses_of(launch)
+        return [dataclasses.replace(x, access=dataclasses.replace(x.pattern, **change(x.pattern))) for x in right]
 
     monkeypatch.setattr("footprints.touches_of", wrong_touches)
     with pytest.raises(AssertionError, match=complaint):

@@ -6,7 +6,7 @@ import kfuse
 from harness import cuda, each, fused, groups, ints, reasons, run
 from kfuse import Reason
 from kfuse.fusion import legality
-from kfuse.fusion.host import ROW, Host
+from kfuse.fusion.cell_space import ROW, CellSpace
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.members import members_of
 from kfuse.fusion.placement import Placement
@@ -143,7 +143,7 @@ def placed(kernel, *turns):
     return Placement.of(member, (isl.Map(turn).intersect_range(member.points) for turn in turns))
 
 
-BLOCKS = Host(3, threads=(64,))
+BLOCKS = CellSpace(3, threads=(64,))
 ONE_BLOCK, TWO_BLOCKS = "{ [0, t, 0] -> [t] }", "{ [b, t, 0] -> [32b + t] : 0 <= t < 32 }"
 
 

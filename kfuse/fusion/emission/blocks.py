@@ -1,7 +1,7 @@
 """Writes the kernel of a group that has the structure of a block kernel."""
 
 from kfuse.fusion.emission.indexing import Indexer, unflatten
-from kfuse.fusion.emission.instances import Instance, MemberTouch, instantiate
+from kfuse.fusion.emission.instances import Instance, MemberAccess, instantiate
 from kfuse.fusion.emission.phases import crossing_buffers, plan_phases
 from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.shared_memory import Tile, plan_tiles
@@ -21,8 +21,8 @@ _TILE_BYTES_PER_THREAD = 256  # leaves a multiprocessor enough threads to keep m
 _LEAST_TILE_ROOM = 16 * 1024
 
 
-def emit_on_blocks(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
-    """Write a group on the blocks of its host. `dead` are the writes that nobody outside the group reads.
+def emit_on_blocks(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
+    """Write a group on the blocks of its cell space. `dead` are the writes that nobody outside the group reads.
 
     Legality has assumed a barrier between all members. `plan_phases` keeps those that a conflict needs.
     """
@@ -30,19 +30,19 @@ def emit_on_blocks(group: Group, dead: frozenset[MemberTouch], target: Target) -
 
 
 class _BlockKernel:
-    def __init__(self, group: Group, dead: frozenset[MemberTouch], target: Target) -> None:
-        self._group, self._dead, host = group, dead, group.host
+    def __init__(self, group: Group, dead: frozenset[MemberAccess], target: Target) -> None:
+        self._group, self._dead, space = group, dead, group.space
         members = [placement.member for placement in group.placements]
         self._phases = plan_phases(group)
         self._writer = KernelWriter(members, crossing_buffers(group))
-        self._blocks, self._threads = group.bounds[: host.block_rank], [(0, extent - 1) for extent in host.threads]
+        self._blocks, self._threads = group.bounds[: space.block_rank], [(0, extent - 1) for extent in space.threads]
         self._all_threads = sets.box([*self._blocks, *self._threads])
 
         # Registers come first. Only a temporary that they cannot hold is offered a tile.
         self._tiles: dict[Buffer, Tile] = {}
         self._plan_regions()
-        in_memory = {use.touch.buffer for use in self._stores if use.touch.buffer}
-        start, room = self._phases.shared_bytes, max(_TILE_BYTES_PER_THREAD * host.block_threads, _LEAST_TILE_ROOM)
+        in_memory = {use.access.buffer for use in self._stores if use.access.buffer}
+        start, room = self._phases.shared_bytes, max(_TILE_BYTES_PER_THREAD * space.block_threads, _LEAST_TILE_ROOM)
         candidates = filter(self._writer.is_tracked, in_memory)
         self._tiles = plan_tiles(group, list(candidates), dead, start, min(start + room, target.shared_bytes))
         if self._tiles:
@@ -52,37 +52,39 @@ class _BlockKernel:
         return self._writer.is_per_thread(buffer) and buffer not in self._tiles
 
     def _plan_regions(self) -> None:
-        placements, rank = self._group.placements, self._group.host.rank - 1
+        placements, rank = self._group.placements, self._group.space.rank - 1
         outside = [(index, each) for index, each in enumerate(placements) if each.inside is None]
-        in_loops = {touch.buffer for each in placements if each.inside for touch in each.member.touches}
+        in_loops = {access.buffer for each in placements if each.inside for access in each.member.accesses}
         instances = instantiate(outside, [[*sets.identity(rank), sets.constant(rank, 0)]], self._all_threads)
         self._outer = Region(instances, self._dead, lambda each: self._is_promotable(each) and each not in in_loops)
-        hosts = dict.fromkeys(each.inside for each in placements if each.inside)
-        self._loops = {placements.index(each): self._loop_region(each) for each in hosts}
+        loop_owners = dict.fromkeys(each.inside for each in placements if each.inside)
+        self._loops = {placements.index(each): self._loop_region(each) for each in loop_owners}
         in_regions = (self._outer, *self._loops.values())
         self._stores = [use for region in in_regions for use in region.traffic if use.site.writes]
 
-    def _loop_region(self, host: Placement) -> Region:
+    def _loop_region(self, owner: Placement) -> Region:
         """Return the members at the top of a loop. What only they and the loop's reads touch can stay in registers."""
-        group, iteration = self._group, host.iteration
+        group, iteration = self._group, owner.iteration
         assert iteration is not None
-        cell = sets.identity(group.host.rank)
-        guests = [(index, each) for index, each in enumerate(group.placements) if each.inside is host]
-        looping = Instance(group.placements.index(host), iteration, sets.stack(cell), iteration.cells)
-        written = {touch.buffer for _, guest in guests for touch in guest.member.touches if touch.writes}
-        written -= {touch.buffer for touch in host.member.touches if touch.writes}
+        cell = sets.identity(group.space.rank)
+        guests = [(index, each) for index, each in enumerate(group.placements) if each.inside is owner]
+        looping = Instance(group.placements.index(owner), iteration, sets.stack(cell), iteration.cells)
+        written = {access.buffer for _, guest in guests for access in guest.member.accesses if access.writes}
+        written -= {access.buffer for access in owner.member.accesses if access.writes}
         reads = [
             use
             for use in looping.uses
-            if use.touch.buffer in written and use.touch.access and use.touch.access.loops == iteration.member.split
+            if use.access.buffer in written
+            and use.access.pattern
+            and use.access.pattern.loops == iteration.member.split
         ]
         seen = {use.site for use in reads}
-        others = (each for each in group.placements if each.inside is not host)
+        others = (each for each in group.placements if each.inside is not owner)
         elsewhere = {
-            touch.buffer
+            access.buffer
             for each in others
-            for touch in each.member.touches
-            if not (each is host and touch.access and touch.access.site in seen)
+            for access in each.member.accesses
+            if not (each is owner and access.pattern and access.pattern.site in seen)
         }
         dead = {key for key in self._dead if key[1].buffer not in elsewhere}
         return Region(instantiate(guests, [cell], iteration.cells), dead, self._is_promotable, later_reads=reads)
@@ -101,7 +103,7 @@ class _BlockKernel:
                 with builder.when(indexer.holds(instance.active), "active"):
                     self._write_instance(instance, outer, indexer)
 
-        in_memory = {use.key for use in self._stores if use.touch.buffer not in self._tiles}
+        in_memory = {use.key for use in self._stores if use.access.buffer not in self._tiles}
         shared_bytes = max([self._phases.shared_bytes, *(tile.start + tile.size for tile in self._tiles.values())])
         blocks, block_threads = sets.volume(self._blocks), sets.volume(self._threads)
         return writer.finish(blocks, block_threads, shared_bytes, self._dead - in_memory)

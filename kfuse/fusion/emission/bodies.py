@@ -77,7 +77,7 @@ class Body:
                 distance = self._late(I64, lambda: self._indexer.within(use.may).value(slot))
             else:
                 assert use.site.offset is not None
-                start = self._late(I64, lambda: self._indexer.value(sets.plus(first_byte, -use.touch.base)))
+                start = self._late(I64, lambda: self._indexer.value(sets.plus(first_byte, -use.access.base)))
                 distance = editor.binary("sub", use.site.offset, start)
             distance = editor.resize(distance, I32) if tile.pitch < 2**31 // tile.size else distance
             if tile.pitch:
@@ -87,7 +87,7 @@ class Body:
         access.align = min(access.align or 1, use.site.size & -use.site.size)
 
     def _point_at_memory(self, access: Instruction, use: Use) -> None:
-        buffer, offset = use.touch.buffer, use.offset
+        buffer, offset = use.access.buffer, use.offset
         if buffer is not None and offset is not None:
             access.address = self._late(PTR, lambda: self._indexer.within(use.may).address(buffer, offset))
         if access.opcode == "load" and use.site.offset is not None:

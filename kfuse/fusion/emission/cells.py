@@ -13,7 +13,7 @@ from kfuse.fusion import cost
 from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.emission.coarsening import Coarsening, choose_coarsening
 from kfuse.fusion.emission.indexing import Indexer, unflatten
-from kfuse.fusion.emission.instances import MemberTouch, instantiate, uses_of
+from kfuse.fusion.emission.instances import MemberAccess, instantiate, uses_of
 from kfuse.fusion.emission.interior import find_interior
 from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
@@ -28,13 +28,13 @@ _SHORT_BLOCK = 8 * WARP_THREADS  # a short kernel spends much of its time starti
 _RAGGED_BLOCK = 12 * WARP_THREADS  # fewer lines of memory are then written in parts, by two blocks
 
 
-def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
     """Write a group of maps for a GPU. `dead` are the writes that nobody outside the group reads.
 
     Legality has put every conflict within one cell, so cells may be dealt to threads in any way.
     """
     writer = KernelWriter([placement.member for placement in group.placements])
-    builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.host.rank
+    builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.space.rank
 
     def region(cells: Sequence[Sequence[isl.PwAff]], threads: isl.Set) -> Region:
         return Region(instantiate(placements, cells, threads), dead, writer.is_per_thread, group.private)
@@ -79,7 +79,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberTouch], target: Target) ->
 def _lay_out(group: Group, edge: Region, cells: tuple[int, int], target: Target) -> tuple[Coarsening, int]:
     """Return how many cells a thread takes, and how many threads a block has."""
     thin, usual = Coarsening(1, cells[0]), target.block_threads
-    if group.host.rank > 1 or group.private:
+    if group.space.rank > 1 or group.private:
         return thin, usual
     if _waits_for_edges(group, target):
         return thin, _SHORT_BLOCK if target.widens_blocks else usual

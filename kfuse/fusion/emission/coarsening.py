@@ -48,7 +48,7 @@ def _is_better_thin(traffic: Sequence[Use], cell: int, factor: int) -> bool:
     for use in traffic:
         if use.offset is not None and not use.offset.is_cst() and sets.single([cell]).is_subset(use.may):
             start = sets.value_at(use.offset, [cell]) or 0
-            key = use.touch.buffer, use.site.writes, start // _LINE_BYTES
+            key = use.access.buffer, use.site.writes, start // _LINE_BYTES
             lines[key] = min(lines.get(key, (start, use)), (start, use), key=lambda each: each[0])
     return sum(use.site.size for _, use in lines.values() if use.site.reads) >= _AMPLE_BYTES and any(
         start % (factor * use.site.size) or not use.form for start, use in lines.values()
@@ -61,11 +61,11 @@ def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
     written = set()
     for use in traffic:
         if use.form and not use.site.is_atomic and (stride := use.form.coefficients[0]):
-            key, start = (use.touch.buffer, stride), use.form.constant
+            key, start = (use.access.buffer, stride), use.form.constant
             lanes.setdefault(key, set()).update(range(start, start + use.site.size))
             written |= {key} if use.site.writes else set()
     return [
-        (key[1], min(touched), abs(key[1]) * (1 + (key in written)))
-        for key, touched in lanes.items()
-        if len({byte % key[1] for byte in touched}) == abs(key[1])
+        (key[1], min(possible_bytes), abs(key[1]) * (1 + (key in written)))
+        for key, possible_bytes in lanes.items()
+        if len({byte % key[1] for byte in possible_bytes}) == abs(key[1])
     ]

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import one_question
-from kfuse.fusion.placement import Placement, Turn, TurnTouch
-from kfuse.fusion.touches import Touch
+from kfuse.fusion.placement import Placement, Turn, TurnAccess
 
-MemberTouch = tuple[int, Touch]
+MemberAccess = tuple[int, BufferAccess]
 """An access of the member that has this place in its group."""
 
 
@@ -51,7 +51,7 @@ class Instance:
 
     @functools.cached_property
     def uses(self) -> tuple[Use, ...]:
-        uses = (Use(self, source) for source in self.turn.touches.values())
+        uses = (Use(self, source) for source in self.turn.accesses.values())
         return tuple(use for use in uses if not use.may.is_empty())
 
     def _threads(self, cells: isl.Set) -> isl.Set:
@@ -65,19 +65,19 @@ class Use:
     """One access of an instance."""
 
     instance: Instance
-    source: TurnTouch
+    source: TurnAccess
 
     @property
-    def touch(self) -> Touch:
-        return self.source.touch
+    def access(self) -> BufferAccess:
+        return self.source.access
 
     @property
     def site(self) -> Site:
         return self.source.site
 
     @property
-    def key(self) -> MemberTouch:
-        return self.instance.index, self.touch
+    def key(self) -> MemberAccess:
+        return self.instance.index, self.access
 
     @functools.cached_property
     def may(self) -> isl.Set:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import islpy as isl
 
 from kfuse.fusion.emission.indexing import Indexer
-from kfuse.fusion.emission.instances import MemberTouch, Use, instantiate, uses_of
+from kfuse.fusion.emission.instances import MemberAccess, Use, instantiate, uses_of
 from kfuse.fusion.emission.interior import find_interior
 from kfuse.fusion.emission.regions import Region, RegionWriter
 from kfuse.fusion.emission.writer import FusedKernel, KernelWriter
@@ -28,7 +28,7 @@ _LEAST_BLOCKS = 64  # a few cells may each take long, and the cores share out bl
 Box = list[tuple[int, int]]
 
 
-def emit_as_loops(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+def emit_as_loops(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
     """Write a group of maps for a CPU. `dead` are the writes that nobody outside the group reads.
 
     Legality has put every conflict within one cell, so the loops may take the cells in any order.

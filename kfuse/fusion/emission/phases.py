@@ -4,11 +4,11 @@ import itertools
 from dataclasses import dataclass, field
 
 from kfuse.fusion import legality
+from kfuse.fusion.cell_space import Order
 from kfuse.fusion.emission.shared_memory import lay_out_variables
 from kfuse.fusion.group import Group
-from kfuse.fusion.host import Order
 from kfuse.fusion.launch import Buffer
-from kfuse.fusion.placement import PlacedTouch, Placement
+from kfuse.fusion.placement import PlacedAccess, Placement
 
 _WORTH_A_BARRIER = 8 * 1024  # of shared memory: beyond this it starts to limit how many blocks are resident
 
@@ -51,17 +51,19 @@ def _can_follow(group: Group, earlier: list[Placement], later: list[Placement]) 
 
 def crossing_buffers(group: Group) -> set[Buffer | None]:
     """Return the buffers on which two threads, or two steps of a loop, may conflict; within one member too."""
-    touches = [each for placement in group.placements for each in placement.touches]
+    accesses = [each for placement in group.placements for each in placement.accesses]
     crossing: set[Buffer | None] = set()
-    for first, second in itertools.combinations_with_replacement(touches, 2):
-        is_open = first.touch.may_conflict(second.touch) and not {first.touch.buffer, second.touch.buffer} <= crossing
+    for first, second in itertools.combinations_with_replacement(accesses, 2):
+        is_open = (
+            first.access.may_conflict(second.access) and not {first.access.buffer, second.access.buffer} <= crossing
+        )
         if is_open and not legality.is_ordered(first, second, _register_scope(group, first, second)):
-            crossing |= {first.touch.buffer, second.touch.buffer}
+            crossing |= {first.access.buffer, second.access.buffer}
     return crossing
 
 
-def _register_scope(group: Group, first: PlacedTouch, second: PlacedTouch) -> Order:
+def _register_scope(group: Group, first: PlacedAccess, second: PlacedAccess) -> Order:
     """Return the pairs of cells between which a register can hand a value on. In a loop, it lasts for one step."""
     loop = first.placement.inside
     is_looping = second.placement.inside is loop or (second.placement is loop and second.in_iteration is not None)
-    return group.host.same_cell if loop is not None and is_looping else group.host.same_thread
+    return group.space.same_cell if loop is not None and is_looping else group.space.same_thread

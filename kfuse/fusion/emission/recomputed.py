@@ -37,12 +37,12 @@ def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Sourc
     copies: dict[Buffer, dict[tuple[Instance, int], _Copy]] = collections.defaultdict(dict)
     choices = {}
     for use in uses:
-        buffer = use.touch.buffer
+        buffer = use.access.buffer
         assert use.offset is not None and buffer is not None
         if use.site.writes:
             numbers = legality.copies_of(use.instance.turn.member, buffer)
             assert numbers is not None
-            key = use.instance, numbers[use.touch]
+            key = use.instance, numbers[use.access]
             copy = copies[buffer].setdefault(key, _Copy(Window(buffer, use.offset, {}), []))
             copy.writes.append(use)
             copy.window.positions[use] = 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kfuse.fusion.emission.bodies import Body
 from kfuse.fusion.emission.indexing import Indexer
-from kfuse.fusion.emission.instances import Instance, MemberTouch, Use, uses_of
+from kfuse.fusion.emission.instances import Instance, MemberAccess, Use, uses_of
 from kfuse.fusion.emission.recomputed import Source, plan_copies
 from kfuse.fusion.emission.shared_memory import Tile
 from kfuse.fusion.emission.transfers import Registers
@@ -25,7 +25,7 @@ class Region:
     def __init__(
         self,
         instances: Sequence[Instance],
-        dead: Collection[MemberTouch],
+        dead: Collection[MemberAccess],
         is_promotable: Callable[[Buffer | None], bool],
         private: Collection[Buffer] = (),
         later_reads: Sequence[Use] = (),
@@ -33,8 +33,8 @@ class Region:
         """`later_reads` come from code that is written elsewhere, and that runs right after the region."""
         self.instances = instances
         self.uses = [*uses_of(instances), *later_reads]
-        copies, self.choices = plan_copies([use for use in self.uses if use.touch.buffer in private])
-        ordinary = (use for use in self.uses if use.touch.buffer not in private and is_promotable(use.touch.buffer))
+        copies, self.choices = plan_copies([use for use in self.uses if use.access.buffer in private])
+        ordinary = (use for use in self.uses if use.access.buffer not in private and is_promotable(use.access.buffer))
         self.windows = copies + plan_windows(ordinary, dead)
 
     @functools.cached_property
@@ -90,8 +90,8 @@ class RegionWriter:
         """Return an instance's body, with each access sent to where its bytes live."""
         body = Body(instance, indexer.within(instance.active), shared or {})
         for use in instance.uses:
-            if use.touch.buffer is not None and use.touch.buffer in self._tiles:
-                body.use_tile(use, self._tiles[use.touch.buffer])
+            if use.access.buffer is not None and use.access.buffer in self._tiles:
+                body.use_tile(use, self._tiles[use.access.buffer])
             elif use in self._region.choices:
                 body.use_registers(use, functools.partial(self._choose, use, indexer.within(use.may)))
             elif not self.serve(use, body):

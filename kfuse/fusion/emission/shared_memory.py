@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.instances import MemberAccess
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
-from kfuse.fusion.placement import PlacedTouch
+from kfuse.fusion.placement import PlacedAccess
 from kfuse.ir.types import SHARED, round_up
 
 ALIGNMENT = 16
@@ -44,13 +44,13 @@ def lay_out_variables(member: Member, start: int) -> tuple[dict[str, int], int]:
 
 
 def plan_tiles(
-    group: Group, candidates: Collection[Buffer], dead: Collection[MemberTouch], start: int, room: int
+    group: Group, candidates: Collection[Buffer], dead: Collection[MemberAccess], start: int, room: int
 ) -> dict[Buffer, Tile]:
     """Return the temporaries that fit between `start` and `room`. Legality keeps each of their bytes in one block."""
     tiles = {}
     for buffer in sorted(candidates):
-        uses = [(k, each) for k, placement in enumerate(group.placements) for each in placement.touches]
-        uses = [(k, each) for k, each in uses if each.touch.buffer == buffer and each.cells]
+        uses = [(k, each) for k, placement in enumerate(group.placements) for each in placement.accesses]
+        uses = [(k, each) for k, each in uses if each.access.buffer == buffer and each.cells]
         if _is_temporary(uses, dead):
             shapes = _shapes(group, [each for _, each in uses], round_up(start, ALIGNMENT))
             tile = min(shapes, key=lambda each: each.size)
@@ -59,32 +59,32 @@ def plan_tiles(
     return tiles
 
 
-def _is_temporary(uses: list[tuple[int, PlacedTouch]], dead: Collection[MemberTouch]) -> bool:
+def _is_temporary(uses: list[tuple[int, PlacedAccess]], dead: Collection[MemberAccess]) -> bool:
     """Whether all writes are dead, and every read lies within what earlier members certainly wrote."""
     for index, placed in uses:
-        touch = placed.touch
-        if touch.offset is None or (touch.writes and (touch.reads or (index, touch) not in dead)):
+        access = placed.access
+        if access.offset is None or (access.writes and (access.reads or (index, access) not in dead)):
             return False
-        written_before = (other.touch.overwritten for member, other in uses if member < index)
-        if touch.reads and not touch.touched.is_subset(sets.union(written_before, 1)):
+        written_before = (other.access.overwritten for member, other in uses if member < index)
+        if access.reads and not access.possible_bytes.is_subset(sets.union(written_before, 1)):
             return False
     return bool(uses)
 
 
-def _shapes(group: Group, uses: list[PlacedTouch], start: int) -> Iterator[Tile]:
+def _shapes(group: Group, uses: list[PlacedAccess], start: int) -> Iterator[Tile]:
     """Yield tiles that hold a block's bytes: one unbroken run, and one for each stride that may be a row's."""
-    host = group.host
+    space = group.space
     texts = dict.fromkeys(use.cells for use in uses if use.cells)
     cells = functools.reduce(isl.Map.union, map(sets.parse_relation, texts))
-    touched = sets.keep_inputs(cells.reverse(), host.block_rank).coalesce()
-    unit = max(use.touch.access.site.size for use in uses if use.touch.access)
+    possible_bytes = sets.keep_inputs(cells.reverse(), space.block_rank).coalesce()
+    unit = max(use.access.pattern.site.size for use in uses if use.access.pattern)
     unit = min(1 << (unit - 1).bit_length(), ALIGNMENT)
-    first = sets.floor_divide(touched.lexmin_pw_multi_aff().get_at(0), unit).scale_val(sets.val(unit))
-    first = sets.simplify(first, touched.domain())
-    distances = sets.tidy(touched.sum(first.neg().as_map()).range())
+    first = sets.floor_divide(possible_bytes.lexmin_pw_multi_aff().get_at(0), unit).scale_val(sets.val(unit))
+    first = sets.simplify(first, possible_bytes.domain())
+    distances = sets.tidy(possible_bytes.sum(first.neg().as_map()).range())
     span = sets.bounds(distances)[0][1] + 1
     yield Tile(start, span, first)
-    forms = (sets.as_linear(use.touch.offset) for use in uses if use.touch.offset is not None)
+    forms = (sets.as_linear(use.access.offset) for use in uses if use.access.offset is not None)
     for pitch in {abs(stride) for form in forms if form for stride in form.coefficients if unit < abs(stride) < span}:
         if pitch % unit == 0:
             columns = distances.apply(sets.coordinate(1, 0).mod_val(sets.val(pitch)).as_map())

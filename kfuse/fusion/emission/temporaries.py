@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.accesses import BufferAccess, spanned_bytes
+from kfuse.fusion.emission.instances import MemberAccess
 from kfuse.fusion.launch import Buffer
-from kfuse.fusion.touches import Touch, spanned_bytes
 
 
 class Eliminated(NamedTuple):
@@ -17,17 +17,17 @@ class Eliminated(NamedTuple):
     nbytes: int
 
 
-def list_eliminated(writes: Iterable[MemberTouch]) -> tuple[Eliminated, ...]:
+def list_eliminated(writes: Iterable[MemberAccess]) -> tuple[Eliminated, ...]:
     """Bytes that are written several times count once, for their first writer. Launches are places in the group."""
-    by_writer: dict[tuple[int, int], list[Touch]] = collections.defaultdict(list)
-    for member, touch in writes:
-        assert touch.access is not None
-        by_writer[member, touch.access.site.origin].append(touch)
-    counted: dict[Buffer | None, list[Touch]] = collections.defaultdict(list)
+    by_writer: dict[tuple[int, int], list[BufferAccess]] = collections.defaultdict(list)
+    for member, access in writes:
+        assert access.pattern is not None
+        by_writer[member, access.pattern.site.origin].append(access)
+    counted: dict[Buffer | None, list[BufferAccess]] = collections.defaultdict(list)
     eliminated = []
-    for (member, index), touches in sorted(by_writer.items()):
-        earlier = counted[touches[0].buffer]
-        if new_bytes := spanned_bytes(earlier + touches) - spanned_bytes(earlier):
+    for (member, index), accesses in sorted(by_writer.items()):
+        earlier = counted[accesses[0].buffer]
+        if new_bytes := spanned_bytes(earlier + accesses) - spanned_bytes(earlier):
             eliminated.append(Eliminated(member, index, new_bytes))
-            earlier += touches
+            earlier += accesses
     return tuple(eliminated)

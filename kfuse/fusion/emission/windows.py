@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 import islpy as isl
 
-from kfuse.fusion.emission.instances import MemberTouch, Use
+from kfuse.fusion.emission.instances import MemberAccess, Use
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Buffer
 
@@ -61,12 +61,12 @@ class Window:
         self.written_through |= other.written_through
 
 
-def plan_windows(candidates: Iterable[Use], dead: Collection[MemberTouch]) -> list[Window]:
+def plan_windows(candidates: Iterable[Use], dead: Collection[MemberAccess]) -> list[Window]:
     """`candidates` are, in order, all of a thread's accesses to some buffers on which no two threads conflict."""
     by_buffer: dict[Buffer, list[Use]] = collections.defaultdict(list)
     for use in candidates:
-        assert use.touch.buffer is not None
-        by_buffer[use.touch.buffer].append(use)
+        assert use.access.buffer is not None
+        by_buffer[use.access.buffer].append(use)
     windows: list[Window] = []
     for buffer, uses in by_buffer.items():
         for lane, positions in _lanes(uses):
@@ -126,11 +126,11 @@ def _is_exclusive(window: Window, strangers: list[Use]) -> bool:
         use.bytes.is_disjoint(other.bytes)
         for other in strangers
         for use in window.positions
-        if use.touch.may_conflict(other.touch)
+        if use.access.may_conflict(other.access)
     )
 
 
-def _plan_traffic(window: Window, dead: Collection[MemberTouch]) -> bool:
+def _plan_traffic(window: Window, dead: Collection[MemberAccess]) -> bool:
     """Decide what to load and store. Return False if the window would need a load that may be out of bounds."""
     region = next(iter(window.positions)).instance.region
     spans = {use: range(position, position + use.site.size) for use, position in window.positions.items()}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.instances import MemberAccess
 from kfuse.fusion.emission.naming import kernel_name
 from kfuse.fusion.emission.temporaries import Eliminated, list_eliminated
 from kfuse.fusion.launch import Address, Buffer
@@ -90,9 +90,9 @@ def _origins(members: Sequence[Member]) -> dict[Buffer, _Origin]:
     for member in members:
         for pointer in (value for value in member.launch.inputs if isinstance(value, Address)):
             passed[pointer.buffer].append((pointer.offset, pointer.offset + BUFFER_ALIGNMENT))
-        for touch in member.touches:
-            used[touch.buffer].append(
-                (touch.base, touch.base + BUFFER_ALIGNMENT) if touch.offset is None else touch.span
+        for access in member.accesses:
+            used[access.buffer].append(
+                (access.base, access.base + BUFFER_ALIGNMENT) if access.offset is None else access.span
             )
     origins = {}
     for buffer in filter(None, passed):
@@ -115,9 +115,9 @@ class KernelWriter:
         self._scratch: dict[tuple[Type, int | None, int], Value] = {}
         self._linked: dict[Module, Function] = {}
 
-        touches = [touch for member in members for touch in member.touches]
-        self._written = {touch.buffer for touch in touches if touch.writes}
-        self._has_wild_pointers = any(touch.buffer is None for touch in touches)
+        accesses = [access for member in members for access in member.accesses]
+        self._written = {access.buffer for access in accesses if access.writes}
+        self._has_wild_pointers = any(access.buffer is None for access in accesses)
         self._origins = _origins(members)
 
     def is_tracked(self, buffer: Buffer | None) -> bool:
@@ -188,7 +188,7 @@ class KernelWriter:
         return body
 
     def finish(
-        self, blocks: int, block_threads: int, shared_bytes: int, eliminated: Iterable[MemberTouch]
+        self, blocks: int, block_threads: int, shared_bytes: int, eliminated: Iterable[MemberAccess]
     ) -> FusedKernel:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.launch import Batch, Buffer
-from kfuse.fusion.touches import touches_of
 
 
 class _Entry(NamedTuple):
@@ -40,13 +40,13 @@ def build_command_graph(batch: Batch) -> "nx.DiGraph[int]":
     graph: nx.DiGraph[int] = nx.DiGraph()
     graph.add_nodes_from(range(len(batch.launches)))
     graph.add_edges_from(batch.orderings)
-    buffers = {touch.buffer for launch in batch.launches for touch in touches_of(launch)}
+    buffers = {access.buffer for launch in batch.launches for access in accesses_of(launch)}
     anywhere = [buffer for buffer in buffers if buffer is None or buffer.exposed]
     frontiers: dict[Buffer | None, _Frontier] = collections.defaultdict(_Frontier)
     for position, launch in enumerate(batch.launches):
-        for touch in touches_of(launch):
-            for buffer in anywhere if touch.buffer is None else [touch.buffer]:
-                earlier = frontiers[buffer].add(_Entry(position, *touch.span), touch.writes)
+        for access in accesses_of(launch):
+            for buffer in anywhere if access.buffer is None else [access.buffer]:
+                earlier = frontiers[buffer].add(_Entry(position, *access.span), access.writes)
                 graph.add_edges_from((each, position) for each in earlier if each != position)
     nx.add_path(graph, [position for position, launch in enumerate(batch.launches) if summary_of(launch.kernel).prints])
     return graph

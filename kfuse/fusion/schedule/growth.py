@@ -14,7 +14,7 @@ from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.refusal import Objection, Reason
-from kfuse.fusion.search.blocks import host_of, propose_on_blocks
+from kfuse.fusion.search.blocks import propose_on_blocks, space_of
 from kfuse.fusion.search.rows import propose_on_row
 from kfuse.fusion.target import Target
 from kfuse.memos import memoized
@@ -54,8 +54,8 @@ def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | 
     try:
         with budget():
             for member in members_of(launch):
-                host = host_of(member) if member.is_block and not group.placements else group.host
-                grown = first_legal(replace(group, host=host), _proposals(member, replace(group, host=host)), index)
+                space = space_of(member) if member.is_block and not group.placements else group.space
+                grown = first_legal(replace(group, space=space), _proposals(member, replace(group, space=space)), index)
                 if isinstance(grown, Group) and (objection := cost.check(grown, group, member, target)):
                     grown = Rejection(objection)
                 if isinstance(grown, Group):
@@ -80,15 +80,15 @@ def first_legal(group: Group, proposals: Iterable[Placement | None], index: int)
 
 
 def _proposals(member: Member, group: Group) -> Iterator[Placement | None]:
-    if group.host.threads:
-        yield from propose_on_blocks(member, group.placements, group.host)
+    if group.space.threads:
+        yield from propose_on_blocks(member, group.placements, group.space)
     elif not member.is_block:
         yield from propose_on_row(member, group.placements)
 
 
 def _check(group: Group, index: int) -> Rejection | None:
     placement = group.placements[index]
-    if objection := legality.check_member(placement, group.host, group.private):
+    if objection := legality.check_member(placement, group.space, group.private):
         return Rejection(objection)
     others = [other for other in group.placements if other is not placement]
     for rival, other in reversed(list(enumerate(others))):
@@ -101,7 +101,7 @@ def _check(group: Group, index: int) -> Rejection | None:
 
 def _pair_budget(earlier: Placement, later: Placement) -> int:
     """Unrolled loops ask many easy questions, which must not be taken for one hard one."""
-    pairs = itertools.product(earlier.member.touches, later.member.touches)
+    pairs = itertools.product(earlier.member.accesses, later.member.accesses)
     conflicts = sum(first.may_conflict(second) for first, second in pairs)
     return min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)
 

@@ -10,7 +10,7 @@ from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.emission.side_by_side import emit_side_by_side, row_type
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.isl.budgets import bounded
-from kfuse.fusion.schedule.drafts import Assemble, Draft
+from kfuse.fusion.schedule.candidates import Assemble, Candidate
 from kfuse.fusion.target import Target
 
 _SMALL_IN_LAUNCHES = 3
@@ -22,50 +22,52 @@ _GOOD_BLOCKS = range(2 * WARP_THREADS, 16 * WARP_THREADS + 1, WARP_THREADS)
 
 
 @bounded(otherwise=False)
-def is_small(draft: Draft) -> bool:
+def is_small(candidate: Candidate) -> bool:
     """Whether a kernel's time is mostly that of its launch."""
-    return cost.seconds(draft.group, draft.target) < _SMALL_IN_LAUNCHES * draft.target.rates.launch_seconds
+    return cost.seconds(candidate.group, candidate.target) < _SMALL_IN_LAUNCHES * candidate.target.rates.launch_seconds
 
 
 def merge_independent(
-    drafts: Sequence[Draft], assemble: Assemble, target: Target
-) -> Iterator[tuple[list[Draft], FusedKernel]]:
-    """Yield the drafts that are worth merging, with their kernel. No draft may depend on another."""
-    own_blocks = [draft.group.host.block_threads for draft in drafts if draft.group.host.threads]
+    candidates: Sequence[Candidate], assemble: Assemble, target: Target
+) -> Iterator[tuple[list[Candidate], FusedKernel]]:
+    """Yield the candidates that are worth merging, with their kernel. No candidate may depend on another."""
+    own_blocks = [candidate.group.space.block_threads for candidate in candidates if candidate.group.space.threads]
     common = next((threads for threads in own_blocks if threads in _GOOD_BLOCKS), target.block_threads)
-    by_block: dict[int, list[Draft]] = {}
-    for draft in drafts:
-        by_block.setdefault(draft.group.host.block_threads if draft.group.host.threads else common, []).append(draft)
+    by_block: dict[int, list[Candidate]] = {}
+    for candidate in candidates:
+        by_block.setdefault(
+            candidate.group.space.block_threads if candidate.group.space.threads else common, []
+        ).append(candidate)
     for threads, alike in by_block.items():
         for chunk in _chunks(alike, threads, target) if len(alike) > 1 else ():
-            small = [draft for draft in chunk if is_small(draft)]
-            for candidates in (chunk, small) if len(small) < len(chunk) else (chunk,):
-                if len(candidates) > 1:
-                    merged = emit_side_by_side([draft.emit(threads) for draft in candidates])
-                    if _slows_none(merged, candidates, assemble, target):
-                        yield candidates, merged
+            small = [candidate for candidate in chunk if is_small(candidate)]
+            for tried in (chunk, small) if len(small) < len(chunk) else (chunk,):
+                if len(tried) > 1:
+                    merged = emit_side_by_side([candidate.emit(threads) for candidate in tried])
+                    if _slows_none(merged, tried, assemble, target):
+                        yield tried, merged
                         break
 
 
-def _chunks(drafts: list[Draft], threads: int, target: Target) -> Iterator[list[Draft]]:
+def _chunks(candidates: list[Candidate], threads: int, target: Target) -> Iterator[list[Candidate]]:
     """Split where the parameters, the grid or the code would grow too large."""
     limits = target.parameter_bytes - _TABLE_MARGIN, target.max_grid[0], _MOST_LARGE
-    chunk: list[Draft] = []
+    chunk: list[Candidate] = []
     totals, kinds = [0] * len(limits), set[Listing]()
-    for draft in drafts:
-        kernel = draft.emit(threads)
-        kind, needs = Listing.of(kernel.module), [row_type(kernel).stride, kernel.blocks, not is_small(draft)]
+    for candidate in candidates:
+        kernel = candidate.emit(threads)
+        kind, needs = Listing.of(kernel.module), [row_type(kernel).stride, kernel.blocks, not is_small(candidate)]
         is_full = any(total + need > limit for total, need, limit in zip(totals, needs, limits, strict=True))
         if is_full or len(kinds | {kind}) > _MOST_KINDS:
             yield chunk
             chunk, totals, kinds = [], [0] * len(limits), set()
-        chunk.append(draft)
+        chunk.append(candidate)
         kinds.add(kind)
         totals = [total + need for total, need in zip(totals, needs, strict=True)]
     yield chunk
 
 
-def _slows_none(merged: FusedKernel, drafts: list[Draft], assemble: Assemble, target: Target) -> bool:
+def _slows_none(merged: FusedKernel, candidates: list[Candidate], assemble: Assemble, target: Target) -> bool:
     """Every part gets the registers and shared memory of the hungriest, and a large one would feel that."""
 
     def occupancy(kernel: FusedKernel) -> int:
@@ -75,4 +77,7 @@ def _slows_none(merged: FusedKernel, drafts: list[Draft], assemble: Assemble, ta
 
     if (assembled := assemble(merged.module)) is not None and assembled.spilled_bytes:
         return False
-    return all(is_small(draft) or occupancy(merged) >= _KEPT_OCCUPANCY * occupancy(draft.emit()) for draft in drafts)
+    return all(
+        is_small(candidate) or occupancy(merged) >= _KEPT_OCCUPANCY * occupancy(candidate.emit())
+        for candidate in candidates
+    )

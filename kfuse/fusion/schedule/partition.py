@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
+from kfuse.fusion.accesses import accesses_of, spanned_bytes
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Buffer, Launch
@@ -21,7 +22,6 @@ from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, why_unplaceable
 from kfuse.fusion.schedule.kernel_graph import KernelGraph
 from kfuse.fusion.target import Target
-from kfuse.fusion.touches import spanned_bytes, touches_of
 
 _MOST_NEIGHBOURS = 16
 _DELAY = 32  # launches, before the neighbours that are not producers have their turn
@@ -61,7 +61,7 @@ class _Partitioner:
 
     def add(self, position: int, predecessors: list[int]) -> None:
         self.graph.add(Node((position,)), predecessors)
-        inputs = [touch.buffer for touch in touches_of(self._launches[position]) if touch.reads and touch.buffer]
+        inputs = [access.buffer for access in accesses_of(self._launches[position]) if access.reads and access.buffer]
         readers = sorted({self._last_reader[buffer] for buffer in inputs if buffer in self._last_reader})
         siblings = [reader for reader in readers if self._gains_from(reader, position)]
         self._last_reader |= dict.fromkeys(inputs, position)
@@ -86,15 +86,15 @@ class _Partitioner:
                 self._refused.add(nodes)
 
     def _feeds(self, earlier: int, later: int) -> bool:
-        writes = [touch for touch in touches_of(self._launches[earlier]) if touch.writes]
-        return any(each.reads and any(map(each.may_overlap, writes)) for each in touches_of(self._launches[later]))
+        writes = [access for access in accesses_of(self._launches[earlier]) if access.writes]
+        return any(each.reads and any(map(each.may_overlap, writes)) for each in accesses_of(self._launches[later]))
 
     def _gains_from(self, reader: int, position: int) -> bool:
         """Whether a launch shares enough of its reading with an earlier one."""
         launch = self._launches[position]
         twins = sum(self._launches[each].kernel is launch.kernel for each in self.graph.node_of[reader].positions)
-        own, theirs = ([t for t in touches_of(self._launches[k]) if t.offset is not None] for k in (position, reader))
-        shared = spanned_bytes(touch for touch in own if any(touch.may_overlap(other) for other in theirs))
+        own, theirs = ([t for t in accesses_of(self._launches[k]) if t.offset is not None] for k in (position, reader))
+        shared = spanned_bytes(access for access in own if any(access.may_overlap(other) for other in theirs))
         return twins < _MOST_TWINS and shared > _LEAST_SHARED * spanned_bytes(own)
 
     def _merge(self, old: Node, new: Node, pair: tuple[int, int]) -> Refusal | None:
@@ -106,11 +106,11 @@ class _Partitioner:
             detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
             return Refusal(*pair, Reason.CYCLE, detail)
 
-        host, guest = sorted((old, new), key=lambda node: (not self._has_blocks(node), -len(node.positions)))
-        merged = self._absorb(host, guest, pair)
-        can_swap = len(host.positions) <= _MOST_REPLACED and self._has_blocks(host) == self._has_blocks(guest)
+        receiver, guest = sorted((old, new), key=lambda node: (not self._has_blocks(node), -len(node.positions)))
+        merged = self._absorb(receiver, guest, pair)
+        can_swap = len(receiver.positions) <= _MOST_REPLACED and self._has_blocks(receiver) == self._has_blocks(guest)
         if isinstance(merged, Refusal) and can_swap:
-            other_way = self._absorb(guest, host, pair)  # the guest's cells may suit both
+            other_way = self._absorb(guest, receiver, pair)  # the guest's cells may suit both
             merged = other_way if isinstance(other_way, Node) else merged
         if isinstance(merged, Refusal):
             return merged
@@ -119,13 +119,13 @@ class _Partitioner:
 
     def _has_blocks(self, node: Node) -> bool:
         if node.group is not None:
-            return bool(node.group.host.threads)
+            return bool(node.group.space.threads)
         return summary_of(self._launches[node.positions[0]].kernel).freedom is Freedom.BLOCK
 
-    def _absorb(self, host: Node, guest: Node, pair: tuple[int, int]) -> Node | Refusal:
-        """Place the guest's launches one by one on the host's cells, each beside one that is there already."""
-        group, positions = (host.group, list(host.positions)) if host.group else (EMPTY, [])
-        waiting = [*([] if host.group else host.positions), *guest.positions]
+    def _absorb(self, receiver: Node, guest: Node, pair: tuple[int, int]) -> Node | Refusal:
+        """Place the guest's launches one by one on the receiver's cells, each beside one that is there already."""
+        group, positions = (receiver.group, list(receiver.positions)) if receiver.group else (EMPTY, [])
+        waiting = [*([] if receiver.group else receiver.positions), *guest.positions]
         while waiting:
             position = max(waiting, key=lambda each: self._closeness(each, group)) if positions else waiting[0]
             index = bisect.bisect(positions, position)
@@ -140,6 +140,6 @@ class _Partitioner:
 
     def _closeness(self, position: int, group: Group) -> int:
         """Return 2 if a launch conflicts with a group, 1 if it only reads the same, and otherwise 0."""
-        placed = (touch for placement in group.placements for touch in placement.member.touches)
-        pairs = ((touch, other) for other in placed for touch in touches_of(self._launches[position]))
-        return max((touch.may_overlap(other) + touch.may_conflict(other) for touch, other in pairs), default=0)
+        placed = (access for placement in group.placements for access in placement.member.accesses)
+        pairs = ((access, other) for other in placed for access in accesses_of(self._launches[position]))
+        return max((access.may_overlap(other) + access.may_conflict(other) for access, other in pairs), default=0)

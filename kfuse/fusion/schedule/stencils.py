@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from kfuse.fusion import cost, legality
+from kfuse.fusion.accesses import BufferAccess
+from kfuse.fusion.cell_space import CellSpace
 from kfuse.fusion.group import Group
-from kfuse.fusion.host import Host
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.launch import Buffer, Launch
@@ -20,7 +21,6 @@ from kfuse.fusion.schedule.partition import Node
 from kfuse.fusion.search.following import follow, recompute
 from kfuse.fusion.search.tiles import propose_tiling
 from kfuse.fusion.target import Target
-from kfuse.fusion.touches import Touch
 from kfuse.memos import memoized
 
 _MOST_PRODUCERS = 4
@@ -92,18 +92,18 @@ class _Puller:
 
     def _private(self, positions: tuple[int, ...]) -> frozenset[Buffer]:
         """Return the buffers that only these launches need, and in which each read has one write to take from."""
-        uses: dict[Buffer | None, list[tuple[Member, Touch]]] = {}
+        uses: dict[Buffer | None, list[tuple[Member, BufferAccess]]] = {}
         needed_outside = set()
         for position in positions:
             member = self._member(position)
-            for touch in member.touches:
-                uses.setdefault(touch.buffer, []).append((member, touch))
+            for access in member.accesses:
+                uses.setdefault(access.buffer, []).append((member, access))
                 if (
-                    touch.writes
-                    and touch.buffer not in needed_outside
-                    and not self._liveness.is_dead(position, touch, positions)
+                    access.writes
+                    and access.buffer not in needed_outside
+                    and not self._liveness.is_dead(position, access, positions)
                 ):
-                    needed_outside.add(touch.buffer)
+                    needed_outside.add(access.buffer)
         candidates = (each for each in uses.keys() - needed_outside if each and not (each.exposed and None in uses))
         return frozenset(buffer for buffer in candidates if _can_forward(tuple(uses[buffer])))
 
@@ -124,25 +124,25 @@ def _sound_member(launch: Launch) -> Member:
 
 @memoized(1024)
 @bounded(otherwise=False)
-def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
+def _can_forward(uses: tuple[tuple[Member, BufferAccess], ...]) -> bool:
     """Whether all writes are certain and of one size, and every read lies within what earlier members wrote."""
-    sites = [touch.access.site for member, touch in uses if touch.access and member.offset(touch) is not None]
+    sites = [access.pattern.site for member, access in uses if access.pattern and member.offset(access) is not None]
     sizes = {site.size for site in sites if site.writes}
     if len(sites) < len(uses) or len(sizes) != 1:
         return False
     if any(site.is_atomic or site.size > max(sizes) or (site.instruction.align or 1) < site.size for site in sites):
         return False
     written = sets.empty(1)
-    for index, (member, touch) in enumerate(uses):
+    for index, (member, access) in enumerate(uses):
         own = [other for each, other in uses[: index + 1] if each is member and other.writes]
-        if touch.reads and (own or not touch.touched.is_subset(written)):
+        if access.reads and (own or not access.possible_bytes.is_subset(written)):
             return False
         later = [other for each, other in uses[index:] if each is member]
-        if touch.writes and not any(
-            touch.relation.is_subset(other.certain_relation) for other in later if other.writes
+        if access.writes and not any(
+            access.relation.is_subset(other.certain_relation) for other in later if other.writes
         ):
             return False
-        written = written.union(touch.overwritten).coalesce()
+        written = written.union(access.overwritten).coalesce()
     return True
 
 
@@ -150,12 +150,12 @@ def _can_forward(uses: tuple[tuple[Member, Touch], ...]) -> bool:
 def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Target) -> Group | Objection:
     """Place members, the last first: on a tile, beside what is placed, or wherever their results are read."""
     group = EMPTY
-    in_memory = [touch for member in members for touch in member.touches if touch.buffer not in private]
+    in_memory = [access for member in members for access in member.accesses if access.buffer not in private]
     try:
         for member in reversed(members):
             with budget(_PLACEMENT_BUDGET):
                 if group is EMPTY:
-                    group = Group(Host(member.rank), (), private)
+                    group = Group(CellSpace(member.rank), (), private)
                     proposals = iter([propose_tiling(member, in_memory, target.vector_bytes)])
                 else:
                     proposals = _proposals(member, group)
@@ -173,18 +173,18 @@ def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Tar
 def _proposals(member: Member, group: Group) -> Iterator[Placement]:
     cells = sets.box(group.bounds)
     if legality.is_recomputable(member, group.private):
-        reads = [each for placement in group.placements for each in placement.touches if each.touch.reads]
-        writes = [touch for touch in member.touches if touch.writes]
+        reads = [each for placement in group.placements for each in placement.accesses if each.access.reads]
+        writes = [access for access in member.accesses if access.writes]
         readers = [
             (write, each)
             for write in writes
             for read in reads
-            if write.may_overlap(read.touch)
+            if write.may_overlap(read.access)
             for each in read.in_turns
         ]
         yield recompute(member, readers, [(low + high) // 2 for low, high in group.bounds], cells)
         return
     anchor = group.placements[-1]
     if member.rank == anchor.member.rank:
-        yield Placement(member, tuple(Turn.on(member, turn.point, group.host.cells) for turn in anchor.turns))
+        yield Placement(member, tuple(Turn.on(member, turn.point, group.space.cells) for turn in anchor.turns))
     yield from follow(member, group.placements, cells)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion.host import Host
+from kfuse.fusion.cell_space import CellSpace
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
@@ -18,63 +18,63 @@ _MOST_NEIGHBOURS = 4
 _MOST_FOLLOWED_TURNS = 16  # each turn that is followed brings a division of its own into the proofs
 
 
-def host_of(member: Member) -> Host:
+def space_of(member: Member) -> CellSpace:
     """Return the structure of a block kernel, with a coordinate for each axis that it uses."""
     threads = tuple(member.launch.block[axis] for axis in _axes(member.launch.block))
-    return Host(len(_axes(member.launch.grid)) + len(threads) + 1, threads)
+    return CellSpace(len(_axes(member.launch.grid)) + len(threads) + 1, threads)
 
 
 def _axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis in (2, 1, 0) if shape[axis] > 1] or [0]
 
 
-def propose_on_blocks(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[Placement | None]:
+def propose_on_blocks(member: Member, placed: Sequence[Placement], space: CellSpace) -> Iterator[Placement | None]:
     """Yield placements beside those of `placed`, the most promising first."""
     if member.is_block:
-        yield from _whole_blocks(member, placed, host)
+        yield from _whole_blocks(member, placed, space)
         return
     order = next(iter(memory_orders(member)), thread_order(member))
-    followed = follow(member, placed, host.cells)
-    dealt = (_spread(member, block, order, host) for block in _blocks_beside(member, placed, host))
+    followed = follow(member, placed, space.cells)
+    dealt = (_spread(member, block, order, space) for block in _blocks_beside(member, placed, space))
     if any(len(other.in_turns) > _MOST_FOLLOWED_TURNS for _, other in neighbours(member, placed)[:1]):
         yield from itertools.chain(dealt, followed)
     else:
         yield from itertools.chain(followed, dealt)
-    blocks = [sets.constant(member.rank, 0)] * (host.block_rank - 1)
-    yield _spread(member, [sets.floor_divide(order, host.block_threads), *blocks], order, host)
+    blocks = [sets.constant(member.rank, 0)] * (space.block_rank - 1)
+    yield _spread(member, [sets.floor_divide(order, space.block_threads), *blocks], order, space)
 
 
-def _whole_blocks(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[Placement | None]:
+def _whole_blocks(member: Member, placed: Sequence[Placement], space: CellSpace) -> Iterator[Placement | None]:
     grid, rank = member.footprint.evaluation.grid, member.rank
     own = [grid.register("ctaid", axis, rank) for axis in _axes(grid.blocks)]
-    numberings = [own] if len(own) == host.block_rank else []
-    numberings += _blocks_beside(member, placed, host)
+    numberings = [own] if len(own) == space.block_rank else []
+    numberings += _blocks_beside(member, placed, space)
     if placed and placed[0].turns:
-        numberings.append(sets.unflatten(grid.number("ctaid", rank), placed[0].bounds[0][: host.block_rank]))
-    if math.prod(grid.block) == host.block_threads:
+        numberings.append(sets.unflatten(grid.number("ctaid", rank), placed[0].bounds[0][: space.block_rank]))
+    if math.prod(grid.block) == space.block_threads:
         for block in numberings:
-            yield in_turns(member, _cell(block, grid.number("tid", rank), host), sets.constant(rank, 0))
+            yield in_turns(member, _cell(block, grid.number("tid", rank), space), sets.constant(rank, 0))
 
 
-def _blocks_beside(member: Member, placed: Sequence[Placement], host: Host) -> Iterator[list[isl.PwAff]]:
+def _blocks_beside(member: Member, placed: Sequence[Placement], space: CellSpace) -> Iterator[list[isl.PwAff]]:
     """Yield, as functions of the point, the one block in which a placed member touches the same bytes."""
-    for touch, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
-        kin = [each.cells for each in other.placement.touches if each.cells and touch.may_overlap(each.touch)]
+    for access, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
+        kin = [each.cells for each in other.placement.accesses if each.cells and access.may_overlap(each.access)]
         if not kin:
             continue
         owners = functools.reduce(isl.Map.union, map(sets.parse_relation, kin))
-        owners = owners.project_out(sets.OUT, host.block_rank, host.rank - host.block_rank).coalesce()
-        blocks = member.relation(touch).apply_range(owners)
+        owners = owners.project_out(sets.OUT, space.block_rank, space.rank - space.block_rank).coalesce()
+        blocks = member.relation(access).apply_range(owners)
         if member.is_block:  # a thread that skips the access goes with its block
             number = member.footprint.evaluation.grid.number("ctaid", member.rank).as_map()
             number = number.intersect_domain(member.points)
             blocks = number.apply_range(blocks.apply_domain(number))
         if blocks.is_single_valued() and member.points.is_subset(blocks.domain()):
             function = sets.simplify_tuple(blocks.as_pw_multi_aff(), member.points)
-            yield [function.get_at(axis) for axis in range(host.block_rank)]
+            yield [function.get_at(axis) for axis in range(space.block_rank)]
 
 
-def _spread(member: Member, block: list[isl.PwAff], order: isl.PwAff, host: Host) -> Placement | None:
+def _spread(member: Member, block: list[isl.PwAff], order: isl.PwAff, space: CellSpace) -> Placement | None:
     """Deal each block's points out to its threads, in `order`."""
     blocks = sets.stack(block)
     numbers = order.as_map().intersect_domain(member.points).apply_domain(blocks.as_map())
@@ -82,10 +82,10 @@ def _spread(member: Member, block: list[isl.PwAff], order: isl.PwAff, host: Host
         return Placement(member, ())
     first = sets.simplify(numbers.lexmin_pw_multi_aff().get_at(0), numbers.domain())
     local = order.sub(first.pullback_pw_multi_aff(blocks))
-    thread = local.mod_val(sets.val(host.block_threads))
-    return in_turns(member, _cell(block, thread, host), sets.floor_divide(local, host.block_threads))
+    thread = local.mod_val(sets.val(space.block_threads))
+    return in_turns(member, _cell(block, thread, space), sets.floor_divide(local, space.block_threads))
 
 
-def _cell(block: list[isl.PwAff], thread: isl.PwAff, host: Host) -> list[isl.PwAff]:
-    within = sets.unflatten(thread, [(0, extent - 1) for extent in host.threads])
+def _cell(block: list[isl.PwAff], thread: isl.PwAff, space: CellSpace) -> list[isl.PwAff]:
+    within = sets.unflatten(thread, [(0, extent - 1) for extent in space.threads])
     return [*block, *within, sets.constant(thread.dim(sets.IN), 0)]

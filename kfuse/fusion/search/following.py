@@ -4,66 +4,66 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
-from kfuse.fusion.placement import PlacedTouch, Placement, Turn, TurnTouch
+from kfuse.fusion.placement import PlacedAccess, Placement, Turn, TurnAccess
 from kfuse.fusion.search.regularity import is_regular, is_tangled
-from kfuse.fusion.touches import Touch
 
 MOST_TURNS = 64
 _FEW = 8  # a member is small beside one with this many times its points
 
 
-def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[Touch, PlacedTouch]]:
+def neighbours(member: Member, placed: Sequence[Placement]) -> list[tuple[BufferAccess, PlacedAccess]]:
     """Return the pairs of accesses that may overlap: conflicts first, then those that lie closest."""
     pairs = [
-        (touch, other)
-        for touch in member.touches
-        if member.offset(touch) is not None and is_regular(touch)
+        (access, other)
+        for access in member.accesses
+        if member.offset(access) is not None and is_regular(access)
         for placement in reversed(placed)
-        for other in placement.touches
-        if touch.may_overlap(other.touch) and is_regular(other.touch)
+        for other in placement.accesses
+        if access.may_overlap(other.access) and is_regular(other.access)
     ]
-    return sorted(pairs, key=lambda pair: (not pair[0].may_conflict(pair[1].touch), _distance(*pair)))
+    return sorted(pairs, key=lambda pair: (not pair[0].may_conflict(pair[1].access), _distance(*pair)))
 
 
-def _distance(touch: Touch, other: PlacedTouch) -> int:
+def _distance(access: BufferAccess, other: PlacedAccess) -> int:
     """Return how far apart the accesses of two threads with the same ids are, or failing that their spans."""
-    one, two = (None if each.offset is None else sets.as_linear(each.offset) for each in (touch, other.touch))
-    return abs(one.constant - two.constant) if one and two else abs(touch.span[0] - other.touch.span[0])
+    one, two = (None if each.offset is None else sets.as_linear(each.offset) for each in (access, other.access))
+    return abs(one.constant - two.constant) if one and two else abs(access.span[0] - other.access.span[0])
 
 
-def points_behind(member: Member, touch: Touch, source: TurnTouch) -> Iterator[isl.Map]:
-    """Yield relations from cells to the points whose `touch` has their bytes, one for each part of a wider access."""
-    assert touch.access is not None
+def points_behind(member: Member, access: BufferAccess, source: TurnAccess) -> Iterator[isl.Map]:
+    """Yield relations from cells to the points whose `access` has their bytes, one for each part of a wider access."""
+    assert access.pattern is not None
     if source.offset is not None:
-        owners = member.relation(touch).reverse()
-        for distance in range(0, source.site.size, touch.access.site.size):
+        owners = member.relation(access).reverse()
+        for distance in range(0, source.site.size, access.pattern.site.size):
             yield sets.plus(source.offset, distance).as_map().intersect_domain(source.may).apply_range(owners)
 
 
 def follow(member: Member, placed: Sequence[Placement], cells: isl.Set) -> Iterator[Placement]:
     """Yield placements, within `cells`, that run each point once, beside the accesses of one placed member."""
     tried = set()
-    for touch, other in neighbours(member, placed):
-        if not member.relation(touch).is_injective():
+    for access, other in neighbours(member, placed):
+        if not member.relation(access).is_injective():
             continue
-        host = other.placement
-        kin = [each for each in host.touches if touch.may_overlap(each.touch)]
+        leader = other.placement
+        kin = [each for each in leader.accesses if access.may_overlap(each.access)]
         for followed in ([other], kin):
-            if (key := (touch, *followed)) in tried:
+            if (key := (access, *followed)) in tried:
                 continue
             tried.add(key)
             sources = [source for each in followed for source in each.in_turns]
-            yield from _once_each(member, touch, sources, cells if host.inside is None else None, host.inside)
+            yield from _once_each(member, access, sources, cells if leader.inside is None else None, leader.inside)
             if looping := [each.in_iteration for each in followed if each.in_iteration]:
-                yield from _once_each(member, touch, looping, None, host)
+                yield from _once_each(member, access, looping, None, leader)
 
 
 def _once_each(
-    member: Member, touch: Touch, sources: list[TurnTouch], cells: isl.Set | None, inside: Placement | None
+    member: Member, access: BufferAccess, sources: list[TurnAccess], cells: isl.Set | None, inside: Placement | None
 ) -> Iterator[Placement]:
-    graphs, missing = _share_out(member, touch, sources)
+    graphs, missing = _share_out(member, access, sources)
     if not 0 < len(graphs) <= MOST_TURNS:
         return
     exact = Placement.of(member, graphs, inside)
@@ -73,9 +73,9 @@ def _once_each(
         yield Placement(member, tuple(Turn.on(member, turn.point, cells) for turn in exact.turns))
 
 
-def _share_out(member: Member, touch: Touch, sources: list[TurnTouch]) -> tuple[Sequence[isl.Map], isl.Set]:
+def _share_out(member: Member, access: BufferAccess, sources: list[TurnAccess]) -> tuple[Sequence[isl.Map], isl.Set]:
     """Return turns that give each point to the first source with its bytes, and the points that none has."""
-    claims = (graph for source in sources for graph in points_behind(member, touch, source))
+    claims = (graph for source in sources for graph in points_behind(member, access, source))
     return _grant_in_order(member.points, *claims)
 
 
@@ -97,10 +97,10 @@ def follow_in_part(member: Member, placed: Sequence[Placement], home: isl.PwAff)
     """
     if any(_FEW * each.member.size > member.size for each in placed):
         return
-    for touch, _ in neighbours(member, placed)[:1]:
-        if member.relation(touch).is_injective():
-            kin = (each for placement in placed for each in placement.touches if touch.may_overlap(each.touch))
-            graphs, missing = _share_out(member, touch, [source for each in kin for source in each.in_turns])
+    for access, _ in neighbours(member, placed)[:1]:
+        if member.relation(access).is_injective():
+            kin = (each for placement in placed for each in placement.accesses if access.may_overlap(each.access))
+            graphs, missing = _share_out(member, access, [source for each in kin for source in each.in_turns])
             if len(graphs) < MOST_TURNS:
                 yield Placement.of(member, [home.as_map().intersect_domain(missing).reverse(), *graphs])
 
@@ -116,7 +116,7 @@ def in_turns(member: Member, cell: Sequence[isl.PwAff], turn: isl.PwAff) -> Plac
 
 
 def recompute(
-    member: Member, readers: Sequence[tuple[Touch, TurnTouch]], centre: list[int], cells: isl.Set
+    member: Member, readers: Sequence[tuple[BufferAccess, TurnAccess]], centre: list[int], cells: isl.Set
 ) -> Placement:
     """Return the placement that runs, in each cell, every point whose write one of `readers` reads there.
 
@@ -124,8 +124,8 @@ def recompute(
     """
     turns: dict[object, Turn] = {}
     lacking = []
-    for touch, reader in readers:
-        for graph in points_behind(member, touch, reader):
+    for access, reader in readers:
+        for graph in points_behind(member, access, reader):
             here = sets.single(centre).apply(graph)
             key = None if here.is_empty() else tuple(sets.sample(here))
             if key is not None and key not in turns:

@@ -9,20 +9,20 @@ import math
 
 import islpy as isl
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
-from kfuse.fusion.touches import Touch
 from kfuse.memos import memoized
 
 _SMALL_STRIDE = 8  # in units of the strides' common divisor
 
 
 @memoized(16384)
-def is_regular(touch: Touch) -> bool:
+def is_regular(access: BufferAccess) -> bool:
     """Whether an access has a known offset that reads like the digits of a number."""
-    if touch.offset is None or touch.access is None:
+    if access.offset is None or access.pattern is None:
         return False
-    extents = [high - low for low, high in sets.bounds(touch.access.may)]
-    return not any(_interleaves(form, extents) for _, form in touch.offset.get_pieces())
+    extents = [high - low for low, high in sets.bounds(access.pattern.may)]
+    return not any(_interleaves(form, extents) for _, form in access.offset.get_pieces())
 
 
 def _interleaves(form: isl.Aff, extents: list[int]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import islpy as isl
 
-from kfuse.fusion.host import ROW
+from kfuse.fusion.cell_space import ROW
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
@@ -18,13 +18,13 @@ _MOST_NEIGHBOURS = 4
 
 def propose_on_row(member: Member, placed: Sequence[Placement]) -> Iterator[Placement | None]:
     """Yield placements beside those of `placed`, the most promising first."""
-    for touch, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
+    for access, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
         source = next(iter(other.in_turns), None)
         form = None if source is None or source.offset is None else sets.as_linear(source.offset)
-        if form and (stride := form.coefficients[0]) and touch.access is not None:
-            offset = member.offset(touch)
+        if form and (stride := form.coefficients[0]) and access.pattern is not None:
+            offset = member.offset(access)
             assert offset is not None
-            yield _on_stream(member, sets.plus(offset, -form.constant), stride, touch.access.site.size)
+            yield _on_stream(member, sets.plus(offset, -form.constant), stride, access.pattern.site.size)
     yield from follow(member, placed, ROW.cells)
     orders = [*memory_orders(member), thread_order(member)]
     for cell in orders:
@@ -43,8 +43,8 @@ def memory_orders(member: Member) -> list[isl.PwAff]:
     """Return numberings of the points by address, first the one that most of the traffic agrees on."""
     votes: collections.Counter[str] = collections.Counter()
     orders = {}
-    for touch in member.touches:
-        if (offset := member.offset(touch)) is None or touch.access is None or not is_regular(touch):
+    for access in member.accesses:
+        if (offset := member.offset(access)) is None or access.pattern is None or not is_regular(access):
             continue
         starts = member.points.apply(offset.as_map())
         if (extent := sets.extent(starts)) is None or extent[0] == extent[1]:
@@ -54,7 +54,7 @@ def memory_orders(member: Member) -> list[isl.PwAff]:
         cell = sets.floor_divide(sets.plus(offset, -extent[0]), stride)
         if (extent[1] - extent[0]) // stride < 2 * member.size:  # or most cells would be idle
             orders[key := sets.text(cell)] = cell
-            votes[key] += touch.access.site.size * (1 + touch.writes)
+            votes[key] += access.pattern.site.size * (1 + access.writes)
     ranked = (orders[key] for key, _ in votes.most_common())
     return [cell for cell in ranked if cell.as_map().intersect_domain(member.points).is_injective()]
 

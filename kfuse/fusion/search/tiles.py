@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.search.following import in_turns
-from kfuse.fusion.touches import Touch
 
 _WORD = 4
 
 
-def propose_tiling(anchor: Member, in_memory: Sequence[Touch], vector_bytes: int) -> Placement | None:
+def propose_tiling(anchor: Member, in_memory: Sequence[BufferAccess], vector_bytes: int) -> Placement | None:
     """Return the anchor on cells whose last coordinate runs along memory. `in_memory` is what the group moves."""
-    write = next((touch for touch in anchor.touches if touch.writes and touch in in_memory), None)
+    write = next((access for access in anchor.accesses if access.writes and access in in_memory), None)
     offset = anchor.offset(write) if write else None
     strides = [abs(stride) for stride in form.coefficients] if offset and (form := sets.as_linear(offset)) else None
     axes = sorted(range(anchor.rank), key=lambda axis: -strides[axis] if strides else axis)
@@ -21,7 +21,7 @@ def propose_tiling(anchor: Member, in_memory: Sequence[Touch], vector_bytes: int
     words = vector_bytes // _WORD
     if anchor.rank == 1:
         tile = [min(columns, words)]
-    elif columns > 1 and all(_has_aligned_rows(touch, vector_bytes) for touch in in_memory):
+    elif columns > 1 and all(_has_aligned_rows(access, vector_bytes) for access in in_memory):
         tile = [min(2, words), min(columns, words)]
     else:
         tile = [words, 1]  # neighbouring threads then stay on neighbouring addresses
@@ -31,13 +31,13 @@ def propose_tiling(anchor: Member, in_memory: Sequence[Touch], vector_bytes: int
     return in_turns(anchor, [sets.floor_divide(each, size) for each, size in zip(point, tile, strict=True)], turn)
 
 
-def _has_aligned_rows(touch: Touch, alignment: int) -> bool:
-    if touch.offset is None or touch.access is None:
+def _has_aligned_rows(access: BufferAccess, alignment: int) -> bool:
+    if access.offset is None or access.pattern is None:
         return True
     strides = (
         form.get_coefficient_val(sets.IN, axis)
-        for _, form in touch.offset.get_pieces()
+        for _, form in access.offset.get_pieces()
         for axis in range(form.dim(sets.IN))
     )
     steps = (abs(sets.number(stride)) for stride in strides if stride.is_int())
-    return all(step <= touch.access.site.size or step % alignment == 0 for step in steps)
+    return all(step <= access.pattern.site.size or step % alignment == 0 for step in steps)

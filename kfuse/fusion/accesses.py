@@ -18,102 +18,102 @@ _ALL_BYTES = (-(2**48), 2**48)
 
 
 @dataclass(frozen=True, eq=False)
-class Touch:
+class BufferAccess:
     """An access of a launch, bound to the buffer that it reaches and to the `base` offset of its pointer there."""
 
     buffer: Buffer | None
     """None stands for every exposed buffer, and all memory that kfuse does not know."""
     reads: bool
     writes: bool
-    access: Access | None = None
+    pattern: Access | None = None
     """None in a launch that has no footprint."""
     base: int = 0
 
     @functools.cached_property
     def offset(self) -> isl.PwAff | None:
         """Where in the buffer each thread and iteration starts, if that is known."""
-        if self.buffer is None or self.access is None or self.access.offset is None:
+        if self.buffer is None or self.pattern is None or self.pattern.offset is None:
             return None
-        return sets.plus(self.access.offset, self.base)
+        return sets.plus(self.pattern.offset, self.base)
 
     @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The first byte and the last that may be touched."""
-        if self.buffer is None or self.access is None or self.access.span is None:
+        if self.buffer is None or self.pattern is None or self.pattern.span is None:
             return _ALL_BYTES
-        return self.base + self.access.span[0], self.base + self.access.span[1]
+        return self.base + self.pattern.span[0], self.base + self.pattern.span[1]
 
     @functools.cached_property
     def relation(self) -> isl.Map:
         """From each thread and iteration to the bytes that it may touch."""
-        assert self.access is not None
+        assert self.pattern is not None
         if self.offset is None:
-            return isl.Map.from_domain_and_range(self.access.may, sets.box([self.span]))
-        return sets.bytes_at(self.offset, self.access.site.size).intersect_domain(self.access.may)
+            return isl.Map.from_domain_and_range(self.pattern.may, sets.box([self.span]))
+        return sets.bytes_at(self.offset, self.pattern.site.size).intersect_domain(self.pattern.may)
 
     @functools.cached_property
-    def touched(self) -> isl.Set:
+    def possible_bytes(self) -> isl.Set:
         """All the bytes that may be touched."""
         return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
 
     @functools.cached_property
     def count(self) -> int:
         """About how often the access is made."""
-        return sets.volume(sets.bounds(self.access.may)) if self.access else 0
+        return sets.volume(sets.bounds(self.pattern.may)) if self.pattern else 0
 
     @functools.cached_property
     def certain_relation(self) -> isl.Map:
         """The part of `relation` that certainly happens."""
-        assert self.access is not None
-        return self.relation.intersect_domain(self.access.must)
+        assert self.pattern is not None
+        return self.relation.intersect_domain(self.pattern.must)
 
     @functools.cached_property
     def overwritten(self) -> isl.Set:
         """The bytes whose old value is certainly gone, unread."""
-        if self.access is None or self.offset is None or self.reads:
+        if self.pattern is None or self.offset is None or self.reads:
             return sets.empty(1)
         return sets.tidy(self.certain_relation.range())
 
-    def may_overlap(self, other: Touch) -> bool:
+    def may_overlap(self, other: BufferAccess) -> bool:
         """A quick test, by spans."""
         if self.buffer is None or other.buffer is None:
             return all(buffer is None or buffer.exposed for buffer in (self.buffer, other.buffer))
         return self.buffer == other.buffer and max(self.span[0], other.span[0]) <= min(self.span[1], other.span[1])
 
-    def may_conflict(self, other: Touch) -> bool:
+    def may_conflict(self, other: BufferAccess) -> bool:
         """A quick test too: whether they may overlap, and one writes."""
         return (self.writes or other.writes) and self.may_overlap(other)
 
 
 @memoized(16384)
-def touches_of(launch: Launch) -> tuple[Touch, ...]:
+def accesses_of(launch: Launch) -> tuple[BufferAccess, ...]:
     """Return all that a launch may touch. Without a footprint, that is its own buffers and every exposed one."""
     footprint = footprint_of(launch)
     if footprint is None:
         buffers = dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address))
-        return tuple(Touch(buffer, reads=True, writes=True) for buffer in (None, *buffers))
-    return bind_touches(footprint, launch)
+        return tuple(BufferAccess(buffer, reads=True, writes=True) for buffer in (None, *buffers))
+    return bind_accesses(footprint, launch)
 
 
-def bind_touches(footprint: Footprint, launch: Launch) -> tuple[Touch, ...]:
+def bind_accesses(footprint: Footprint, launch: Launch) -> tuple[BufferAccess, ...]:
     """Return a footprint's accesses, in a thread's order, on the buffers of one launch."""
     return tuple(_bind(access, launch) for access in footprint.accesses)
 
 
-def spanned_bytes(touches: Iterable[Touch]) -> int:
+def spanned_bytes(accesses: Iterable[BufferAccess]) -> int:
     """Return the size of the union of these accesses' spans."""
     total, buffer, reached = 0, None, 0
-    for touch in sorted(touches, key=lambda touch: (touch.buffer or (), touch.span)):
-        first, last = touch.span
-        start = max(first, reached) if touch.buffer == buffer else first
-        buffer, reached = touch.buffer, max(start, last + 1)
+    for access in sorted(accesses, key=lambda access: (access.buffer or (), access.span)):
+        first, last = access.span
+        start = max(first, reached) if access.buffer == buffer else first
+        buffer, reached = access.buffer, max(start, last + 1)
         total += reached - start
     return total
 
 
-def _bind(access: Access, launch: Launch) -> Touch:
+def _bind(access: Access, launch: Launch) -> BufferAccess:
     site = access.site
     pointer = launch.inputs[site.origin] if site.origin >= 0 else None
     if isinstance(pointer, Address):
-        return Touch(pointer.buffer, site.reads, site.writes, access, pointer.offset)
-    return Touch(None, site.reads, site.writes, access)
+        return BufferAccess(pointer.buffer, site.reads, site.writes, access, pointer.offset)
+    return BufferAccess(None, site.reads, site.writes, access)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from kfuse.fusion import cost
 from kfuse.fusion.emission.blocks import emit_on_blocks
 from kfuse.fusion.emission.cells import emit_on_cells
-from kfuse.fusion.emission.instances import MemberTouch
+from kfuse.fusion.emission.instances import MemberAccess
 from kfuse.fusion.emission.loops import emit_as_loops
 from kfuse.fusion.emission.writer import Argument, FusedKernel, Scalar, annotate
 from kfuse.fusion.group import Group
@@ -35,12 +35,12 @@ _EMISSION_BUDGET = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Candidate:
     """All that is needed to write a kernel, for any block size that its group allows."""
 
     positions: tuple[int, ...]
     group: Group
-    dead: frozenset[MemberTouch]
+    dead: frozenset[MemberAccess]
     target: Target
     buffers: tuple[Buffer, ...] | None = None
     """The batch's buffers, if the group numbers its own."""
@@ -68,9 +68,9 @@ class Draft:
 
 
 @memoized(512)
-def _emit(group: Group, dead: frozenset[MemberTouch], target: Target) -> FusedKernel:
+def _emit(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
     with budget(_EMISSION_BUDGET):
-        emit = emit_on_blocks if group.host.threads else emit_on_cells if target.is_gpu else emit_as_loops
+        emit = emit_on_blocks if group.space.threads else emit_on_cells if target.is_gpu else emit_as_loops
         return emit(group, dead, target)
 
 
@@ -81,8 +81,10 @@ def _leaving_room(kernel: FusedKernel, blocks: int) -> FusedKernel:
     return replace(kernel, module=module)
 
 
-def draft_group(positions: tuple[int, ...], group: Group, liveness: Liveness, target: Target) -> Iterator[Draft]:
-    """Yield drafts, each with less work for one thread than the last."""
+def candidates_for_group(
+    positions: tuple[int, ...], group: Group, liveness: Liveness, target: Target
+) -> Iterator[Candidate]:
+    """Yield candidates, each with less work for one thread than the last."""
     for lighter in _lighter_targets(group, target):
         if group.private:
             arranged = stencils.arrange(tuple(each.member for each in group.placements), group.private, lighter)
@@ -90,16 +92,16 @@ def draft_group(positions: tuple[int, ...], group: Group, liveness: Liveness, ta
                 continue
             group = arranged
         dead = frozenset(
-            (index, touch)
+            (index, access)
             for index, (position, placement) in enumerate(zip(positions, group.placements, strict=True))
-            for touch in placement.member.touches
-            if touch.writes and liveness.is_dead(position, touch, positions)
+            for access in placement.member.accesses
+            if access.writes and liveness.is_dead(position, access, positions)
         )
-        yield Draft(positions, group, dead, lighter)
+        yield Candidate(positions, group, dead, lighter)
 
 
-def draft_alone(position: int, launch: Launch, target: Target) -> list[Draft]:
-    """Return drafts of one launch, with buffers numbered anew so that launches of one shape are planned once."""
+def candidates_for_launch(position: int, launch: Launch, target: Target) -> list[Candidate]:
+    """Return candidates of one launch, with buffers numbered anew so that launches of one shape are planned once."""
     if why_unplaceable(launch, target):
         return []
     buffers = tuple(dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address)))
@@ -112,52 +114,53 @@ def draft_alone(position: int, launch: Launch, target: Target) -> list[Draft]:
     group = extend(EMPTY, launch._replace(inputs=renumbered), 0, target)
     if not isinstance(group, Group):
         return []
-    return [Draft((position,), group, frozenset(), lighter, buffers) for lighter in _lighter_targets(group, target)]
+    return [Candidate((position,), group, frozenset(), lighter, buffers) for lighter in _lighter_targets(group, target)]
 
 
 def _lighter_targets(group: Group, target: Target) -> Iterator[Target]:
     yield target
-    while target.vector_bytes > _NARROWEST_VECTOR and not group.host.threads:
+    while target.vector_bytes > _NARROWEST_VECTOR and not group.space.threads:
         yield (target := replace(target, vector_bytes=target.vector_bytes // 2, widens_blocks=False))
 
 
-def fit(drafts: Iterable[Draft], assemble: Assemble, unavoidable_spills: Callable[[], int]) -> Draft | int:
-    """Return the first draft that leaves room for enough threads, or else the last that does not spill more than its
+def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills: Callable[[], int]) -> Candidate | int:
+    """Return the first candidate that leaves room for enough threads, or else the last that spills no more than its
     members do. If all of them do, return by how many bytes the last spills."""
-    chosen: Draft | int = 0
-    for draft in drafts:
-        kernel = draft.emit()
+    chosen: Candidate | int = 0
+    for candidate in candidates:
+        kernel = candidate.emit()
         if (assembled := assemble(kernel.module)) is None:
-            return draft
+            return candidate
         if assembled.spilled_bytes and assembled.spilled_bytes > unavoidable_spills():
-            chosen = chosen if isinstance(chosen, Draft) else assembled.spilled_bytes
+            chosen = chosen if isinstance(chosen, Candidate) else assembled.spilled_bytes
             continue
         blocks = (
-            cost.resident_threads(assembled.registers, 0, kernel.block_threads, draft.target) // kernel.block_threads
+            cost.resident_threads(assembled.registers, 0, kernel.block_threads, candidate.target)
+            // kernel.block_threads
         )
-        if blocks == _LEAST_RESIDENT_BLOCKS and draft.group.private:
-            return _with_one_more_block(draft, assemble)
+        if blocks == _LEAST_RESIDENT_BLOCKS and candidate.group.private:
+            return _with_one_more_block(candidate, assemble)
         if blocks >= _LEAST_RESIDENT_BLOCKS:
-            return draft
-        chosen = draft
+            return candidate
+        chosen = candidate
     return chosen
 
 
-def _with_one_more_block(draft: Draft, assemble: Assemble) -> Draft:
+def _with_one_more_block(candidate: Candidate, assemble: Assemble) -> Candidate:
     """The assembler starts a stencil's loads as early as registers allow, and another block hides more than that."""
-    assembled = assemble(_tighter(draft).emit().module)
-    return draft if assembled is None or assembled.spilled_bytes else _tighter(draft)
+    assembled = assemble(_tighter(candidate).emit().module)
+    return candidate if assembled is None or assembled.spilled_bytes else _tighter(candidate)
 
 
-def _tighter(draft: Draft) -> Draft:
-    return replace(draft, resident_blocks=_LEAST_RESIDENT_BLOCKS + 1)
+def _tighter(candidate: Candidate) -> Candidate:
+    return replace(candidate, resident_blocks=_LEAST_RESIDENT_BLOCKS + 1)
 
 
-def likely_kernels(draft: Draft) -> list[FusedKernel]:
-    """Return the kernels that `fit` will probably ask the assembler about, given its first draft."""
-    kernel = draft.emit()
-    is_large_stencil = draft.group.private and len(list(kernel.module.entry.instructions())) >= _LARGE_STENCIL
-    return [kernel, _tighter(draft).emit()] if is_large_stencil else [kernel]
+def likely_kernels(candidate: Candidate) -> list[FusedKernel]:
+    """Return the kernels that `fit` will probably ask the assembler about, given its first candidate."""
+    kernel = candidate.emit()
+    is_large_stencil = candidate.group.private and len(list(kernel.module.entry.instructions())) >= _LARGE_STENCIL
+    return [kernel, _tighter(candidate).emit()] if is_large_stencil else [kernel]
 
 
 @memoized(1024)
@@ -168,7 +171,7 @@ def gains_alone(group: Group) -> bool:
     member, centre = placement.member, [(low + high) // 2 for low, high in group.bounds]
     if member.is_block or member.size < _LEAST_POINTS_TO_REWRITE:
         return False
-    for source in (each for turn in placement.turns for each in turn.touches.values()):
+    for source in (each for turn in placement.turns for each in turn.accesses.values()):
         if source.offset is None:
             return False
         offsets = (sets.value_at(source.offset, [centre[0] + step]) for step in range(3))  # one step may end a row

@@ -18,8 +18,8 @@ BEFORE_LOOP, AFTER_LOOP = -1, 2**48
 
 
 @dataclass(frozen=True)
-class Host:
-    """Without `threads`, a fresh host of maps: its cells are independent, so any layout of them on threads is legal.
+class CellSpace:
+    """Without `threads`, the space of maps: its cells are independent, so any layout of them on threads is legal.
 
     With `threads`, the structure of a block kernel: a cell is `[*block, *thread, step]`, where `step` is the iteration
     of a loop that members are placed in, and otherwise 0.
@@ -71,7 +71,7 @@ class Host:
         return _agreeing(self.rank, 0, "false")
 
 
-ROW = Host(1)
+ROW = CellSpace(1)
 
 
 @functools.cache
