@@ -1,6 +1,8 @@
 """Workers keep the compilers' crashes from the user's process, and never outlive it."""
 
+import contextlib
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -19,6 +21,22 @@ from kfuse.ir import llvm, native
 from kfuse.workers import pool
 
 PATIENCE = 60
+NATIVE = f"ctypes.PyDLL(None).sleep({10 * PATIENCE})"  # holds the GIL, as isl does
+STAGE = """
+import os, pathlib, signal
+from kfuse import workers
+HERE, seen = pathlib.Path(__file__).parent, []
+if workers.in_worker():
+    with open(HERE / "imports", "a") as file:
+        print(__name__, os.getpid(), file=file)
+def count():
+    seen.append(0)
+    return len(seen)
+def stop():
+    signal.raise_signal(signal.SIGSTOP)
+def run(code):
+    exec(code, {})
+"""
 COPY = "define ptx_kernel void @k(ptr %x) {\n  store i32 1, ptr %x\n  ret void\n}"
 BROKEN_WITH_DEBUG_INFO = """
 define ptx_kernel void @k() {
@@ -49,9 +67,9 @@ def has_ended(pid):
     return False
 
 
-def start(code, **keywords):
+def start(code, stderr=subprocess.PIPE, **keywords):
     command = [sys.executable, "-c", f"import os, sys, kfuse\nfrom kfuse import workers\n{textwrap.dedent(code)}"]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **keywords)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True, **keywords)
 
 
 def output_of(code):
@@ -67,9 +85,17 @@ def fifo(tmp_path):
     return path
 
 
-def endless(fifo):
+def endless(fifo, wait=f"time.sleep({10 * PATIENCE})"):
     """Return code that tells its process through a FIFO, and then never ends."""
-    return f"import os, time; open({str(fifo)!r}, 'w').write(str(os.getpid())); time.sleep({10 * PATIENCE})"
+    return f"import ctypes, os, time; open({str(fifo)!r}, 'w').write(str(os.getpid())); {wait}"
+
+
+@pytest.fixture
+def stages(tmp_path):
+    """Code that imports `planner` and `compiler`, two modules that note in `imports` each process that loads them."""
+    for name in ("planner", "compiler"):
+        (tmp_path / f"{name}.py").write_text(STAGE)
+    return f"sys.path.append({str(tmp_path)!r}); import planner, compiler"
 
 
 def test_a_call_runs_elsewhere_and_its_error_comes_back():
@@ -153,8 +179,8 @@ def dying_over(monkeypatch, text, *death):
     """Make a real worker die instead of each call that is given `text`."""
     call = workers.call
 
-    def sabotaged(function, *arguments):
-        return call(*death) if text in str(arguments[:1]) else call(function, *arguments)
+    def sabotaged(function, *arguments, **keywords):
+        return call(*death) if text in str(arguments[:1]) else call(function, *arguments, **keywords)
 
     monkeypatch.setattr(workers, "call", sabotaged)
 
@@ -237,11 +263,30 @@ def test_ctrl_c_ends_the_call_and_the_next_one_works(fifo, action):
         assert process.communicate("\n", PATIENCE) == ("", "")
 
 
-def test_a_busy_worker_ends_when_its_parent_is_killed(fifo):
-    with start(f"workers.call(exec, {endless(fifo)!r})") as process:
+@pytest.mark.parametrize("state", ["sleeping", "native", "stopped", "nested"])
+def test_a_busy_worker_ends_when_its_parent_is_killed(fifo, state):
+    code = endless(fifo, NATIVE) if state == "native" else endless(fifo)
+    if state == "nested":
+        code = f"from kfuse import workers; workers.run_each(lambda _: workers.call(exec, {code!r}), [0, 1], 1)"
+    with start(f"workers.call(exec, {code!r}, {{}})") as process:
         worker = int(fifo.read_text())
+        if state == "stopped":
+            os.kill(worker, signal.SIGSTOP)
         process.kill()
     assert has_ended(worker)
+
+
+@pytest.mark.parametrize("action", ["workers.call(exec, code)", "workers.run_each(wait, [0, 1], 1)"])
+def test_a_daemon_thread_in_a_call_does_not_hold_up_the_exit(fifo, action):
+    code = f"""
+        import threading
+        code = {endless(fifo)!r}
+        wait = lambda _: workers.call(exec, code)
+        threading.Thread(target=lambda: {action}, daemon=True).start()
+        print(open({str(fifo)!r}).read())
+    """
+    (worker,), errors = output_of(code)
+    assert (has_ended(int(worker)), errors) == (True, "")
 
 
 def test_workers_end_quietly_at_exit_and_can_still_be_had_then():
@@ -273,14 +318,149 @@ def test_a_call_follows_the_current_folder_but_imports_nothing_from_it(tmp_path,
     assert workers.call(eval, "__import__('colorsys').ONE_THIRD") == 1 / 3
 
 
+def test_a_call_follows_the_environment(monkeypatch):
+    for value in ("one", "tw\udcf6", None):
+        monkeypatch.setenv("KFUSE_TEST", value) if value else monkeypatch.delenv("KFUSE_TEST")
+        assert workers.call(os.getenv, "KFUSE_TEST") == value
+
+
+@pytest.mark.parametrize("wait", [NATIVE, "os.kill(os.getpid(), 19)", "[print('noise') for _ in iter(int, 1)]"])
+def test_a_call_ends_at_its_deadline(wait):
+    worker = workers.call(eval, "__import__('os').getpid()", deadline=1e30)
+    with pytest.raises(workers.WorkerOverranError, match=r"deadline of 0\.2 s") as caught:
+        workers.call(exec, f"import ctypes, os; {wait}", {}, deadline=0.2)
+    assert isinstance(caught.value, workers.WorkerKilledError)
+    assert has_ended(worker)
+    assert workers.call(len, "four", deadline=PATIENCE) == 4
+
+
+def test_a_deadline_covers_a_worker_that_is_stuck_while_it_warms_up(stages):
+    code = f"""
+        {stages}
+        workers.warm_up(planner.stop)
+        try:
+            workers.call(planner.count, deadline=0.5)
+        except workers.WorkerOverranError:
+            print(workers.call(planner.count))
+    """
+    assert output_of(code) == (["1"], "")
+
+
+def test_a_worker_runs_its_own_calls_except_in_a_batch(stages):
+    inside = """
+        import os
+        from kfuse import workers
+        workers.warm_up(os.getpid)
+        assert workers.call(os.getpid) == os.getpid()
+        assert not workers.pool._pools
+        assert workers.run_each(lambda _: workers.call(os.getppid), [0, 1]) == [os.getpid()] * 2
+    """
+    output_of(f"{stages}; workers.call(planner.run, {textwrap.dedent(inside)!r})")
+
+
+def test_a_stage_keeps_the_worker_that_warmed_up_for_it(stages, tmp_path):
+    code = f"""
+        {stages}
+        workers.call(compiler.count)
+        workers.warm_up(planner.count)
+        print(workers.call(planner.count))
+        workers.run_each(lambda _: workers.call(compiler.run, {meeting(tmp_path, 6)!r}), range(6), 6)
+        workers.warm_up(planner.count)
+        print(workers.call(planner.count))
+    """
+    assert output_of(code)[0] == ["2", "3"]
+    imports = [line.split() for line in (tmp_path / "imports").read_text().splitlines()]
+    assert [name for name, _ in imports].count("planner") == 1
+    assert len({pid for _, pid in imports}) == len(imports)
+
+
+def test_the_most_used_worker_outlasts_those_of_concurrent_callers(stages, tmp_path):
+    code = f"""
+        {stages}
+        print(workers.call(planner.count), workers.call(planner.count))
+        workers.run_each(lambda _: workers.call(planner.run, {meeting(tmp_path, 6)!r}), range(6), 6)
+        print(workers.call(planner.count))
+    """
+    assert output_of(code)[0] == ["1", "2", "3"]
+
+
+def test_a_process_left_behind_holds_nothing_of_the_program(fifo, tmp_path):
+    tell = f"import os; open({str(fifo)!r}, 'w').write(os.environ['KFUSE_CACHE_DIR'] + ' ' + str(os.getpid()))"
+    calls = f"[('1 / 0',), ('#' * 5_000_000,), ({tell!r},), ({f'open({str(fifo)!r}).read()'!r},)]"
+    code = f"""
+        import atexit, warnings
+        warnings.simplefilter("error")
+        os.chdir({str(tmp_path)!r})
+        os.environ["KFUSE_CACHE_DIR"] = "cache"
+        os.set_inheritable(os.open("held", os.O_CREAT), True)
+        atexit.register(workers.leave_behind, exec, {calls}, {PATIENCE})
+    """
+    assert output_of(code) == ([], "")  # which waits until nobody has the pipes
+    folder, pid = fifo.read_text().split()
+    assert folder == str(tmp_path / "cache")
+    assert Path(f"/proc/{pid}/cwd").readlink() == Path("/")
+    assert os.getsid(int(pid)) == int(pid)
+    assert not [link for link in Path(f"/proc/{pid}/fd").iterdir() if link.resolve() == tmp_path / "held"]
+    fifo.write_text("the last call may end")
+    assert has_ended(int(pid))
+
+
+def test_a_process_left_behind_ends_at_its_deadline():
+    code = f"""
+        import signal
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+        workers.leave_behind(exec, [("import ctypes; {NATIVE}",)], 0.5)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert output_of(code)[0] == [str(-signal.SIGALRM)]
+
+
+def test_leaving_behind_never_raises(monkeypatch):
+    workers.leave_behind(lambda: "cannot be pickled", [()], 1)
+    monkeypatch.setattr(sys, "executable", "/missing/python")
+    workers.leave_behind(print, [()], 1)
+
+
+def test_only_a_terminal_sees_a_long_wait_and_only_the_outermost():
+    code = """
+        with workers.waiting("being brief"):
+            pass
+        workers.progress.PATIENCE_SECONDS = 0
+        with workers.waiting("planning [48] launches"), workers.waiting("nested"):
+            workers.run_each(abs, [0, 1])
+            input()
+    """
+    with start(code, stdin=subprocess.PIPE) as process:
+        assert process.communicate("\n", PATIENCE) == ("", "")
+    (screen, terminal), shown = pty.openpty(), b""
+    with start(code, stdin=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"}) as process:
+        os.close(terminal)
+        with os.fdopen(screen, "rb", 0) as reader, contextlib.suppress(OSError):  # which is how a terminal ends
+            while b"0:00:0" not in shown:
+                shown += reader.read(4096)
+            print(file=process.stdin, flush=True)
+            while text := reader.read(4096):
+                shown += text
+    assert b"kfuse is planning [48] launches ..." in shown
+    assert not [word for word in (b"brief", b"nested", b"compiling") if word in shown]
+    assert shown.endswith(b"\x1b[2K")  # the line is erased
+
+
+def meeting(folder, count):
+    """Return code that ends once `count` processes run it."""
+    (folder := folder / "meeting").mkdir()
+    return (
+        f"import os, time; open(f'{folder}/{{os.getpid()}}', 'w')\n"
+        f"while len(os.listdir('{folder}')) < {count}: time.sleep(0.01)"
+    )
+
+
 def test_few_workers_stay_idle(tmp_path):
     count = pool.MOST_IDLE + 2
-    meet = (
-        f"import os, time; open(f'{tmp_path}/{{os.getpid()}}', 'w')\n"
-        f"while len(os.listdir('{tmp_path}')) < {count}: time.sleep(0.01)"
-    )
+    meet = meeting(tmp_path, count)
     assert workers.run_each(lambda _: workers.call(exec, meet), range(count), count) == [None] * count
-    assert sum(Path("/proc", path.name).exists() for path in tmp_path.iterdir()) <= pool.MOST_IDLE
+    assert sum(Path("/proc", path.name).exists() for path in (tmp_path / "meeting").iterdir()) <= pool.MOST_IDLE
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,25 @@
-"""Worker processes for the compilers, which may abort on bad input and do not run in parallel on threads.
+"""Worker processes for the compilers and the planner, which may abort or run on, and do not run in parallel on threads.
 
-A worker imports the module of each function that it is given, but not `kfuse` itself. To keep its start short, such a
-module must not import NumPy, isl or networkx.
+Each stage (`kfuse.ir`, `kfuse.backends`, ...) has workers of its own. A worker imports the module of each function
+that it is given, but not `kfuse` itself. To keep its start short, a compiler's module must not import NumPy, isl or
+networkx.
 """
 
 from kfuse.workers.batches import call, in_batch, run_each
+from kfuse.workers.detached import leave_behind
 from kfuse.workers.pool import warm_up
-from kfuse.workers.process import WorkerDiedError, WorkerKilledError
+from kfuse.workers.process import WorkerDiedError, WorkerKilledError, WorkerOverranError, in_worker
+from kfuse.workers.progress import waiting
 
-__all__ = ["WorkerDiedError", "WorkerKilledError", "call", "in_batch", "run_each", "warm_up"]
+__all__ = [
+    "WorkerDiedError",
+    "WorkerKilledError",
+    "WorkerOverranError",
+    "call",
+    "in_batch",
+    "in_worker",
+    "leave_behind",
+    "run_each",
+    "waiting",
+    "warm_up",
+]

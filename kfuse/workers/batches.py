@@ -1,17 +1,17 @@
 """Calls into workers, one at a time or from several threads at once."""
 
-import functools
 import itertools
 import os
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
 from typing import TypeVar, TypeVarTuple
 
 from kfuse.workers import pool, progress
-from kfuse.workers.process import Worker, WorkerDiedError
+from kfuse.workers.process import Deadline, Worker, WorkerDiedError, in_worker
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,21 +54,27 @@ _PER_THREAD = _PerThread()
 _fallbacks = itertools.count()
 
 
-def call(function: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
-    """Run a module's function on plain data, in a worker. If that dies, raise `WorkerDiedError`.
+def call(function: Callable[[*Arguments], R], *arguments: *Arguments, deadline: float | None = None) -> R:
+    """Run a module's function on plain data, in a worker, with this process's current folder and environment.
 
-    If no worker can be started, the function runs in this process, after a warning.
+    If the worker dies, raise `WorkerDiedError`. After `deadline` seconds, which include the wait for a worker, kill it
+    and raise `WorkerOverranError`.
+
+    In two cases the function runs right here, with no deadline: in a worker, except on the threads of `run_each`, and
+    after a warning if no worker can be started.
     """
-    workers, batch = pool.current(), _PER_THREAD.batch or _Batch()
+    if in_worker() and not in_batch():
+        return function(*arguments)
+    workers, batch, until = pool.pool_for(function), _PER_THREAD.batch or _Batch(), Deadline(deadline)
     while True:
         try:
-            worker = workers.take(function)
+            worker = workers.take(function, until)
         except pool.NoWorkerError as reason:
             _warn_once(str(reason))
             break
         try:
             with batch.using(worker):
-                error, result = worker.run(function, *arguments)
+                error, result = worker.run(function, arguments, until)
         except BaseException as failure:  # after Ctrl-C too: its answer would reach the next caller
             workers.discard(worker)
             if isinstance(failure, WorkerDiedError) and not failure.had_begun:
@@ -88,27 +94,40 @@ def in_batch() -> bool:
 
 def run_each(function: Callable[[T], R], items: Sequence[T], jobs: int | None = None) -> list[R | Exception]:
     """Return what a function returns or raises for each item. It runs on threads, and should mostly wait for `call`."""
-    attempt = functools.partial(_attempt, function)
     if len(items) < 2 or in_batch():
-        return list(map(attempt, items))
+        return [_attempt(function, item) for item in items]
     batch, jobs = _Batch(), min(jobs or len(os.sched_getaffinity(0)), len(items))
-    threads = ThreadPoolExecutor(jobs, "kfuse-compile", initializer=_join, initargs=(batch,))
+    futures: list[Future[R | Exception]] = [Future() for _ in items]
+    pending = deque(zip(items, futures, strict=True))
+
+    def work() -> None:
+        _PER_THREAD.batch = batch
+        with suppress(IndexError):  # no item is left
+            while True:
+                item, future = pending.popleft()
+                try:
+                    future.set_result(_attempt(function, item))
+                except BaseException as error:
+                    future.set_exception(error)
+
     try:
-        with pool.current().reserving(jobs):
-            try:
-                futures: list[Future[R | Exception]] = [threads.submit(attempt, item) for item in items]
-            except RuntimeError:  # no thread can start, as at exit
-                threads.shutdown(cancel_futures=True)
-                return list(map(attempt, items))
+        with pool.reserving(jobs):
+            if not sum(_start_thread(work) for _ in range(jobs)):
+                return [_attempt(function, item) for item in items]
             progress.wait_for(futures)
             return [future.result() for future in futures]
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        pending.clear()
         batch.cancel()
 
 
-def _join(batch: _Batch) -> None:
-    _PER_THREAD.batch = batch
+def _start_thread(work: Callable[[], None]) -> bool:
+    """The threads of a `ThreadPoolExecutor` would hold up the exit."""
+    try:
+        threading.Thread(target=work, name="kfuse-compile", daemon=True).start()
+    except RuntimeError:  # no thread can start, as at exit
+        return False
+    return True
 
 
 def _attempt(function: Callable[[T], R], item: T) -> R | Exception:

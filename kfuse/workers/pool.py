@@ -1,15 +1,17 @@
 """The workers of this process: starting them, lending them out and ending them."""
 
 import atexit
+import bisect
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kfuse.workers.process import Worker, WorkerDiedError
+from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverranError, in_worker
 
 MOST_IDLE = 4
+"""Of each stage."""
 
 
 class NoWorkerError(Exception):
@@ -17,26 +19,26 @@ class NoWorkerError(Exception):
 
 
 class Pool:
-    """A caller who finds no idle worker starts one, but takes whichever is free first, since most calls are short."""
+    """The workers of one stage.
+
+    A caller who finds no idle worker starts one, but takes whichever is free first, since most calls are short.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._all: set[Worker] = set()
         self._idle: list[Worker] = []
-        self._coming = 0
-        """How many workers are getting ready."""
+        """The least used comes first, and the one with the fullest memos last."""
+        self._coming: list[Worker] = []
+        """Those that are getting ready."""
         self._waiting = 0
         """How many callers are waiting for one."""
-        self._reserved = 0
-        """How many workers the running batches want."""
-        self._warmed: set[Callable[[], object]] = set()
         self._failure: Exception | None = None
         """Why a worker could not get ready, if the next would fare no better."""
         self._deaths: list[Exception] = []
         """Of workers that were killed, or crashed, while they got ready."""
 
-    def take(self, function: Callable[..., Any]) -> Worker:
-        """Return a worker, and if there is a choice one that has loaded what `function` needs."""
+    def take(self, function: Callable[..., Any], deadline: Deadline) -> Worker:
         with self._changed:
             self._waiting += 1
             earlier_deaths = len(self._deaths)
@@ -44,21 +46,23 @@ class Pool:
                 while not self._idle:
                     if len(self._deaths) > earlier_deaths + self._waiting:  # each caller gets a second try
                         raise self._deaths[-1]
-                    if self._coming < self._waiting:
+                    if len(self._coming) < self._waiting:
                         # The chore, `callable(function)`, does nothing, but unpickling it imports the module.
                         self._prepare(self._start(), callable, function)
                     else:
-                        self._changed.wait()
+                        deadline.check()
+                        self._changed.wait(deadline.timeout())
+            except WorkerOverranError:
+                self._coming.pop(0).kill()  # it may be stuck, and the next caller would wait for it too
+                raise
             finally:
                 self._waiting -= 1
-            worker = max(reversed(self._idle), key=lambda each: function.__module__ in each.modules)
-            self._idle.remove(worker)
-            return worker
+            return self._idle.pop()
 
     def give_back(self, worker: Worker) -> None:
         with self._changed:
-            self._idle.append(worker)
-            self._trim()
+            bisect.insort(self._idle, worker, key=lambda each: each.calls)
+            self.trim()
             self._changed.notify_all()
 
     def discard(self, worker: Worker) -> None:
@@ -67,23 +71,15 @@ class Pool:
             self._all.discard(worker)
         worker.close()
 
-    @contextmanager
-    def reserving(self, count: int) -> Iterator[None]:
-        """Keep this many more workers, even if they are idle for a moment."""
+    def trim(self) -> None:
         with self._changed:
-            self._reserved += count
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._reserved -= count
-                self._trim()
+            while len(self._idle) > max(MOST_IDLE, sum(_reservations)):
+                self.discard(self._idle.pop(0))
 
     def warm_up(self, function: Callable[[], object]) -> None:
         with self._changed:
-            if function not in self._warmed:
-                self._warmed.add(function)
-                self._prepare(self._idle.pop() if self._idle else self._start(), function)
+            if not self._all:
+                self._prepare(self._start(), function)
 
     def close(self) -> None:
         """End the idle workers. A busy one ends by itself when this process does."""
@@ -108,21 +104,24 @@ class Pool:
     def _prepare(self, worker: Worker, *chore: Any) -> None:
         """Have a worker run a function on some arguments, in the background, and then become idle."""
         thread = threading.Thread(target=self._do, args=(worker, *chore), name="kfuse-start", daemon=True)
-        self._coming += 1
+        self._coming.append(worker)
         try:
             thread.start()
         except RuntimeError:  # no thread can start, as at exit
             self._do(worker, *chore)
 
-    def _do(self, worker: Worker, *chore: Any) -> None:
+    def _do(self, worker: Worker, function: Callable[..., Any], *arguments: Any) -> None:
         """A worker that exits before it has begun could not import what it needs, and no other one could."""
         failure = None
         try:
-            worker.run(*chore)  # what the function itself raises is dropped: the first real call meets it again
+            worker.run(function, arguments, Deadline())  # the first real call meets again what the function raises
         except Exception as error:
             failure = error
         with self._changed:
-            self._coming -= 1
+            if worker not in self._coming:  # it was killed at a caller's deadline
+                self._changed.notify_all()
+                return self.discard(worker)
+            self._coming.remove(worker)
             if failure is None:
                 return self.give_back(worker)
             if isinstance(failure, WorkerDiedError) and failure.status >= 0 and not failure.had_begun:
@@ -132,30 +131,49 @@ class Pool:
             self.discard(worker)
             self._changed.notify_all()
 
-    def _trim(self) -> None:
-        while len(self._idle) > max(MOST_IDLE, self._reserved):
-            self.discard(self._idle.pop(0))
+
+_pools: dict[str, Pool] = {}
+_reservations: list[int] = []
+"""How many workers each running batch wants."""
 
 
-_pool = Pool()
+def pool_for(function: Callable[..., Any]) -> Pool:
+    """Return the pool of a function's stage, such as `kfuse.ir`, so that no worker loads two stages' libraries."""
+    stage = ".".join(function.__module__.split(".")[:2])
+    return _pools.get(stage) or _pools.setdefault(stage, Pool())
 
 
-def current() -> Pool:
-    return _pool
+@contextmanager
+def reserving(count: int) -> Iterator[None]:
+    """Keep this many more workers of each stage, even if they are idle for a moment."""
+    reservations = _reservations  # a fork replaces the list
+    reservations.append(count)
+    try:
+        yield
+    finally:
+        reservations.remove(count)
+        _for_all(Pool.trim)
 
 
 def warm_up(function: Callable[[], object]) -> None:
-    """Have a worker run `function`, once and without waiting for it, so that it is ready when it is needed."""
-    with suppress(NoWorkerError):
-        _pool.warm_up(function)
+    """If `function`'s stage has no worker, start one that runs it, without waiting. The stage's next call gets it."""
+    if not in_worker():
+        with suppress(NoWorkerError):
+            pool_for(function).warm_up(function)
+
+
+def _for_all(action: Callable[[Pool], None]) -> None:
+    for pool in list(_pools.values()):
+        action(pool)
 
 
 def _start_afresh() -> None:
     """A forked child must neither talk to its parent's workers nor keep them alive."""
-    global _pool
-    _pool.disown()
-    _pool = Pool()
+    global _reservations
+    _for_all(Pool.disown)
+    _pools.clear()
+    _reservations = []
 
 
 os.register_at_fork(after_in_child=_start_afresh)
-atexit.register(lambda: _pool.close())
+atexit.register(_for_all, Pool.close)

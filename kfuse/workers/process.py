@@ -1,5 +1,7 @@
 """One worker, as its parent sees it. `serve.py` describes the messages."""
 
+import fcntl
+import math
 import os
 import pickle
 import select
@@ -7,8 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from kfuse.errors import CompileError
 _SCRIPT = Path(__file__).absolute().with_name("serve.py")
 _KEPT_OUTPUT = 16_384
 _CHUNK = 1 << 18
+_LONGEST_WAIT = 3600.0  # `poll` and locks refuse a timeout of years
 _HEADER = 1 + 8  # the byte that says that the call has begun, and the length of the reply
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -36,41 +40,77 @@ class WorkerKilledError(WorkerDiedError):
     """Something outside ended the worker. That says nothing of the code, so nobody may remember it as a verdict."""
 
 
+class WorkerOverranError(WorkerKilledError):
+    """A call was not done at its deadline, so its worker was killed."""
+
+    status = -signal.SIGKILL
+
+
+class Deadline:
+    """The moment at which a call is given up, if there is one."""
+
+    def __init__(self, seconds: float | None = None) -> None:
+        self._seconds = math.inf if seconds is None else seconds
+        self._moment = time.monotonic() + self._seconds
+
+    def timeout(self) -> float:
+        """Return how many seconds to wait before the next `check`."""
+        return min(max(self._moment - time.monotonic(), 0), _LONGEST_WAIT)
+
+    def check(self) -> None:
+        if not self.timeout():
+            raise WorkerOverranError(f"the compiler's process was ended at its deadline of {self._seconds:g} s")
+
+
+def in_worker() -> bool:
+    """Whether this process is a worker."""
+    return hasattr(sys.modules.get("kfuse"), "_is_worker")
+
+
+def command(deadline: str = "") -> list[str]:
+    """Return the command line of a worker. Raise OSError if there is none."""
+    if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
+        raise OSError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
+    paths = [path for path in sys.path if isinstance(path, str) and Path(path).is_absolute()]
+    return [sys.executable, "-P", str(_SCRIPT), deadline, *paths]
+
+
 class Worker:
     """A process that runs one function at a time, for one thread at a time."""
 
     def __init__(self) -> None:
         """Start the process, without waiting for it. Raise OSError if that cannot be done."""
-        if getattr(sys, "frozen", False) or "python" not in Path(sys.executable or "").name.lower():
-            raise OSError(f"sys.executable is {sys.executable!r}, which is not a Python interpreter")
-        paths = [path for path in sys.path if isinstance(path, str) and Path(path).is_absolute()]
-        self._socket, theirs = socket.socketpair()  # unlike a pipe, it can be written without risking SIGPIPE
-        with theirs:
-            theirs.setblocking(True)  # whatever the application's default timeout
-            self._socket.setblocking(False)
-            try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", str(_SCRIPT), *paths],
-                    bufsize=0,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,  # Ctrl-C is for the parent to deal with
-                )
-            except BaseException:
-                self._socket.close()
-                raise
+        with ExitStack() as ours, ExitStack() as theirs:
+            self._socket, their_socket = socket.socketpair()  # unlike a pipe, it can be written without risking SIGPIPE
+            ours.enter_context(self._socket).setblocking(False)
+            theirs.enter_context(their_socket).setblocking(True)  # whatever the application's default timeout
+            reading, writing = os.pipe()
+            theirs.callback(os.close, reading)
+            self._lifeline = ours.enter_context(os.fdopen(writing, "wb", 0))
+            lifeline = fcntl.fcntl(reading, fcntl.F_DUPFD_CLOEXEC, 3)  # a daemon's lower numbers may be free
+            theirs.callback(os.close, lifeline)
+            self._process = subprocess.Popen(
+                command(),
+                bufsize=0,
+                stdin=their_socket.fileno(),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[lifeline],
+                start_new_session=True,  # Ctrl-C is for the parent to deal with
+            )
+            _kill_on_close(lifeline, self._process.pid)
+            ours.pop_all()
         assert self._process.stdout is not None
         self._output, self._last_words = self._process.stdout, b""
         os.set_blocking(self._output.fileno(), False)
-        self.modules: set[str] = set()
-        """Those whose functions it has run, and whose libraries it has therefore loaded."""
+        self.calls = 0
+        """How many functions it has run, which tells how much it has loaded and remembers."""
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Outcome:
+    def run(self, function: Callable[..., Any], arguments: tuple[Any, ...], deadline: Deadline) -> Outcome:
         """Return what the function raised, and what it returned. After an exception, the worker is of no more use."""
-        request = pickle.dumps((_current_folder(), function, pickle.dumps(arguments)))
-        reply = self._exchange(len(request).to_bytes(8, "little") + request)
-        self.modules.add(function.__module__)
+        request = pickle.dumps((_current_folder(), _environment(), pickle.dumps(function), pickle.dumps(arguments)))
+        reply = self._exchange(len(request).to_bytes(8, "little") + request, deadline)
+        self.calls += 1
         outcome: Outcome = pickle.loads(reply)
         return outcome
 
@@ -87,16 +127,18 @@ class Worker:
         """Let go of the process without ending it, as a forked child must."""
         self._socket.close()
         self._output.close()
+        self._lifeline.close()
         self._process.returncode = self._process.returncode or 0  # or Popen would warn, and try to reap it
 
-    def _exchange(self, request: bytes) -> bytearray:
+    def _exchange(self, request: bytes, deadline: Deadline) -> bytearray:
         """Send and receive, and meanwhile read the worker's output, or a talkative one would block."""
         unsent, reply, self._last_words = memoryview(request), bytearray(), b""
         events = select.poll()
         events.register(self._output, select.POLLIN)
         while len(reply) < _HEADER + int.from_bytes(reply[1:_HEADER], "little"):
             events.register(self._socket, select.POLLOUT if unsent else select.POLLIN)
-            events.poll()
+            if self._socket.fileno() not in dict(events.poll(1000 * deadline.timeout())):
+                deadline.check()
             self._read_output()
             try:
                 if unsent:
@@ -125,6 +167,22 @@ class Worker:
         error = kind(f"the compiler's process {how}{advice}" + (f":\n{log}" if log else ""), log=log)
         error.status, error.had_begun = status, had_begun
         return error
+
+
+def _kill_on_close(pipe: int, pid: int) -> None:
+    """Have Linux kill a process when the pipe's other end closes, which it does however this process ends.
+
+    A thread of the worker could not do that while isl holds the GIL, and `PR_SET_PDEATHSIG` follows a single thread.
+    """
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _environment() -> dict[bytes, bytes]:
+    while True:
+        with suppress(KeyError):  # another thread removed a variable meanwhile
+            return dict(os.environb)
 
 
 def _current_folder() -> str:
