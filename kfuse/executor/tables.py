@@ -1,0 +1,75 @@
+"""The executor's tables, row by row. `executor.h` says what each row means."""
+
+import ctypes
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+
+from kfuse.executor import library
+
+Place = tuple[int, int]
+"""An address on the tape: where its offset stands, and where the pointer to its allocation does."""
+
+_CONDITION, _MOVE, _CALL = struct.Struct("5I2q"), struct.Struct("5Iq"), struct.Struct("P8I2Q")
+_COUNT = struct.Struct("Q")
+_WORD = 8
+
+
+def equals(at: int, data: bytes) -> Iterator[bytes]:
+    for start in range(0, len(data), _WORD):
+        word = data[start : start + _WORD]
+        yield _CONDITION.pack(0, at + start, 0, 0, 0, int.from_bytes(word, "little", signed=True), len(word))
+
+
+def is_buffer(place: Place, misalignment: int, fates: Iterable[int]) -> bytes:
+    return _CONDITION.pack(1, *place, 0, 0, misalignment, sum(1 << fate for fate in fates))
+
+
+def aliases(place: Place, other: Place, distance: int) -> bytes:
+    return _CONDITION.pack(2, *place, *other, distance, 0)
+
+
+def stays_inside(place: Place, start: int, stop: int, *, even_if_imported: bool) -> bytes:
+    return _CONDITION.pack(3 + even_if_imported, *place, 0, 0, start, stop)
+
+
+class Matcher:
+    """The conditions under which a plan is right for a tape of `size` bytes."""
+
+    def __init__(self, size: int, conditions: Sequence[bytes]) -> None:
+        self._table = b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions])
+
+    def matches(self, tape: bytes) -> bool:
+        is_right: bool = library.match(self._table, tape, len(tape))
+        return is_right
+
+
+def move_constant(target: int, size: int, value: int) -> bytes:
+    return _MOVE.pack(0, target, size, 0, 0, value)
+
+
+def move_bytes(target: int, size: int, source: int) -> bytes:
+    return _MOVE.pack(1, target, size, source, 0, 0)
+
+
+def move_address(target: int, source: Place, distance: int = 0) -> bytes:
+    return _MOVE.pack(2, target, _WORD, *source, distance)
+
+
+class Packer:
+    """The moves that make `size` bytes of packed arguments from a tape. The caller holds the device's lock."""
+
+    def __init__(self, size: int, moves: Sequence[bytes]) -> None:
+        self._table, self._arguments = b"".join([_COUNT.pack(len(moves)), *moves]), ctypes.create_string_buffer(size)
+
+    def pack(self, tape: bytes) -> bytes | None:
+        """Return None if an allocation has no memory yet."""
+        return self._arguments.raw if library.pack(self._table, tape, self._arguments) else None
+
+
+def call(function: int, extents: Iterable[int], shared_bytes: int, is_cooperative: bool, arguments: range) -> bytes:
+    """`extents` are those of the grid and then the block."""
+    return _CALL.pack(function, *extents, shared_bytes, is_cooperative, arguments.start, len(arguments))
+
+
+def chain(calls: Sequence[bytes]) -> bytes:
+    return b"".join([_COUNT.pack(len(calls)), *calls])
