@@ -109,8 +109,9 @@ def _plan(batch: Batch, commands: nx.DiGraph[int], target: Target, assemble: Ass
 
 def _call_of(kernel: FusedKernel, listings: dict[Listing, int]) -> FusedCall:
     listing = listings.setdefault(Listing.of(kernel.module), len(listings))
-    geometry = Geometry(kernel.blocks, kernel.block_threads)
-    return FusedCall(listing, (geometry,), kernel.shared_bytes, kernel.arguments, kernel.eliminated)
+    rivals = filter(None, map(kernel.resized, kernel.rival_block_threads))
+    geometries = tuple(Geometry(each.blocks, each.block_threads) for each in (kernel, *rivals))
+    return FusedCall(listing, geometries, kernel.shared_bytes, kernel.arguments, kernel.eliminated)
 
 
 class _Options(NamedTuple):

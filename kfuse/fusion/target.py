@@ -26,8 +26,8 @@ class Target:
     block_threads: int
     """The block size of kernels whose shape kfuse chooses. On a CPU, the most cells that a block loops over."""
     rates: Rates
-    widens_blocks: bool = True
-    """Whether a kernel whose threads have one cell each may take larger blocks, where those are faster."""
+    rival_block_threads: tuple[int, ...] = ()
+    """Other block sizes for the runtime to time, where a kernel's code can serve them all."""
     parameter_bytes: int = 32_764
     shared_bytes: int = 227 * 1024
     """The most shared memory that a block may have, static and dynamic together."""
@@ -51,5 +51,10 @@ class Assembled(Protocol):
     def spilled_bytes(self) -> int: ...
 
 
-GPU = Target(16, 128, Rates(5e-6, 3e12, 2e13, 1.5e12, saturating_threads=65_536, saturating_blocks=64))
+GPU = Target(
+    16,
+    128,
+    Rates(5e-6, 3e12, 2e13, 1.5e12, saturating_threads=65_536, saturating_blocks=64),
+    rival_block_threads=(256, 384),  # 512 would cap the code that they all share at 128 registers, and not 168
+)
 CPU = Target(0, 4096, Rates(1e-5, 3e10, 5e10, 1e10, saturating_threads=1, saturating_blocks=1))

@@ -1,13 +1,18 @@
 """The size of a fused kernel's blocks, its bound on registers, and where its stores stand."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kfuse
 from contenders import Bench, Launches
+from fusion.batches import launch_of, plan_of
 from harness import cuda, each, floats, fused, groups
+from kfuse.backends.sim import SimDevice
+from kfuse.fusion.launch import Batch
+from kfuse.fusion.target import GPU
 from workloads import WORKLOADS
 
 SOURCE = """
@@ -21,7 +26,7 @@ template <int PLANES> __device__ void mix(const float* a, float* b, int n) {
     for (int k = 0; k < PLANES; k++) b[k * n + i] = v[k] * sum;
 }
 KERNEL few_planes(const float* a, float* b, int n) { mix<9>(a, b, n); }
-KERNEL many_planes(const float* a, float* b, int n) { mix<72>(a, b, n); }
+KERNEL many_planes(const float* a, float* b, int n) { mix<170>(a, b, n); }
 KERNEL halve(float* a, int n) { ID; if (i < n) a[i] *= 0.5f; }
 KERNEL look_up(const float* table, float* a, int n) { ID; if (i < n) a[i] += table[(int)a[i] & 7]; }
 KERNEL sample(const float* a, int* count, int n) { ID; if (i < n && i % 64 == 0) atomicAdd(count, a[i] > 0); }
@@ -39,21 +44,42 @@ def queue():
 
 
 @pytest.mark.parametrize(
-    ("name", "planes", "n", "threads"),
-    [("few_planes", 9, 2048, 128), ("few_planes", 9, 2051, 384), ("many_planes", 72, 2051, 128)],
+    ("name", "n", "sizes"),
+    [
+        ("few_planes", 2048, [128, 256, 384]),
+        ("few_planes", 2051, [128, 256, 384]),
+        ("many_planes", 2051, [128]),
+    ],
 )
-def test_ragged_planes_get_large_blocks_if_registers_allow(queue, k, name, planes, n, threads):
-    a = floats(planes, n)
-    result = fused(queue, lambda a, b: each(queue, k[name], n, a, b, block=64), a=a, b=0 * a)
-    assert [kernel.block for kernel in result.report.kernels] == [(threads, 1, 1)]
+def test_flat_cells_offer_the_block_sizes_that_registers_allow(k, name, n, sizes):
+    (step,) = plan_of(Batch((launch_of(k[name], n, buffers=(0, 1)),))).steps
+    assert [geometry.block_threads for geometry in step.fused.geometries] == sizes
+    threads = [blocks * size for blocks, size in step.fused.geometries]
+    assert all(0 <= count - threads[0] + 127 < size + 127 for count, size in zip(threads, sizes, strict=True))
 
 
-def test_a_short_kernel_with_edges_gets_fewer_blocks(queue, k):
-    def script(a):
-        each(queue, k["halve"], a.size, a)
-        each(queue, k["halve"], a.size - 9, a)
+@pytest.mark.parametrize(
+    ("n", "short"), [(2048, 0), (2051, 0), (5000, 9), (300_001, 9)], ids=["whole", "ragged", "thin", "wide with edges"]
+)
+def test_every_block_size_runs_one_code_and_gives_the_same_bits(monkeypatch, n, short):
+    def script(a, b):
+        each(queue, k["halve"], n, a[1:])
+        each(queue, k["look_up"], n - short, b, a[1:])
 
-    assert [kernel.block for kernel in fused(queue, script, a=floats(5000)).report.kernels] == [(256, 1, 1)]
+    sizes, codes = (GPU.block_threads, *GPU.rival_block_threads), set()
+    for first in sizes:
+        rivals = tuple(size for size in sizes if size != first)
+        monkeypatch.setattr(SimDevice, "target", replace(GPU, block_threads=first, rival_block_threads=rivals))
+        queue, k = kfuse.Queue("sim"), cuda(f"{SOURCE}// {first}")  # new kernels have no plans yet
+        (kernel,) = fused(queue, script, a=floats(n + 2000), b=floats(8)).report.kernels
+        assert kernel.block == (first, 1, 1)
+        codes.add(kernel.ptx)
+    assert len(codes) == 1
+
+
+def test_kernels_side_by_side_have_one_block_size(k):
+    (step,) = plan_of(Batch(tuple(launch_of(k["halve"], 1000 + at, buffers=(at,)) for at in range(3)))).steps
+    assert len(step.fused.geometries) == 1
 
 
 def test_a_guarded_member_does_not_delay_the_loads_before_it(queue, k):

@@ -193,7 +193,7 @@ def test_annotations_and_arguments_are_groomed(k):
     assert kernel.llvm_ir.count("define") == kernel.llvm_ir.count("ptx_kernel") == kernel.ptx.count(".entry") == 1
     for leftover in ("unused_kernel", "helper", "reqntid", "nvvm.annotations"):
         assert leftover not in kernel.llvm_ir
-    assert f".maxntid {kernel.block[0]}" in kernel.ptx
+    assert ".maxntid 384" in kernel.ptx
     assert kernel.ptx.count(".ptr") == 2  # `a` once, and `out`
 
 

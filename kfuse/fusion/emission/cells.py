@@ -1,11 +1,12 @@
 """Lays independent cells out on threads, and writes their kernel.
 
-thread = ctaid.x * block + tid.x
+thread = ctaid.x * ntid.x + tid.x
 if thread is in the interior:   all its cells at once, with wide accesses and no guards
 else:                           its cells one by one, each member behind its own guard
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import islpy as isl
 
@@ -24,14 +25,13 @@ from kfuse.ir.types import round_up
 
 _WIDE_ROW = 8 * WARP_THREADS  # padding such a row to whole warps wastes little, and keeps warps aligned
 _SHORT_KERNEL = 4  # about as many cells as the device can hold threads
-_SHORT_BLOCK = 8 * WARP_THREADS  # a short kernel spends much of its time starting blocks
-_RAGGED_BLOCK = 12 * WARP_THREADS  # fewer lines of memory are then written in parts, by two blocks
 
 
 def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
     """Write a group of maps for a GPU. `dead` are the writes that nobody outside the group reads.
 
-    Legality has put every conflict within one cell, so cells may be dealt to threads in any way.
+    Legality has put every conflict within one cell, so cells may be dealt to threads in any way. The code for a flat
+    row of cells reads its block size, and is right for any up to the largest of the target's rivals.
     """
     writer = KernelWriter([placement.member for placement in group.placements])
     builder, placements, rank = writer.builder, list(enumerate(group.placements)), group.space.rank
@@ -39,18 +39,23 @@ def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -
     def region(cells: Sequence[Sequence[isl.PwAff]], threads: isl.Set) -> Region:
         return Region(instantiate(placements, cells, threads), dead, writer.is_per_thread, group.private)
 
+    block_threads, rivals = target.block_threads, target.rival_block_threads if _is_flat(group) else ()
+    largest = max((block_threads, *rivals))
+
     # The margins hold every cell that a thread can have. Being wider than that keeps guards the same for all sizes.
     box, most = _padded(group.bounds), target.vector_bytes
-    cells = sets.box([(box[0][0] - most, box[0][1] + most * (target.block_threads + 1)), *box[1:]])
+    cells = sets.box([(box[0][0] - most, box[0][1] + most * (largest + 1)), *box[1:]])
     edge = region([sets.identity(rank)], cells)
-    layout, block_threads = _lay_out(group, edge, box[0], target)
+    layout = _coarsen(group, edge, box[0], target)
     busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
     blocks = -(-sets.volume(busy) // block_threads)
-    threads = sets.box([(0, busy[0][1] + block_threads), *box[1:]])
+    threads = sets.box([(0, busy[0][1] + largest), *box[1:]])
 
-    number = builder.binary("mul", writer.register("ctaid"), block_threads, "nsw")
+    stride = writer.register("ntid") if rivals else block_threads
+    number = builder.binary("mul", writer.register("ctaid"), stride, "nsw")
     number = builder.binary("add", number, writer.register("tid"), "nsw")
-    indexer = Indexer(writer, unflatten(writer, number, blocks * block_threads, busy), threads)
+    coordinates = [number] if rivals else unflatten(writer, number, blocks * block_threads, busy)
+    indexer = Indexer(writer, coordinates, threads)
     outermost, *inner = sets.identity(rank)
     first = sets.plus(outermost.scale_val(sets.val(layout.factor)), layout.first)
     own_cells = [[sets.plus(first, k), *inner] for k in range(layout.factor)]
@@ -73,18 +78,19 @@ def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -
         regions.append(edge)
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    return writer.finish(blocks, block_threads, 0, dead - in_memory)
+    kernel = writer.finish(blocks, largest, 0, dead - in_memory)
+    return replace(kernel, block_threads=block_threads, rival_block_threads=rivals, busy_threads=sets.volume(busy))
 
 
-def _lay_out(group: Group, edge: Region, cells: tuple[int, int], target: Target) -> tuple[Coarsening, int]:
-    """Return how many cells a thread takes, and how many threads a block has."""
-    thin, usual = Coarsening(1, cells[0]), target.block_threads
-    if group.space.rank > 1 or group.private:
-        return thin, usual
-    if _waits_for_edges(group, target):
-        return thin, _SHORT_BLOCK if target.widens_blocks else usual
-    layout = choose_coarsening(edge.traffic, cells, cost.instruction_count(group), target.vector_bytes)
-    return layout, _RAGGED_BLOCK if layout.is_ragged and target.widens_blocks else usual
+def _coarsen(group: Group, edge: Region, cells: tuple[int, int], target: Target) -> Coarsening:
+    if not _is_flat(group) or _waits_for_edges(group, target):
+        return Coarsening(1, cells[0])
+    return choose_coarsening(edge.traffic, cells, cost.instruction_count(group), target.vector_bytes)
+
+
+def _is_flat(group: Group) -> bool:
+    """Whether the cells form one row, and are not the tiles of a stencil."""
+    return group.space.rank == 1 and not group.private
 
 
 def _waits_for_edges(group: Group, target: Target) -> bool:

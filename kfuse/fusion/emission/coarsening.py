@@ -17,8 +17,6 @@ class Coarsening(NamedTuple):
 
     factor: int
     first: int
-    is_ragged: bool = False
-    """Whether it stays thin because accesses do not line up, so that neighbouring blocks share lines of memory."""
 
 
 def choose_coarsening(
@@ -38,7 +36,7 @@ def choose_coarsening(
     first = max(range(cells[0], cells[0] - factor, -1), key=aligned_bytes)
     middle = first + (cells[1] - first) // (2 * factor) * factor
     if _is_better_thin(traffic, middle, factor):
-        return Coarsening(1, cells[0], is_ragged=True)
+        return Coarsening(1, cells[0])
     return Coarsening(factor, first)
 
 

@@ -57,7 +57,7 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
             )
             fields = zip(layout.fields, layout.offsets, strict=True)
             first, *values = (builder.load(of, builder.offset(row_start, offset)) for of, offset in fields)
-            builder.call(VOID, _link(module, rows[0].module, kind), *values, builder.binary("sub", block, first))
+            builder.call(VOID, _link(module, rows[0], kind), *values, builder.binary("sub", block, first))
             builder.ret()
     builder.ret()
 
@@ -94,14 +94,15 @@ def _find_row(builder: Builder, rows: Value, count: int, stride: int, block: Val
     return row_at(found)
 
 
-def _link(module: Module, source: Module, kind: int) -> str:
+def _link(module: Module, kernel: FusedKernel, kind: int) -> str:
     """Add a kernel as a device function that takes its block's number, and return its name."""
-    source = source.copy()
+    source = kernel.module.copy()
     body = source.entry
     own = [body.name, *(name for name in source.variables if name != SHARED_ARENA)]
     source.rename_symbols({name: f"h{kind}_{name}" for name in own})
     block = Parameter(I32, Builder(body).fresh("block"))
-    rewrite(body, lambda _, instruction: block.value if thread_id(instruction) == ("ctaid", 0) else None)
+    known: dict[object, Value] = {("ctaid", 0): block.value, ("ntid", 0): integer(I32, kernel.block_threads)}
+    rewrite(body, lambda _, instruction: known.get(thread_id(instruction)))
     function = Function(body.name, VOID, [*body.parameters, block], body.blocks, "internal", "", ("alwaysinline",))
     module.functions |= source.functions | {function.name: function}
     module.variables |= source.variables

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kfuse.fusion.emission.instances import MemberAccess
@@ -54,6 +54,18 @@ class FusedKernel:
     arguments: tuple[Argument, ...]
     """One for each scalar in the parameters."""
     eliminated: tuple[Eliminated, ...]
+    rival_block_threads: tuple[int, ...] = ()
+    """Other block sizes. If there are any, the code is right for every size up to the largest."""
+    busy_threads: int = 0
+    """How many threads a grid of such blocks must have."""
+
+    def resized(self, block_threads: int) -> "FusedKernel | None":
+        """Return the same code on blocks of another size, if it is right for them."""
+        if block_threads == self.block_threads:
+            return self
+        if block_threads > max(self.rival_block_threads, default=0):
+            return None
+        return replace(self, blocks=-(-self.busy_threads // block_threads), block_threads=block_threads)
 
 
 def new_kernel(member_names: Iterable[str]) -> Module:
@@ -156,7 +168,7 @@ class KernelWriter:
         return Literal(of, "null") if isinstance(of, Pointer) else self._parameter(Constant(of, value), of, "index")
 
     def register(self, name: str) -> Value:
-        """Read `tid` or `ctaid` of the fused kernel."""
+        """Read `tid`, `ntid` or `ctaid` of the fused kernel."""
         return self.builder.resize(self.builder.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x"), I64)
 
     def scratch(self, of: Type, align: int | None, copy: int) -> Value:

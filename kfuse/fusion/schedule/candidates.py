@@ -50,10 +50,9 @@ class Candidate:
     def emit(self, block_threads: int | None = None) -> FusedKernel:
         """Return the kernel. Its arguments and temporaries name launches by their position in the batch."""
         kernel = _emit(self.group, self.dead, self.target)
-        if block_threads not in (None, kernel.block_threads):
-            kernel = _emit(
-                self.group, self.dead, replace(self.target, block_threads=block_threads, widens_blocks=False)
-            )
+        if block_threads is not None and block_threads != kernel.block_threads:
+            fixed = replace(self.target, block_threads=block_threads, rival_block_threads=())
+            kernel = kernel.resized(block_threads) or _emit(self.group, self.dead, fixed)
         elif self.resident_blocks:
             kernel = _leaving_room(kernel, self.resident_blocks)
         eliminated = tuple(each._replace(launch=self.positions[each.launch]) for each in kernel.eliminated)
@@ -120,7 +119,9 @@ def candidates_for_launch(position: int, launch: Launch, target: Target) -> list
 def _lighter_targets(group: Group, target: Target) -> Iterator[Target]:
     yield target
     while target.vector_bytes > _NARROWEST_VECTOR and not group.space.threads:
-        yield (target := replace(target, vector_bytes=target.vector_bytes // 2, widens_blocks=False))
+        yield (target := replace(target, vector_bytes=target.vector_bytes // 2))
+    if target.rival_block_threads and not group.space.threads and not group.private:
+        yield replace(target, rival_block_threads=())  # a bound on large blocks leaves each thread fewer registers
 
 
 def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills: Callable[[], int]) -> Candidate | int:
