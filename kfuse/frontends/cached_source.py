@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kfuse.cache import Shelf, digest
+from kfuse.frontends.declared_types import RECORDS, DeclaredTypes
 from kfuse.frontends.kernel import Body, Field, Kernel, Kind, Parameter, Variable, interface_of
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.ptx.source import kernels_in_compiled
@@ -44,6 +45,7 @@ class _Code(NamedTuple):
 
 _SYMBOLS: Shelf[tuple[str, ...]] = Shelf("program")
 _SIGNATURES: Shelf[dict[str, Any]] = Shelf("signature", Parameter, Kind)
+_TYPES: Shelf[DeclaredTypes] = Shelf("types", *RECORDS)
 _CODE: Shelf[_Code] = Shelf("ir", _Code, _Image, Listing, Field)
 _IMAGES: Shelf[list[_Image]] = Shelf("variable", _Image)
 
@@ -73,7 +75,14 @@ class CachedSource:
             self._adopt(code.images)
             return Body(code.listing, tuple(self._variables[x] if isinstance(x, str) else x for x in code.inputs))
 
-        return Kernel(**_SIGNATURES.fetch(key, lambda: interface_of(fresh())), _normalize=body, original_ptx=self._ptx)
+        @functools.cache
+        def declared_types() -> DeclaredTypes:
+            if self._recipe.declared_types_of:
+                return self._recipe.declared_types_of(symbol)
+            return _TYPES.fetch(key, lambda: fresh()._declared_types())
+
+        interface = _SIGNATURES.fetch(key, lambda: interface_of(fresh()))
+        return Kernel(**interface, _normalize=body, original_ptx=self._ptx, _declared_types=declared_types)
 
     def variable(self, name: str) -> Variable:
         if not isinstance(name, str):

@@ -1,6 +1,5 @@
 """A kernel: the signature that its author sees, and the normalised code that the rest of kfuse sees."""
 
-import enum
 import functools
 import operator
 from collections.abc import Callable
@@ -8,24 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from kfuse.errors import UnsupportedError
+from kfuse.frontends.declared_types import DeclaredTypes
+from kfuse.frontends.declared_types import Kind as Kind
 from kfuse.frontends.listing import Listing
 from kfuse.ir.model import Module
 
 Dim3 = tuple[int, int, int]
-
-
-class Kind(enum.Enum):
-    """What a launch must pass for a parameter."""
-
-    POINTER = "pointer"
-    SIGNED = "signed integer"
-    UNSIGNED = "unsigned integer"
-    INTEGER = "integer"  # PTX and LLVM IR do not say whether it has a sign
-    WORD = "pointer or 64-bit integer"  # PTX whose code does not tell which
-    BOOL = "bool"
-    FLOAT = "float"
-    BFLOAT = "bfloat16"
-    STRUCT = "struct"
 
 
 @dataclass(frozen=True)
@@ -103,6 +90,8 @@ class Kernel:
     required_block: Dim3 | None = None
     original_ptx: str | None = field(default=None, repr=False)
     """What a GPU runs if the kernel cannot be lifted."""
+    _declared_types: Callable[[], DeclaredTypes] = field(default=dict, repr=False)
+    """The members of its struct parameters. This may compile, so it is called only for a tuple."""
     _per_device: dict[Any, Any] = field(default_factory=dict, repr=False)
     """What the scheduler has prepared for each device. It lives here so that it dies with the kernel."""
     _program: object = field(default=None, init=False, repr=False)

@@ -18,6 +18,7 @@ _KINDS = {
     "decltype(nullptr)": Kind.POINTER,
 }
 _POINTER = re.compile(r".*[*&]( const| volatile| restrict)*|[^<]*\([*&]+\) ?[\[(].*")
+_MACHINE_TYPE = re.compile(r"(?:[usbfi]|bf)\d+(?:x2)?|half|bfloat|ptr(?: .*)?")  # as PTX and LLVM IR spell them
 _PLAIN_NAME = re.compile(r"[\w:]+")
 
 
@@ -45,6 +46,18 @@ def _kind(parameter: Parameter, spelling: str) -> Kind:
         return Kind.POINTER
     is_enum = parameter.kind is Kind.WORD and _PLAIN_NAME.fullmatch(spelling)
     return Kind.INTEGER if is_enum else parameter.kind
+
+
+def kind_of_builtin(spelling: str) -> Kind | None:
+    """Return the kind of a C++ type that is one number to its users, as `__half` is."""
+    return _KINDS.get(spelling)
+
+
+def may_be_struct(parameter: Parameter) -> bool:
+    """Some compilers pass a small struct as a scalar, so any C++ type with a name of its own may be one."""
+    spelling = parameter.spelling
+    is_scalar = spelling in _KINDS or _POINTER.fullmatch(spelling) or _MACHINE_TYPE.fullmatch(spelling)
+    return parameter.kind is Kind.STRUCT or not is_scalar
 
 
 def declared_pointers(parameters: Sequence[Parameter]) -> dict[int, bool]:

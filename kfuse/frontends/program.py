@@ -95,7 +95,15 @@ class Program:
         texts = {} if headers is None else _header_texts(headers)
         unit = Unit(_text(source, "the source" if file == "<source>" else file, file), file, texts, options)
         cuda = CudaSource(saved_headers.for_nvrtc(unit), _strings(instantiate, "instantiate"))
-        return cls(Recipe("ptx", cuda.ptx, log=cuda.log, instances=cuda.instances, declaration_of=cuda.declaration))
+        recipe = Recipe(
+            "ptx",
+            cuda.ptx,
+            log=cuda.log,
+            instances=cuda.instances,
+            declaration_of=cuda.declaration,
+            declared_types_of=cuda.declared_types,
+        )
+        return cls(recipe)
 
     @property
     def kernels(self) -> Mapping[str, Kernel]:

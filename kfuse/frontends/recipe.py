@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from kfuse.errors import CompileError
 from kfuse.frontends.cuda.declarations import Declaration
+from kfuse.frontends.declared_types import DeclaredTypes
 
 _VERSION = 1
 
@@ -31,6 +32,8 @@ class Recipe:
     """The symbol of each instantiation of a template, as the user spelled it."""
     declaration_of: Callable[[str], Declaration] | None = None
     """For PTX that was compiled from C++."""
+    declared_types_of: Callable[[str], DeclaredTypes] | None = None
+    """Likewise, but it needs the C++, and so is not pickled."""
     identity: str = field(default_factory=lambda: os.urandom(16).hex())
     """Two programs of the same code are still two, each with its own variables."""
 

@@ -1,14 +1,18 @@
 """CUDA C++ becomes PTX, together with what PTX forgets: the declared type of each kernel's parameters."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from kfuse.cache import Shelf
 from kfuse.errors import CompileError
 from kfuse.frontends.cuda.cached_nvrtc import output_of
+from kfuse.frontends.cuda.debug_info import parameter_types
 from kfuse.frontends.cuda.declarations import Declaration, Declarations, without_comments
 from kfuse.frontends.cuda.nvrtc import Output, Unit, compile_unit
+from kfuse.frontends.declared_types import RECORDS, DeclaredTypes
 from kfuse.frontends.names import demangle, split_call
 from kfuse.workers import WorkerKilledError
 
@@ -18,23 +22,48 @@ _PROBE_SOURCE = f"\n\ntemplate <class> __device__ char {_PROBE};\n"
 _PLAIN_KERNEL = re.compile(
     r'^extern\s+"C"\s+__global__\s+void\s+(?:__launch_bounds__\([^()]*\)\s*)?(\w+)\s*\(', re.MULTILINE
 )
+_DEBUG_OPTION = re.compile(r"-G|--device-debug|--?dopt(?:[= ]on)?|on")  # -dopt loses unused parameters
+_DEBUG_TYPES: Shelf[dict[str, DeclaredTypes]] = Shelf("types", *RECORDS)
 
 
 class CudaSource:
     """Compiles a unit when it is made, or takes the result from the disk cache."""
 
     def __init__(self, unit: Unit, instantiate: Sequence[str]) -> None:
-        self._unit, self._declarations = unit, Declarations(unit.source)
-        self._output = output_of(unit, instantiate, lambda: self._compile(instantiate))
+        self._unit, self._instantiate, self._declarations = unit, instantiate, Declarations(unit.source)
+        self._output = self._compiled()
         self.ptx, self.log = self._output.ptx, self._output.log
         self.instances = {name: self._output.symbols[name] for name in instantiate if name in self._output.symbols}
         """The symbol of each instantiation, as the user spelled it."""
 
     def declaration(self, symbol: str) -> Declaration:
         found = self._declarations.of(symbol)
-        return found._replace(types=self._declared_types(symbol)) if found.types is None else found
+        return found._replace(types=self._probed_types(symbol)) if found.types is None else found
 
-    def _declared_types(self, symbol: str) -> tuple[str, ...] | None:
+    def declared_types(self, symbol: str) -> DeclaredTypes:
+        """Return the layout of a kernel's parameters. The first call compiles again, with debug information."""
+        return self._debug_types.get(symbol, {})
+
+    @functools.cached_property
+    def _debug_types(self) -> dict[str, DeclaredTypes]:
+        """Empty if the headers have gone or changed, since they would then describe another program."""
+        unit = self._unit
+        debug = replace(unit, options=(*itertools.filterfalse(_DEBUG_OPTION.fullmatch, unit.options), "-G"))
+        may_read_files = any("include" in text for text in (unit.source, *unit.options))
+        try:
+            if may_read_files and self._compiled().ptx != self.ptx:
+                return {}
+            ptx = output_of(debug, {"types": self._instantiate}, lambda: compile_unit(debug, self._instantiate)).ptx
+        except WorkerKilledError:
+            raise
+        except CompileError:
+            return {}
+        return _DEBUG_TYPES.fetch(ptx, lambda: parameter_types(ptx))
+
+    def _compiled(self) -> Output:
+        return output_of(self._unit, self._instantiate, lambda: self._compile(self._instantiate))
+
+    def _probed_types(self, symbol: str) -> tuple[str, ...] | None:
         """Return the parameter types of an `extern "C"` kernel, if they can be found."""
         probe = _probe_for(symbol)
         mangled = self._output.symbols.get(probe) or self._late_probes.get(probe)

@@ -1,5 +1,6 @@
 """The kernels of a module of LLVM IR."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Body, Dim3, Kernel, Kind, Parameter, Variable
 from kfuse.frontends.llvm_ir.lowering import lower_kernel
+from kfuse.frontends.llvm_ir.parameter_types import declared_types, kind_of
 from kfuse.frontends.module_variables import find_variable
 from kfuse.frontends.names import signature_of
 from kfuse.frontends.normalize import normalize
@@ -14,7 +16,6 @@ from kfuse.frontends.parameters import declared_pointers, with_declared_types
 from kfuse.ir import llvm, model
 from kfuse.ir.model import NVPTX_TRIPLE, Function, Module
 from kfuse.ir.reader import read_printed
-from kfuse.ir.types import BF16, I1, I64, Float, Int, Pointer
 from kfuse.workers import WorkerDiedError, WorkerKilledError
 
 _BITCODE_MARKS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
@@ -55,7 +56,9 @@ class LlvmSource:
             return normalize(lowered, self._variables, declared_pointers(parameters))
 
         most = _dimensions(function, "nvvm.maxntid")
-        return Kernel(name, symbol, parameters, body, most and math.prod(most), _dimensions(function, "nvvm.reqntid"))
+        bounds = most and math.prod(most), _dimensions(function, "nvvm.reqntid")
+        types = functools.partial(declared_types, function, makes_pointers)
+        return Kernel(name, symbol, parameters, body, *bounds, _declared_types=types)
 
     def variable(self, name: str) -> Variable:
         return find_variable(self._module, self._variables, name)
@@ -88,18 +91,8 @@ def _makes_pointers(module: Module) -> bool:
 
 
 def _describe(parameter: model.Parameter, makes_pointers: bool) -> Parameter:
-    """In code that makes pointers out of integers, an `i64` may be either."""
     of = parameter.passed_type
-    if parameter.byval or not isinstance(of, Int | Float | Pointer):
-        kind = Kind.STRUCT
-    elif isinstance(of, Pointer):
-        kind = Kind.POINTER
-    elif isinstance(of, Float):
-        kind = Kind.BFLOAT if of == BF16 else Kind.FLOAT
-    elif of == I1:
-        kind = Kind.BOOL
-    else:
-        kind = Kind.WORD if of == I64 and makes_pointers else Kind.INTEGER
+    kind = Kind.STRUCT if parameter.byval else kind_of(of, makes_pointers)
     return Parameter(parameter.name, kind, of.stride, parameter.passed_align, str(of))
 
 
