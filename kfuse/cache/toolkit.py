@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 
 from kfuse.cache import installation
 from kfuse.cache.installation import Stamp
@@ -23,10 +24,16 @@ def search_conditions() -> object:
 
 @functools.cache
 def library(name: str) -> Stamp | None:
-    """Return the stamp of `nvrtc` or `nvJitLink`, or None if it is missing."""
+    """Return the stamp of the copy of `nvJitLink` or its like that this process gets, or None if it is missing."""
+    path = _loaded(f"lib{name}.so.13")
+    return installation.stamp(path) if path else located(name, lambda: load(name))
+
+
+def located(name: str, find: Callable[[], str | None]) -> Stamp | None:
+    """Return the stamp of the library whose path `find` gives. That is slow, so the path is kept on disk."""
     key = name, search_conditions()
-    path = _loaded(f"lib{name}.so.13") or _PATHS.get(key, os.path.exists)
-    if path is None and (path := _search(name)):
+    path = _PATHS.get(key, os.path.exists)
+    if path is None and (path := find()):
         _PATHS.put(key, path)
     return installation.stamp(path) if path else None
 
@@ -41,7 +48,8 @@ def _loaded(soname: str) -> str | None:
     return None if failed else os.fsdecode(link_map[1])
 
 
-def _search(name: str) -> str | None:
+def load(name: str) -> str | None:
+    """Load a library into this process, and return its path."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     try:

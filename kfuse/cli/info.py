@@ -12,6 +12,7 @@ from kfuse.backends.cuda import driver
 from kfuse.backends.nvptx import codegen
 from kfuse.backends.registry import find_device
 from kfuse.errors import Error
+from kfuse.frontends.cuda import nvrtc
 from kfuse.interop.cudart.build import find_nvcc
 from kfuse.ir import llvm
 
@@ -109,9 +110,7 @@ def _nvjitlink() -> str:
 
 
 def _nvrtc() -> str:
-    from cuda.bindings import nvrtc
-
-    _, major, minor = nvrtc.nvrtcVersion()
+    major, minor = nvrtc.version()
     return f"{major}.{minor}"
 
 

@@ -143,12 +143,6 @@ def test_a_loop_of_unknown_length_stays_rolled():
     assert cuda_kernel(STRIDED).original_ptx.count("st.global") == 1
 
 
-def test_other_users_of_nvrtc_still_get_unrolled_loops():
-    Program.from_cuda(STRIDED)
-    output = nvrtc._compile(nvrtc.Unit(STRIDED, "other.cu", {}, ()), ["-arch=compute_90", "--no-cache"])
-    assert output.ptx.count("st.global") > 1
-
-
 @pytest.mark.parametrize(
     "setting", [("_TO_OPTIMIZER", "-Xnvvm=-Xopt-gone"), ("_UNROLL", "-Xnvvm=-unroll-runtime-gone")]
 )

@@ -1,14 +1,12 @@
-"""CUDA C++ to PTX, in memory. NVRTC is loaded on first use.
-
-A lone program is compiled in this process, which is quicker than waiting for a worker. Several are compiled in workers.
-"""
+"""CUDA C++ to PTX, in memory. NVRTC runs in a worker, since it may crash, run on or take all memory."""
 
 import ctypes
 import functools
+import os
 import re
-import threading
+import resource
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,15 @@ from typing import Any
 from kfuse import workers
 from kfuse.errors import CompileError
 
+MOST_MEMORY = min(8 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
+"""What one compilation may take, in bytes. Thirty lines of macros can ask for any amount."""
+
 _DEFAULT_CAPABILITY = 90
 _ARCHITECTURE = re.compile(r"--?(?:arch|gpu-architecture)\b")
 _MAY_LOOP = re.compile(r'\b(?:for|while)\b|#\s*include\s*"')
 _TO_OPTIMIZER, _UNROLL = "-Xnvvm=-Xopt", "-Xnvvm=-unroll-runtime"
 _REJECTED = re.compile(r"-Xnvvm|-Xopt|unroll-runtime")
+_OUT_OF_MEMORY = re.compile(r"(?:error|ERROR): out of memory|NVRTC_ERROR_OUT_OF_MEMORY|std::bad_alloc")
 
 
 @dataclass(frozen=True)
@@ -41,52 +43,100 @@ class Output:
     """The mangled name of each name expression."""
 
 
-class _RolledLoops:
-    """Keeps NVRTC from unrolling loops whose trip count is unknown, which would hide them from fusion.
+@dataclass(frozen=True)
+class _Job:
+    """What a worker is sent."""
 
-    The setting is one of LLVM's globals inside NVRTC. It outlasts the compilation, and would change what CuPy and Numba
-    get, so the last compilation to finish sets it back by compiling nothing.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @contextmanager
-    def options(self, architecture: Sequence[str]) -> Iterator[list[str]]:
-        with self._lock:
-            self._users += 1
-        try:
-            yield [_TO_OPTIMIZER, f"{_UNROLL}=false"]
-        finally:
-            with self._lock, suppress(CompileError):
-                self._users -= 1
-                if not self._users:
-                    _compile(Unit("", "reset", {}, ()), [*architecture, "--no-cache", _TO_OPTIMIZER, f"{_UNROLL}=true"])
+    unit: Unit
+    capability: int | None
+    """That of the GPU, unless the options choose an architecture."""
+    options: list[str]
+    unrolling: list[str] | None
+    """More options, or None if only the front end is to run."""
+    expressions: tuple[str, ...]
+    most_memory: int
 
 
-_rolled_loops = _RolledLoops()
+def warm_up() -> None:
+    """Have a worker load NVRTC in the background."""
+    workers.warm_up(_version)
+
+
+def version() -> tuple[int, int]:
+    """Return the CUDA release of the copy that workers load, which need not be one that this process has loaded."""
+    return workers.call(_version)
+
+
+def library_path() -> str | None:
+    """Return the file of the copy that workers load, or None if there is none."""
+    return workers.call(_library_path)
 
 
 def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: bool = False) -> Output:
     """Compile a unit. With `check_only`, stop after the C++ front end, which is enough to get the symbols."""
-    options = [*_default_options(unit.options), *unit.options, *(f"-I{folder}" for folder in toolkit_includes())]
-    if workers.in_batch():  # NVRTC's own cache would have each worker start the driver
-        return workers.call(_compile_with, unit, [*options, "--no-cache"], tuple(expressions), check_only)
-    return _compile_with(unit, options, expressions, check_only)
+    capability = None if any(map(_ARCHITECTURE.match, unit.options)) else first_gpu_capability() or _DEFAULT_CAPABILITY
+    options = [*unit.options, *(f"-I{folder}" for folder in toolkit_includes())]
+    options.append("--no-cache")  # NVRTC's own cache would have the worker start the driver
+    job = _Job(unit, capability, options, None if check_only else _unrolling(unit), tuple(expressions), MOST_MEMORY)
+    try:
+        return workers.call(_run, job)
+    except CompileError as error:
+        error.file = error.file or unit.file
+        if _OUT_OF_MEMORY.search(error.log):
+            error.args = (f"{error}\nNVRTC ran out of memory, of which it may take {MOST_MEMORY >> 20:,} MiB",)
+        raise
 
 
-def _compile_with(unit: Unit, options: Sequence[str], expressions: Sequence[str], check_only: bool) -> Output:
-    if check_only:
-        return _compile(unit, [*options, "--fdevice-syntax-only"], expressions)
-    if any(map(_MAY_LOOP.search, (unit.source, *unit.headers.values()))):
-        with _rolled_loops.options(_architecture_options(options)) as rolled:
-            try:
-                output = _compile(unit, [*options, *rolled], expressions)
-                if output.ptx and not _REJECTED.search(output.log):
-                    return output
-            except CompileError as error:
-                if not _REJECTED.search(error.log):  # the setting is undocumented, so any release may lack it
-                    raise
+def _unrolling(unit: Unit) -> list[str]:
+    """Return options that keep NVRTC from unrolling loops of unknown length, which would hide them from fusion.
+
+    The setting is one of LLVM's globals inside NVRTC and outlasts a compilation, so each one states it, either way.
+    """
+    has_loop = any(map(_MAY_LOOP.search, (unit.source, *unit.headers.values())))
+    return [_TO_OPTIMIZER, f"{_UNROLL}={'false' if has_loop else 'true'}"]
+
+
+def _version() -> tuple[int, int]:
+    _, major, minor = _api().nvrtcVersion()
+    return major, minor
+
+
+def _library_path() -> str | None:
+    """A function of this module runs in one of NVRTC's workers, where loading it is not wasted."""
+    from kfuse.cache import toolkit  # slow to import, and needed once for each installation
+
+    return toolkit.load("nvrtc")
+
+
+def _run(job: _Job) -> Output:
+    options = [*([] if job.capability is None else [_architecture(job.capability)]), *job.options]
+    with _limited_memory(job.most_memory):
+        if job.unrolling is None:
+            return _compile(job.unit, [*options, "--fdevice-syntax-only"], job.expressions)
+        return _compile_to_ptx(job.unit, options, job.unrolling, job.expressions)
+
+
+@contextmanager
+def _limited_memory(most: int) -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if workers.in_worker() and not 0 <= soft <= most:  # never in the user's process, nor above the user's own limit
+        resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
+    try:
+        yield
+    except MemoryError:
+        raise CompileError("NVRTC's output cannot be read", log="error: out of memory") from None
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def _compile_to_ptx(unit: Unit, options: Sequence[str], unrolling: Sequence[str], expressions: Sequence[str]) -> Output:
+    try:
+        output = _compile(unit, [*options, *unrolling], expressions)
+        if output.ptx and not _REJECTED.search(output.log):
+            return output
+    except CompileError as error:
+        if not _REJECTED.search(error.log):  # the setting is undocumented, so any release may lack it
+            raise
     output = _compile(unit, options, expressions)
     if not output.ptx:
         raise CompileError(
@@ -150,24 +200,13 @@ def _failure(unit: Unit, log: str) -> CompileError:
     return CompileError(f"{unit.file} does not compile:\n{log}", log=log, file=file, line=line)
 
 
-def _default_options(given: Sequence[str]) -> list[str]:
-    return [] if any(map(_ARCHITECTURE.match, given)) else [f"-arch=compute_{_capability()}"]
-
-
-def _architecture_options(options: Sequence[str]) -> list[str]:
-    """Return the options that choose the architecture, whose value may be an option of its own."""
-    pairs = zip(["", *options], options, strict=False)
-    return [option for before, option in pairs if _ARCHITECTURE.match(option) or _ARCHITECTURE.fullmatch(before)]
+def _architecture(wanted: int) -> str:
+    """Return the option for the newest compute capability that NVRTC knows and the GPU runs."""
+    supported: list[int] = sorted(_api().nvrtcGetSupportedArchs()[1])
+    return f"-arch=compute_{max((each for each in supported if each <= wanted), default=supported[0])}"
 
 
 @functools.cache
-def _capability() -> int:
-    """Return the newest compute capability that NVRTC knows and the first GPU runs."""
-    supported: list[int] = sorted(_api().nvrtcGetSupportedArchs()[1])
-    wanted = first_gpu_capability() or _DEFAULT_CAPABILITY
-    return max((capability for capability in supported if capability <= wanted), default=supported[0])
-
-
 def first_gpu_capability() -> int | None:
     """Return a number such as 90, or None if there is no GPU."""
     try:
