@@ -39,10 +39,12 @@ def root() -> Path:
     """Return the folder that holds the folders of all versions."""
     if chosen := os.environ.get("KFUSE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))  # noqa: PTH111 (Path's would raise where there is no home)
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not base.startswith("/"):
-        base = os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(base, "kfuse")
+    import platformdirs  # slow to import, and most workers never ask
+
+    try:
+        return platformdirs.user_cache_path("kfuse")
+    except RuntimeError:  # the user has no home, and so no cache
+        return Path(os.devnull)
 
 
 def folder() -> Path:

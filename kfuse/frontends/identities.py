@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+import cachetools
+
 T = TypeVar("T")
 
 
@@ -13,9 +15,8 @@ class Identities(Generic[T]):
     """Knows every object that is alive, and keeps alive the last few that were asked for."""
 
     def __init__(self, most_kept: int) -> None:
-        self._most_kept = most_kept
         self._alive: weakref.WeakValueDictionary[str, T] = weakref.WeakValueDictionary()
-        self._kept: dict[str, T] = {}
+        self._kept: cachetools.LRUCache[str, T] = cachetools.LRUCache(most_kept)
         self._lock = threading.RLock()
         os.register_at_fork(after_in_child=self._renew_lock)
 
@@ -27,10 +28,7 @@ class Identities(Generic[T]):
         with self._lock:
             if (value := self._alive.get(identity)) is None:
                 self.add(identity, value := make())
-            self._kept.pop(identity, None)
             self._kept[identity] = value
-            if len(self._kept) > self._most_kept:
-                del self._kept[next(iter(self._kept))]
             return value
 
     def _renew_lock(self) -> None:  # the thread that held it is not in the child

@@ -1,6 +1,7 @@
 """The one place where source files become text."""
 
 import codecs
+import math
 import re
 from pathlib import Path
 
@@ -8,13 +9,7 @@ from kfuse.errors import CompileError
 
 LARGEST = 256 << 20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNMARKED = ((re.compile(rb"(?:[\t-~]\0){2}"), "utf-16-le"), (re.compile(rb"(?:\0[\t-~]){2}"), "utf-16-be"))
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _BINARIES = {b"\x7fELF": "a cubin or another ELF file", b"\x50\xed\x55\xba": "a fatbin"}
 _END_MARKS = "\0\x1a"  # of C strings, and of files from DOS
 _DOUBTFUL_BACKSLASH = re.compile(rb"[\x81-\xfe]\\\Z")
@@ -43,10 +38,9 @@ def decode(source: object, what: str, file: str | None = None) -> str:
     return text.encode(errors="replace").decode()  # a lone surrogate would fail later, far from its cause
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """Return the encoding of text in UTF-16 or UTF-32. Without a mark, it is told by source's starting in ASCII."""
-    marked = (encoding for mark, encoding in _MARKS if data.startswith(mark))
-    return next(marked, None) or next((encoding for start, encoding in _UNMARKED if start.match(data)), None)
+def is_wide(data: bytes) -> bool:
+    """Whether this may be UTF-16 or UTF-32. Source starts with a mark or in ASCII, whose other bytes are then zero."""
+    return data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in data[:4]
 
 
 def _check_size(size: int, what: str, file: str | None) -> None:
@@ -58,8 +52,12 @@ def _text_of(data: bytes, what: str, file: str | None) -> str:
     if kind := _BINARIES.get(data[:4]):
         message = f"{what} is {kind}, and machine code cannot be fused; give kfuse its source, or PTX (nvcc -ptx)"
         raise CompileError(message, file=file)
-    if encoding := wide_encoding(data):
-        return data.decode(encoding, errors="replace")
+    if is_wide(data):
+        from charset_normalizer import from_bytes  # slow to import, and seldom needed
+
+        # Code looks like noise to it, and its guess at a legacy encoding would change what string literals hold.
+        if readings := [*map(str, from_bytes(data, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf))]:
+            return max(readings, key=lambda text: text[:1].isascii())  # a short text reads as well in either byte order
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -112,6 +112,14 @@ def test_the_default_folder_is_the_platforms(monkeypatch, tmp_path):
     assert store.root() == tmp_path / "xdg/kfuse"
 
 
+def test_a_user_without_a_home_only_misses(monkeypatch):
+    for name in ("KFUSE_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    SHELF.put("key", b"value")
+    assert SHELF.get("key") is None
+
+
 def test_the_least_recently_used_go_when_the_cache_is_full(monkeypatch):
     monkeypatch.setenv("KFUSE_CACHE_MB", "1")
     for step in range(40):

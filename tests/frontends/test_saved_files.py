@@ -9,6 +9,7 @@ import pytest
 import kfuse
 from frontends.bodies import PTX_HEADER, run
 from kfuse.cli import main
+from kfuse.frontends import sources
 
 FORMS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -113,3 +114,9 @@ def test_a_comment_that_may_hide_the_next_line_is_refused():
     assert answer_of(kfuse.Program.from_cuda(source.encode())) == 42
     with pytest.raises(kfuse.CompileError, match=r"line 2 .* save it as UTF-8"):
         kfuse.Program.from_cuda(source.encode("shift_jis"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ['puts("café\\n 5 µs ±1 °C");', "// é\n" + "{}[]+-*/;" * 50, "x;", "a;\0", ""])
+def test_text_is_read_exactly_however_little_it_looks_like_prose(text, encoding):
+    assert sources.decode(text.encode(encoding), "it") == text.rstrip("\0")

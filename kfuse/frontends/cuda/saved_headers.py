@@ -51,7 +51,7 @@ def for_nvcc(path: Path, options: Sequence[str], folder: Path) -> Path:
 
 
 def _suits_nvcc(data: bytes) -> bool:
-    return sources.wide_encoding(data) is None and not data.endswith(b"\x1a")
+    return not sources.is_wide(data) and not data.endswith(b"\x1a")
 
 
 def _suits_nvrtc(data: bytes) -> bool:
