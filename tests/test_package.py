@@ -1,13 +1,21 @@
+import ctypes
 import inspect
 import os
+import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
 
 import kfuse
+from build_support.libraries import LIBRARIES, ZIG_REQUIREMENT
+
+ROOT = Path(__file__).parents[1]
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
 def libraries_sought(code):
@@ -26,11 +34,48 @@ def test_importing_does_not_look_for_the_driver():
 
 
 def test_every_data_file_goes_into_the_wheel():
-    root = Path(__file__).parents[1]
-    patterns = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]["*"]
-    data = [path for path in root.glob("kfuse/**/*") if path.is_file() and path.suffix not in (".py", ".pyc")]
-    assert root / "kfuse/py.typed" in data
-    assert [path for path in data if not any(map(path.match, patterns))] == []
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]["*"]
+    data = [path for path in ROOT.glob("kfuse/**/*") if path.is_file() and path.suffix not in (".py", ".pyc")]
+    assert ROOT / "kfuse/py.typed" in data
+    built = [library.path for library in LIBRARIES]
+    assert [path for path in data if not any(map(path.match, patterns + built))] == []
+
+
+def call_backend(hook, folder, *arguments, **environment):
+    code = f"import sys, build_support.backend as backend; print(backend.{hook}(*sys.argv[1:]))"
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.check_output(command, cwd=folder, env=os.environ | environment, text=True).splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    """The contents of an sdist, made from a copy of the tree, since building leaves files behind."""
+    pytest.importorskip("setuptools", "70.1")
+    folder = tmp_path_factory.mktemp("build")
+    shutil.copytree(ROOT, folder / "tree", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "tests"))
+    name = call_backend("build_sdist", folder / "tree", folder)
+    with tarfile.open(folder / name) as sdist:
+        assert [each for each in sdist.getnames() if each.endswith(".so")] == []
+        sdist.extractall(folder, filter="data")
+    return folder / name.removesuffix(".tar.gz")
+
+
+@needs_cc
+def test_an_sdist_builds_a_wheel_for_any_python_with_its_libraries(unpacked, tmp_path):
+    name = call_backend("build_wheel", unpacked, tmp_path)
+    assert "-py3-none-linux_" in name
+    with zipfile.ZipFile(tmp_path / name) as wheel:
+        assert all(each.startswith("kfuse") for each in wheel.namelist())
+        for library in LIBRARIES:
+            ctypes.CDLL(wheel.extract(library.path, tmp_path))
+
+
+@needs_cc
+@pytest.mark.parametrize("hook", ["get_requires_for_build_wheel", "get_requires_for_build_editable"])
+def test_zig_is_asked_for_only_without_a_working_compiler(unpacked, hook):
+    assert ZIG_REQUIREMENT not in call_backend(hook, unpacked, CC="")
+    assert ZIG_REQUIREMENT in call_backend(hook, unpacked, CC="", PATH="")
+    assert ZIG_REQUIREMENT in call_backend(hook, unpacked, CC="false")
 
 
 def test_all_lists_exactly_what_is_public():
