@@ -4,6 +4,7 @@ Each case runs in a process of its own, so that it starts with empty caches. As 
 `host.py CASE DEVICE` prints the figures of one case as JSON. Times are in seconds.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -12,9 +13,11 @@ import os
 import resource
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -155,14 +158,45 @@ def planning(queue: kfuse.Queue) -> Figures:
 
 
 def planning_memory(queue: kfuse.Queue) -> Figures:
-    """The most bytes that Python holds for the planning."""
+    """The most bytes that Python holds for the planning, and the most by which the workers grow."""
     plan, peaks = irregular_region(queue), {}
+    at_rest = workers_memory()  # for both counts, since the second reuses the memory that the first has freed
     for count in (100, 1000):
         tracemalloc.start()
-        plan(count)
-        peaks[str(count)] = tracemalloc.get_traced_memory()[1]
+        in_workers = peak_of(workers_memory, functools.partial(plan, count))
+        peaks[str(count)] = tracemalloc.get_traced_memory()[1] + max(in_workers - at_rest, 0)
         tracemalloc.stop()
     return peaks
+
+
+def workers_memory() -> int:
+    """Return the resident bytes of this process's children."""
+    import psutil
+
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += child.memory_info().rss
+    return total
+
+
+def peak_of(gauge: Callable[[], int], action: Callable[[], object]) -> int:
+    """Return the highest of the readings that are taken while an action runs, and at its end."""
+    done = threading.Event()
+
+    def watch() -> int:
+        peak = 0
+        while not done.wait(0.02):
+            peak = max(peak, gauge())
+        return max(peak, gauge())
+
+    with ThreadPoolExecutor(1) as pool:
+        watching = pool.submit(watch)
+        try:
+            action()
+        finally:
+            done.set()
+        return watching.result()
 
 
 def compiles(queue: kfuse.Queue) -> Figures:

@@ -19,14 +19,16 @@ from cuda.bindings import driver as cu
 import first_result
 import host
 import kfuse
+import long_loops
 import steps
 import tables
 from contenders import PEERS, Bench, installed
 from kfuse.backends.registry import find_device
+from loop_cases import CASES
 from timing import call, cpu_bandwidth, gpu_bandwidth
 from workloads import CPU_SIZE, GPU_SIZE, WORKLOADS
 
-PARTS = ("steps", "host", "first_result")
+PARTS = ("steps", "host", "first_result", "loops")
 PACKAGES = ("llvmlite", "islpy", "numpy", "cuda-bindings", "torch", "jax", "cupy-cuda13x", "numba", "numba-cuda")
 
 
@@ -37,7 +39,7 @@ def versions() -> dict[str, str]:
 
 def time_steps(options: argparse.Namespace, results: dict[str, Any]) -> None:
     stream = int(call(cu.cuStreamCreate, 0)) if options.device.startswith("cuda") else None
-    results["size"] = size = options.size or (CPU_SIZE if stream is None else GPU_SIZE)
+    results["size"] = size = options.size
     results["bytes_per_second"] = bandwidth = cpu_bandwidth() if stream is None else gpu_bandwidth(stream)
     for name in options.names:
         print(f"timing {name}", file=sys.stderr)
@@ -59,6 +61,9 @@ def time_all(options: argparse.Namespace, results: dict[str, Any]) -> None:
             results["first_result"] = first_result.measure(options.names, options.device, with_torch=with_torch)
         if memory:
             results["host"]["planning_memory"] = memory.result()
+    if "loops" in options.parts:
+        settings = long_loops.Settings(options.device, options.size, options.loop_seconds, options.loop_trials)
+        results["loops"].update(long_loops.measure(options.cases, settings))
     if "steps" in options.parts:  # last, since the peers' threads and memory stay in this process
         time_steps(options, results)
 
@@ -76,16 +81,23 @@ def save(results: dict[str, Any], folder: Path) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; by default all")
+    only_loops = ", ".join(name for name in CASES if name not in WORKLOADS)
+    choices = f"any of {', '.join(WORKLOADS)}, and for the part loops also {only_loops}; by default all"
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--device", help="by default the GPU, or else the CPU")
     parser.add_argument("--size", type=int, help="about how many elements an array has")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--loop-seconds", type=float, default=2, help="a long loop's time unfused; by default 2")
+    parser.add_argument("--loop-trials", type=int, default=3, help="of a long loop that the host bounds; by default 3")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="by default %(default)s")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(WORKLOADS):
+    if unknown := set(options.names) - set(CASES):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    options.names = options.names or list(WORKLOADS)
+    if not (options.loop_seconds > 0 and options.loop_trials > 0):
+        parser.error("--loop-seconds and --loop-trials must be positive")
+    options.cases = list(dict.fromkeys(options.names or CASES))
+    options.names = [name for name in options.cases if name in WORKLOADS]
     try:
         options.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -103,13 +115,14 @@ def main() -> None:
         except kfuse.Error as error:
             sys.exit(str(error))
         options.device = device.name
+        options.size = options.size or (GPU_SIZE if device.name.startswith("cuda") else CPU_SIZE)
         results = {"device": device.name, "hardware": device.description, "cores": len(os.sched_getaffinity(0))}
         results |= {"versions": versions(), **{part: {} for part in PARTS}}
         try:
             time_all(options, results)
         finally:  # an interrupted run keeps what it has measured
             save(results, options.out)
-    sys.exit(any(each["faults"] for part in ("steps", "first_result") for each in results[part].values()))
+    sys.exit(any(tables.faults(results)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from targets import TITLES, Results, times_of, verdicts
+from targets import TITLES, Results, timed_loops, times_of, verdicts
 
 Row = list[str]
 
@@ -70,6 +70,14 @@ def first_result(results: Results) -> Iterator[Row]:
         yield [name, *map(number, (each["cold"], each["warm"], each.get("torch.compile"), *running))]
 
 
+def loops(results: Results) -> Iterator[Row]:
+    yield ["Loop", "Launches", "Kernels", "Fusion off, s", "Fusion on, s", "Speed-up", "Trials", "Worst trial"]
+    for name, each in timed_loops(results).items():
+        times = map(number, (each["off"], each["on"], each["off"] / each["on"]))
+        worst = number(min(off / on for off, on in each["trials"]))
+        yield [name, f"{each['launches']:,}", f"{each['kernels']:,}", *times, str(len(each["trials"])), worst]
+
+
 def targets(results: Results) -> Iterator[Row]:
     yield ["Target", "Measured", "Bound", "Holds"]
     for each in verdicts(results):
@@ -82,6 +90,7 @@ TABLES = {
     "Recorded CuPy code": recorded,
     "Host cost": host,
     "First result, in s": first_result,
+    "A long loop in one region, from empty caches": loops,
     "Targets": targets,
 }
 
@@ -95,14 +104,17 @@ def markdown(rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) if body else ""
 
 
+def faults(results: Results) -> list[str]:
+    checked = [pair for part in ("steps", "first_result", "loops") for pair in results.get(part, {}).items()]
+    return [f"WRONG: {name}: {fault}" for name, each in checked for fault in each["faults"]]
+
+
 def as_text(results: Results) -> str:
     hardware = f"{results['hardware']}; host cores: {results['cores']}"
     if results["steps"]:
         hardware += f"; copies {results['bytes_per_second'] / 1e9:,.0f} GB/s; size {results['size']:,}"
     parts = [f"{title}\n\n{table}" for title, rows in TABLES.items() if (table := markdown(rows(results)))]
-    checked = [*results["steps"].items(), *results["first_result"].items()]
-    wrong = [f"WRONG: {name}: {fault}" for name, each in checked for fault in each["faults"]]
-    return "\n\n".join([hardware, *parts, *wrong])
+    return "\n\n".join([hardware, *parts, *faults(results)])
 
 
 if __name__ == "__main__":

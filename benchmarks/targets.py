@@ -55,9 +55,13 @@ def speedups_over(results: Results, peer: str, ours: str = "replay") -> dict[str
     return {name: seconds / own[name] for name, seconds in times_of(results, peer).items()}
 
 
+def timed_loops(results: Results) -> dict[str, Results]:
+    return {name: each for name, each in results.get("loops", {}).items() if "on" in each}
+
+
 def verdicts(results: Results) -> list[Verdict]:
     if results["device"].startswith("cuda"):
-        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results)]
+        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results), *_long_loops(results)]
     return list(_on_a_cpu(results)) if results["device"] == "cpu" else []
 
 
@@ -95,6 +99,11 @@ def _first_results(results: Results) -> Iterator[Verdict]:
     yield from _worst("The same in a running process", {name: ours[name] / each for name, each in torch.items()}, 0.5)
     warm = {name: each["warm"] / each["cold"] for name, each in first.items()}
     yield from _worst("First result with a warm cache, over the cold one", warm, 0.1)
+
+
+def _long_loops(results: Results) -> Iterator[Verdict]:
+    for name, each in timed_loops(results).items():
+        yield Verdict(f"{name}: a long loop's speed-up over fusion off", each["off"] / each["on"], 0.95, is_upper=False)
 
 
 def _on_a_cpu(results: Results) -> Iterator[Verdict]:

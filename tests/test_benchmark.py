@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 
 import chart
+import host
 import kfuse
+import long_loops
 import steps
 import tables
 import targets
 from contenders import PEERS, Bench, Outcome
 from harness import environment_with_kfuse
+from loop_cases import RandomLaunches
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
@@ -39,6 +42,43 @@ def test_one_command_writes_json_and_a_chart(tmp_path):
     assert (set(chain["contenders"]), chain["faults"]) == ({"region", "replay", "unfused", "numpy"}, [])
     assert "| chain " in printed
     assert ElementTree.parse(tmp_path / "chart.svg").getroot().tag.endswith("svg")
+
+
+def test_long_loops_run_for_chosen_cases(tmp_path):
+    options = ["cg", "sizes", "random_reads", "--device", "cpu", "--size", "600", "--parts", "loops", "--out", tmp_path]
+    command = [sys.executable, ROOT / "benchmarks/run.py", *options, "--loop-seconds", "1e-6", "--loop-trials", "2"]
+    printed = subprocess.check_output(command, env=environment_with_kfuse(), text=True)
+    loops = json.loads((tmp_path / "results.json").read_text())["loops"]
+    found = {name: (each["launches"], len(each["trials"]), each["faults"]) for name, each in loops.items()}
+    assert found == {"cg": (8, 1, []), "sizes": (12, 1, []), "random_reads": (72, 2, [])}
+    assert "| random_reads " in printed
+
+
+def test_a_long_loop_with_other_bits_or_a_failed_process_is_a_fault(monkeypatch):
+    monkeypatch.setenv("KFUSE_DEVICE", "cpu")
+    with kfuse.fuse(False) as region:
+        loop, answers = RandomLaunches(8), iter([{"x": np.zeros(1)}, {"x": -np.zeros(1)}])
+    loop.LAUNCHES_IN_A_STEP, loop.results = 1, answers.__next__
+    assert long_loops.trial(loop, region.queue, 1, 0)["faults"] == ["fusion changes x"]
+    failed = dict(long_loops.measure(["sizes"], long_loops.Settings("no such device", 8, 1, 1)))
+    assert tables.faults({"loops": failed}) == ["WRONG: sizes: its process ended with status 1"]
+
+
+def test_a_long_loop_is_judged_by_the_medians_of_its_trials():
+    def trials(*times):
+        same = {"steps": 1, "launches": 1, "kernels": 1, "faults": []}
+        return long_loops.summary([same | {"off": off, "on": on} for off, on in times])
+
+    loops = {"even": trials((2, 9), (2, 2), (1, 2)), "slower": trials((2, 2.2)), "failed": {"faults": ["it ended"]}}
+    verdicts = targets.verdicts(run_with() | {"loops": loops})
+    assert [(round(each.ratio, 2), each.holds) for each in verdicts] == [(1, True), (0.91, False)]
+
+
+def test_the_memory_of_a_worker_is_counted():
+    code = "data = b'x' * (200 << 20); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
+        assert host.peak_of(host.workers_memory, worker.stdout.readline) > 200 << 20
+        worker.communicate(b"\n")
 
 
 def test_a_wrong_peer_is_a_fault_and_a_broken_one_is_noted(monkeypatch):
