@@ -213,3 +213,18 @@ def test_a_small_struct_may_be_declared_as_bits():
     assert placed(ptx_kernel(".b32 s", "_Z1k5Scale"), (1.0,)) == [(0, Kind.FLOAT, 4)]
     with pytest.raises(ValueError, match="is not a struct"):
         place_fields(ptx_kernel(".b64 s"), 0, (Pointer(),))
+
+
+def test_declared_types_come_back_from_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("KFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("KFUSE_CACHE_MB")
+
+    def fields():
+        view = Program.from_cuda(SOURCE, instantiate=["offsets<float>"])["offsets<float>"]
+        return place_fields(view, 1, VIEW), place_fields(llvm_kernel("{ ptr, [1 x i32] }"), 0, (None, (1,)))
+
+    first = fields()
+    monkeypatch.setattr("kfuse.frontends.cuda.source.compile_unit", None)
+    monkeypatch.setattr("kfuse.frontends.cuda.source.parameter_types", None)
+    monkeypatch.setattr("kfuse.frontends.program.LlvmSource", None)
+    assert fields() == first
