@@ -1,4 +1,4 @@
-"""The speed targets. Each is a ratio within one run, and is judged only if the run measured both of its sides."""
+"""The speed targets. All but one are ratios within one run, and each is judged only if the run measured it."""
 
 import statistics
 from collections.abc import Iterator
@@ -89,6 +89,8 @@ def _host_cost(host: Results) -> Iterator[Verdict]:
     for case, what in (("planning", "time"), ("planning_memory", "memory")):
         if figures := host.get(case):
             yield Verdict(f"Planning ten times as many launches: {what}", figures["1000"] / figures["100"], 12)
+    if planning := host.get("planning"):
+        yield Verdict("Planning 1,000 launches that never repeat, in s", planning["1000"], 5)
 
 
 def _first_results(results: Results) -> Iterator[Verdict]:

@@ -95,6 +95,11 @@ def test_a_miss_is_judged_and_printed_as_one():
     assert tables.markdown(tables.targets(results)).count("**no**") == 1
 
 
+def test_planning_has_a_bound_in_seconds():
+    verdicts = targets.verdicts(run_with() | {"host": {"planning": {"100": 0.6, "1000": 6}}})
+    assert [(each.bound, each.holds) for each in verdicts] == [(12, True), (5, False)]
+
+
 @pytest.mark.parametrize("run", ["h200", "cpu"])
 def test_the_manuals_tables_are_those_of_the_saved_runs(run):
     results = json.loads((ROOT / f"benchmarks/results/{run}.json").read_text())
