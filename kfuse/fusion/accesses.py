@@ -18,6 +18,50 @@ _ALL_BYTES = (-(2**48), 2**48)
 
 
 @dataclass(frozen=True, eq=False)
+class _Bytes:
+    """The sets behind `BufferAccess`. They do not depend on which buffer it is, so many accesses share them."""
+
+    pattern: Access | None
+    base: int
+    has_buffer: bool
+
+    @functools.cached_property
+    def offset(self) -> isl.PwAff | None:
+        if not self.has_buffer or self.pattern is None or self.pattern.offset is None:
+            return None
+        return sets.plus(self.pattern.offset, self.base)
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        if not self.has_buffer or self.pattern is None or self.pattern.span is None:
+            return _ALL_BYTES
+        return self.base + self.pattern.span[0], self.base + self.pattern.span[1]
+
+    @functools.cached_property
+    def relation(self) -> isl.Map:
+        assert self.pattern is not None
+        if self.offset is None:
+            return isl.Map.from_domain_and_range(self.pattern.may, sets.box([self.span]))
+        return sets.bytes_at(self.offset, self.pattern.site.size).intersect_domain(self.pattern.may)
+
+    @functools.cached_property
+    def possible_bytes(self) -> isl.Set:
+        return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
+
+    @functools.cached_property
+    def certain_relation(self) -> isl.Map:
+        assert self.pattern is not None
+        return self.relation.intersect_domain(self.pattern.must)
+
+    @functools.cached_property
+    def certain_bytes(self) -> isl.Set:
+        return sets.tidy(self.certain_relation.range())
+
+
+_shared_bytes = memoized(16384)(_Bytes)
+
+
+@dataclass(frozen=True, eq=False)
 class BufferAccess:
     """An access of a launch, bound to the buffer that it reaches and to the `base` offset of its pointer there."""
 
@@ -30,49 +74,43 @@ class BufferAccess:
     base: int = 0
 
     @functools.cached_property
+    def _bytes(self) -> _Bytes:
+        return _shared_bytes(self.pattern, self.base, self.buffer is not None)
+
+    @functools.cached_property
     def offset(self) -> isl.PwAff | None:
         """Where in the buffer each thread and iteration starts, if that is known."""
-        if self.buffer is None or self.pattern is None or self.pattern.offset is None:
-            return None
-        return sets.plus(self.pattern.offset, self.base)
+        return self._bytes.offset
 
     @functools.cached_property
     def span(self) -> tuple[int, int]:
         """The first byte and the last that may be touched."""
-        if self.buffer is None or self.pattern is None or self.pattern.span is None:
-            return _ALL_BYTES
-        return self.base + self.pattern.span[0], self.base + self.pattern.span[1]
+        return self._bytes.span
 
-    @functools.cached_property
+    @property
     def relation(self) -> isl.Map:
         """From each thread and iteration to the bytes that it may touch."""
-        assert self.pattern is not None
-        if self.offset is None:
-            return isl.Map.from_domain_and_range(self.pattern.may, sets.box([self.span]))
-        return sets.bytes_at(self.offset, self.pattern.site.size).intersect_domain(self.pattern.may)
+        return self._bytes.relation
 
-    @functools.cached_property
+    @property
     def possible_bytes(self) -> isl.Set:
         """All the bytes that may be touched."""
-        return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
+        return self._bytes.possible_bytes
 
-    @functools.cached_property
+    @property
     def count(self) -> int:
         """About how often the access is made."""
-        return sets.volume(sets.bounds(self.pattern.may)) if self.pattern else 0
+        return sets.volume(self.pattern.bounds) if self.pattern else 0
 
-    @functools.cached_property
+    @property
     def certain_relation(self) -> isl.Map:
         """The part of `relation` that certainly happens."""
-        assert self.pattern is not None
-        return self.relation.intersect_domain(self.pattern.must)
+        return self._bytes.certain_relation
 
-    @functools.cached_property
+    @property
     def overwritten(self) -> isl.Set:
         """The bytes whose old value is certainly gone, unread."""
-        if self.pattern is None or self.offset is None or self.reads:
-            return sets.empty(1)
-        return sets.tidy(self.certain_relation.range())
+        return sets.empty(1) if self.offset is None or self.reads else self._bytes.certain_bytes
 
     def may_overlap(self, other: BufferAccess) -> bool:
         """A quick test, by spans."""

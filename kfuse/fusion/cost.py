@@ -7,11 +7,11 @@ stretched if it has too few threads or blocks to fill the device. Recomputation 
 import math
 from collections.abc import Collection, Sequence
 
-from kfuse.fusion.accesses import BufferAccess, spanned_bytes
+from kfuse.fusion.accesses import BufferAccess, accesses_of, spanned_bytes
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
-from kfuse.fusion.launch import Address, Buffer
+from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.target import Rates, Target
@@ -63,18 +63,26 @@ def instruction_count(group: Group) -> int:
 
 def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None] | None = None) -> float:
     """Estimate a group's time. By default, whatever one member writes and a later one reads is taken as a temporary."""
-    members, space = [placement.member for placement in group.placements], group.space
+    accesses, space = [access for each in group.placements for access in each.member.accesses], group.space
     work = sum(_work(each.member) * sets.volume(box) for each in group.placements for box in each.bounds)
     threads = sets.volume(group.bounds[:-1] if space.threads else group.bounds)
     blocks = sets.volume(group.bounds[: space.block_rank]) if space.threads else threads
-    traffic = _traffic(members, _handed_on(members) if temporaries is None else temporaries)
+    traffic = _traffic(accesses, _handed_on(accesses) if temporaries is None else temporaries)
     return _seconds(target.rates, traffic, work, threads, blocks)
 
 
 def seconds_as_written(member: Member, target: Target) -> float:
     blocks = math.prod(member.launch.grid)
     threads = min(blocks * math.prod(member.launch.block), max(member.size, 1))
-    return _seconds(target.rates, _traffic([member], ()), _work(member) * member.size, threads, blocks)
+    return _seconds(target.rates, _traffic(member.accesses, ()), _work(member) * member.size, threads, blocks)
+
+
+def most_saved(launches: Sequence[Launch], target: Target) -> float:
+    """Return the seconds saved if all these were one kernel, and what one hands to another stayed out of memory."""
+    each = [accesses_of(launch) for launch in launches]
+    every = [access for accesses in each for access in accesses]
+    traffic = sum(_traffic(accesses, ()) for accesses in each) - _traffic(every, _handed_on(every))
+    return (len(launches) - 1) * target.rates.launch_seconds + max(traffic, 0) / target.rates.bytes_per_second
 
 
 def resident_threads(registers: int, shared_bytes: int, block_threads: int, target: Target) -> int:
@@ -89,21 +97,21 @@ def _seconds(rates: Rates, traffic: int, work: int, threads: int, blocks: int) -
     return rates.launch_seconds + max(limits) / busy
 
 
-def _handed_on(members: Sequence[Member]) -> set[Buffer | None]:
+def _handed_on(accesses: Sequence[BufferAccess]) -> set[Buffer | None]:
     first_use: dict[Buffer | None, bool] = {}
     handed = set()
-    for access in (access for member in members for access in member.accesses):
+    for access in accesses:
         if first_use.setdefault(access.buffer, not access.reads) and access.reads:
             handed.add(access.buffer)
     return handed
 
 
-def _traffic(members: Sequence[Member], temporaries: Collection[Buffer | None]) -> int:
+def _traffic(accesses: Sequence[BufferAccess], temporaries: Collection[Buffer | None]) -> int:
     """Count bytes that several accesses share once, and a sparse access by its sectors."""
     total = 0
     for writing in (False, True):
         dense: list[BufferAccess] = []
-        for access in (access for member in members for access in member.accesses):
+        for access in accesses:
             if access.buffer not in temporaries and (access.writes if writing else access.reads):
                 if access.offset is None:  # as likely a small table in the cache as scattered sectors
                     total += access.count * (access.pattern.site.size if access.pattern else 0)

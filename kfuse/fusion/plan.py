@@ -63,7 +63,7 @@ def plan_text(plan: Plan, batch: Batch) -> str:
 def _lines(plan: Plan, batch: Batch) -> Iterator[str]:
     for number, (positions, fused) in enumerate(plan.steps):
         after = [str(before) for before, later in plan.edges if later == number]
-        name = plan.listings[fused.listing].name if fused else "as written"
+        name = plan.listings[fused.listing].name if fused else "as written" if len(positions) == 1 else "no code yet"
         yield f"kernel {number}: {name}" + (f", after {', '.join(after)}" if after else "")
         for position in positions:
             launch = batch.launches[position]

@@ -11,6 +11,10 @@ from kfuse.ir.printer import print_module
 _LONGEST_STEM = 100
 
 
+def is_dumping() -> bool:
+    return bool(os.environ.get("KFUSE_DUMP"))
+
+
 def dump(kernel: str, stage: str, code: Module | str) -> None:
     """Write `<kernel>.<stage>`. Kernels of one name are numbered from the second on."""
     if not (folder := os.environ.get("KFUSE_DUMP")):

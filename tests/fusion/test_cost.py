@@ -145,6 +145,16 @@ def test_a_shuffle_is_not_inverted(queue, device, k):
     np.testing.assert_array_equal(result.out, a[(i % 37 * 41 + i // 37 * 29) % a.size])
 
 
+@pytest.mark.timeout(60)
+def test_a_question_with_long_numbers_is_stopped_by_the_watchdog(queue):
+    """To invert such an index, isl can spend over a minute on 100,000 operations."""
+    k = cuda(f"{SOURCE}KERNEL jump(const int* a, int* b, int n) {{ ID; if (i < n) b[i] = a[(i * 2059 + 1009) % n]; }}")
+    a, i = ints(10_007), np.arange(10_007)
+    result = after_bump(queue, k, "jump", a)
+    assert Reason.INTERNAL_ERROR not in reasons(result)
+    np.testing.assert_array_equal(result.out, a[(i * 2059 + 1009) % a.size])
+
+
 @pytest.mark.parametrize("steps", [300, 3000])
 def test_a_proof_that_runs_out_of_budget_is_a_refusal(monkeypatch, queue, steps):
     k = cuda(f"{SOURCE}// {steps}")  # kernels of its own, since refusals are remembered

@@ -135,11 +135,11 @@ def test_numba_kernels():
     ],
 )
 def test_a_wrong_footprint_is_caught(monkeypatch, change, complaint):
-    def wrong_touches(launch):
+    def wrong_accesses(launch):
         right = accesses.accesses_of(launch)
-        return [dataclasses.replace(x, access=dataclasses.replace(x.pattern, **change(x.pattern))) for x in right]
+        return [dataclasses.replace(x, pattern=dataclasses.replace(x.pattern, **change(x.pattern))) for x in right]
 
-    monkeypatch.setattr("footprints.touches_of", wrong_touches)
+    monkeypatch.setattr("footprints.accesses_of", wrong_accesses)
     with pytest.raises(AssertionError, match=complaint):
         audit_of(kernel_of(EXACT["guard"]), [(1, 8, 0, 7)])
 

@@ -29,6 +29,11 @@ class Access:
     """Defined on all of `may`, or None if the index is unknown."""
 
     @functools.cached_property
+    def bounds(self) -> list[tuple[int, int]]:
+        """The bounding box of `may`."""
+        return sets.bounds(self.may)
+
+    @functools.cached_property
     def span(self) -> tuple[int, int] | None:
         """The first byte and the last."""
         return self._span_of(self.may)

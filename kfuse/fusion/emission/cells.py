@@ -24,11 +24,12 @@ from kfuse.fusion.target import Target
 from kfuse.ir.types import round_up
 
 _WIDE_ROW = 8 * WARP_THREADS  # padding such a row to whole warps wastes little, and keeps warps aligned
+_MOST_INSTRUCTIONS = 8_000  # in the coarsened code
 _SHORT_KERNEL = 4  # about as many cells as the device can hold threads
 
 
-def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
-    """Write a group of maps for a GPU. `dead` are the writes that nobody outside the group reads.
+def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target, most_cells: int) -> FusedKernel:
+    """Write maps for a GPU, with at most `most_cells` to a thread. `dead` are the writes that only the group reads.
 
     Legality has put every conflict within one cell, so cells may be dealt to threads in any way. The code for a flat
     row of cells reads its block size, and is right for any up to the largest of the target's rivals.
@@ -46,7 +47,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -
     box, most = _padded(group.bounds), target.vector_bytes
     cells = sets.box([(box[0][0] - most, box[0][1] + most * (largest + 1)), *box[1:]])
     edge = region([sets.identity(rank)], cells)
-    layout = _coarsen(group, edge, box[0], target)
+    layout = _coarsen(group, edge, box[0], target, most_cells)
     busy = [(0, (box[0][1] - layout.first) // layout.factor), *box[1:]]
     blocks = -(-sets.volume(busy) // block_threads)
     threads = sets.box([(0, busy[0][1] + largest), *box[1:]])
@@ -79,13 +80,21 @@ def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target) -
 
     in_memory = {use.key for each in regions for use in each.traffic}
     kernel = writer.finish(blocks, largest, 0, dead - in_memory)
-    return replace(kernel, block_threads=block_threads, rival_block_threads=rivals, busy_threads=sets.volume(busy))
+    copies = sum(1 if each is edge else layout.factor for each in regions)
+    return replace(
+        kernel,
+        block_threads=block_threads,
+        rival_block_threads=rivals,
+        busy_threads=sets.volume(busy),
+        cell_copies=copies,
+    )
 
 
-def _coarsen(group: Group, edge: Region, cells: tuple[int, int], target: Target) -> Coarsening:
+def _coarsen(group: Group, edge: Region, cells: tuple[int, int], target: Target, most_cells: int) -> Coarsening:
     if not _is_flat(group) or _waits_for_edges(group, target):
         return Coarsening(1, cells[0])
-    return choose_coarsening(edge.traffic, cells, cost.instruction_count(group), target.vector_bytes)
+    most_cells = min(most_cells, _MOST_INSTRUCTIONS // max(cost.instruction_count(group), 1))
+    return choose_coarsening(edge.traffic, cells, most_cells, target.vector_bytes)
 
 
 def _is_flat(group: Group) -> bool:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from kfuse.fusion.emission.instances import Use
 from kfuse.fusion.isl import sets
 
-_MOST_INSTRUCTIONS = 8_000
 _AMPLE_BYTES = 32
 _LINE_BYTES = 128
 
@@ -19,14 +18,12 @@ class Coarsening(NamedTuple):
     first: int
 
 
-def choose_coarsening(
-    traffic: Sequence[Use], cells: tuple[int, int], instructions: int, vector_bytes: int
-) -> Coarsening:
+def choose_coarsening(traffic: Sequence[Use], cells: tuple[int, int], most_cells: int, vector_bytes: int) -> Coarsening:
     """Choose from one cell's accesses that reach memory. `cells` are the first and the last."""
     streams = _streams(traffic)
     widest = max((abs(stride) for stride, _, _ in streams), default=vector_bytes)
     factor = vector_bytes // math.gcd(vector_bytes, widest)
-    while factor > 1 and factor * instructions > _MOST_INSTRUCTIONS:
+    while factor > max(most_cells, 1):
         factor //= 2
 
     def aligned_bytes(first: int) -> int:
@@ -63,7 +60,7 @@ def _streams(traffic: Sequence[Use]) -> list[tuple[int, int, int]]:
             lanes.setdefault(key, set()).update(range(start, start + use.site.size))
             written |= {key} if use.site.writes else set()
     return [
-        (key[1], min(possible_bytes), abs(key[1]) * (1 + (key in written)))
-        for key, possible_bytes in lanes.items()
-        if len({byte % key[1] for byte in possible_bytes}) == abs(key[1])
+        (key[1], min(lane), abs(key[1]) * (1 + (key in written)))
+        for key, lane in lanes.items()
+        if len({byte % key[1] for byte in lane}) == abs(key[1])
     ]

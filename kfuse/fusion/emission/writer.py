@@ -58,6 +58,8 @@ class FusedKernel:
     """Other block sizes. If there are any, the code is right for every size up to the largest."""
     busy_threads: int = 0
     """How many threads a grid of such blocks must have."""
+    cell_copies: int = 1
+    """How many times the code of a cell was written."""
 
     def resized(self, block_threads: int) -> "FusedKernel | None":
         """Return the same code on blocks of another size, if it is right for them."""

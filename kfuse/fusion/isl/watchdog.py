@@ -1,8 +1,9 @@
 """Stops isl after a stretch of processor time.
 
-isl counts its operations but not the length of its numbers, so a rare question takes minutes within its budget. islpy
-holds the GIL meanwhile. A POSIX timer can still call `isl_ctx_abort`, from a thread of the C library. Where that cannot
-be set up, only the count of operations bounds the work.
+isl counts its operations but not the length of its numbers, so a rare question takes minutes within its budget: one
+is to invert `(2059 * i + 1009) % 10007`. Ending the process would lose the whole plan, and islpy holds the GIL
+meanwhile. A POSIX timer can still call `isl_ctx_abort`, from a thread of the C library. Where that cannot be set
+up, only the count of operations bounds the work.
 """
 
 import ctypes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from kfuse.fusion import cost
@@ -15,10 +16,12 @@ from kfuse.fusion.emission.writer import Argument, FusedKernel, Scalar, annotate
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded, budget
-from kfuse.fusion.launch import Address, Buffer, Launch
+from kfuse.fusion.launch import Address, Launch
 from kfuse.fusion.liveness import Liveness
-from kfuse.fusion.schedule import stencils
+from kfuse.fusion.numbering import NO_BUFFERS, Numbering
 from kfuse.fusion.schedule.growth import EMPTY, extend, why_unplaceable
+from kfuse.fusion.schedule.tiling import arrange
+from kfuse.fusion.schedule.work import OutOfWorkError, WorkBudget, launches_in, steps_to_compile_cell, steps_to_write
 from kfuse.fusion.target import Assembled, Target
 from kfuse.ir.model import Module
 from kfuse.memos import memoized
@@ -31,6 +34,7 @@ _LARGE_STENCIL = 600  # in instructions; a smaller one hardly runs short of regi
 _LEAST_POINTS_TO_REWRITE = 1024
 _WIDEST_COALESCED_STRIDE = 64
 _NARROWEST_VECTOR = 4
+_THIN_COPIES = 2  # one for the interior and one for the edges
 _EMISSION_BUDGET = 20
 
 
@@ -42,51 +46,69 @@ class Candidate:
     group: Group
     dead: frozenset[MemberAccess]
     target: Target
-    buffers: tuple[Buffer, ...] | None = None
-    """The batch's buffers, if the group numbers its own."""
+    numbering: Numbering
+    work: WorkBudget
     resident_blocks: int | None = None
     """How many blocks the assembler must leave room for, if it is told."""
+    has_rivals: bool = True
+    """Whether the kernel keeps its other block sizes, if it has any."""
 
     def emit(self, block_threads: int | None = None) -> FusedKernel:
-        """Return the kernel. Its arguments and temporaries name launches by their position in the batch."""
-        kernel = _emit(self.group, self.dead, self.target)
+        """Return the kernel. Its arguments and temporaries name launches by their position in the batch.
+
+        Raises `OutOfWorkError` unless the budget covers writing it and compiling it.
+        """
+        kernel = self._write(self.target)
         if block_threads is not None and block_threads != kernel.block_threads:
             fixed = replace(self.target, block_threads=block_threads, rival_block_threads=())
-            kernel = kernel.resized(block_threads) or _emit(self.group, self.dead, fixed)
-        elif self.resident_blocks:
-            kernel = _leaving_room(kernel, self.resident_blocks)
+            kernel = kernel.resized(block_threads) or self._write(fixed)
+        elif self.resident_blocks or not self.has_rivals:
+            kernel = _for_one_block_size(kernel, self.resident_blocks)
+        self.work.compile(kernel.module)
         eliminated = tuple(each._replace(launch=self.positions[each.launch]) for each in kernel.eliminated)
         return replace(kernel, arguments=tuple(map(self._in_batch, kernel.arguments)), eliminated=eliminated)
+
+    def _write(self, target: Target) -> FusedKernel:
+        group, work = self.group, self.work
+        dead = frozenset((index, group.placements[index].member.accesses.index(each)) for index, each in self.dead)
+        code, steps = (launches_in(group), group.private, dead, target), steps_to_write(group)
+        if not work.afford(code, steps):
+            raise OutOfWorkError
+        copies = work.steps_per_kernel // max(steps_to_compile_cell(group), 1)  # one of which is for the edges
+        kernel = _emit(group, self.dead, target, max(1, min(copies - 1, target.vector_bytes)))
+        work.charge(("copies", code), steps * (kernel.cell_copies - 1))
+        return kernel
 
     def _in_batch(self, argument: Argument) -> Argument:
         if isinstance(argument, Scalar):
             return argument._replace(launch=self.positions[argument.launch])
-        if isinstance(argument, Address) and self.buffers is not None:
-            return argument._replace(buffer=self.buffers[argument.buffer.number])
+        if isinstance(argument, Address):
+            return argument._replace(buffer=self.numbering.in_batch(argument.buffer))
         return argument
 
 
 @memoized(512)
-def _emit(group: Group, dead: frozenset[MemberAccess], target: Target) -> FusedKernel:
+def _emit(group: Group, dead: frozenset[MemberAccess], target: Target, most_cells: int) -> FusedKernel:
     with budget(_EMISSION_BUDGET):
-        emit = emit_on_blocks if group.space.threads else emit_on_cells if target.is_gpu else emit_as_loops
-        return emit(group, dead, target)
+        if group.space.threads:
+            return emit_on_blocks(group, dead, target)
+        return emit_on_cells(group, dead, target, most_cells) if target.is_gpu else emit_as_loops(group, dead, target)
 
 
 @memoized(512)
-def _leaving_room(kernel: FusedKernel, blocks: int) -> FusedKernel:
+def _for_one_block_size(kernel: FusedKernel, resident_blocks: int | None) -> FusedKernel:
     module = kernel.module.copy()
-    annotate(module.entry, kernel.block_threads, blocks)
-    return replace(kernel, module=module)
+    annotate(module.entry, kernel.block_threads, resident_blocks)
+    return replace(kernel, module=module, rival_block_threads=())
 
 
 def candidates_for_group(
-    positions: tuple[int, ...], group: Group, liveness: Liveness, target: Target
+    positions: tuple[int, ...], group: Group, numbering: Numbering, liveness: Liveness, target: Target, work: WorkBudget
 ) -> Iterator[Candidate]:
     """Yield candidates, each with less work for one thread than the last."""
     for lighter in _lighter_targets(group, target):
         if group.private:
-            arranged = stencils.arrange(tuple(each.member for each in group.placements), group.private, lighter)
+            arranged = arrange(tuple(each.member for each in group.placements), group.private, lighter, work)
             if not isinstance(arranged, Group):
                 continue
             group = arranged
@@ -94,41 +116,34 @@ def candidates_for_group(
             (index, access)
             for index, (position, placement) in enumerate(zip(positions, group.placements, strict=True))
             for access in placement.member.accesses
-            if access.writes and liveness.is_dead(position, access, positions)
+            if access.writes and liveness.is_dead(position, numbering.access_in_batch(access), positions)
         )
-        yield Candidate(positions, group, dead, lighter)
+        yield Candidate(positions, group, dead, lighter, numbering, work)
 
 
-def candidates_for_launch(position: int, launch: Launch, target: Target) -> list[Candidate]:
-    """Return candidates of one launch, with buffers numbered anew so that launches of one shape are planned once."""
+def candidates_for_launch(position: int, launch: Launch, target: Target, work: WorkBudget) -> list[Candidate]:
+    """Return the candidates for writing one launch anew."""
     if why_unplaceable(launch, target):
         return []
-    buffers = tuple(dict.fromkeys(value.buffer for value in launch.inputs if isinstance(value, Address)))
-    renumbered = tuple(
-        Address(value.buffer._replace(number=buffers.index(value.buffer)), value.offset)
-        if isinstance(value, Address)
-        else value
-        for value in launch.inputs
-    )
-    group = extend(EMPTY, launch._replace(inputs=renumbered), 0, target)
+    numbering = NO_BUFFERS.including([launch])
+    group = extend(EMPTY, numbering.renumber(launch), 0, target, work)
     if not isinstance(group, Group):
         return []
-    return [Candidate((position,), group, frozenset(), lighter, buffers) for lighter in _lighter_targets(group, target)]
+    targets = _lighter_targets(group, target)
+    return [Candidate((position,), group, frozenset(), lighter, numbering, work) for lighter in targets]
 
 
 def _lighter_targets(group: Group, target: Target) -> Iterator[Target]:
     yield target
     while target.vector_bytes > _NARROWEST_VECTOR and not group.space.threads:
         yield (target := replace(target, vector_bytes=target.vector_bytes // 2))
-    if target.rival_block_threads and not group.space.threads and not group.private:
-        yield replace(target, rival_block_threads=())  # a bound on large blocks leaves each thread fewer registers
 
 
 def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills: Callable[[], int]) -> Candidate | int:
     """Return the first candidate that leaves room for enough threads, or else the last that spills no more than its
     members do. If all of them do, return by how many bytes the last spills."""
     chosen: Candidate | int = 0
-    for candidate in candidates:
+    for candidate in _worth_trying(candidates):
         kernel = candidate.emit()
         if (assembled := assemble(kernel.module)) is None:
             return candidate
@@ -147,9 +162,23 @@ def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills:
     return chosen
 
 
+def _worth_trying(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+    """Stop where a thread is down to one cell. A bound on small blocks alone then leaves it the most registers."""
+    last = None
+    for last in candidates:
+        yield last
+        if not last.group.private and last.emit().cell_copies <= _THIN_COPIES:
+            break
+    if last is not None and last.emit().rival_block_threads:
+        yield replace(last, has_rivals=False)
+
+
 def _with_one_more_block(candidate: Candidate, assemble: Assemble) -> Candidate:
     """The assembler starts a stencil's loads as early as registers allow, and another block hides more than that."""
-    assembled = assemble(_tighter(candidate).emit().module)
+    try:
+        assembled = assemble(_tighter(candidate).emit().module)
+    except OutOfWorkError:
+        return candidate
     return candidate if assembled is None or assembled.spilled_bytes else _tighter(candidate)
 
 
@@ -159,9 +188,11 @@ def _tighter(candidate: Candidate) -> Candidate:
 
 def likely_kernels(candidate: Candidate) -> list[FusedKernel]:
     """Return the kernels that `fit` will probably ask the assembler about, given its first candidate."""
-    kernel = candidate.emit()
-    is_large_stencil = candidate.group.private and len(list(kernel.module.entry.instructions())) >= _LARGE_STENCIL
-    return [kernel, _tighter(candidate).emit()] if is_large_stencil else [kernel]
+    kernels = [candidate.emit()]
+    if candidate.group.private and len(list(kernels[0].module.entry.instructions())) >= _LARGE_STENCIL:
+        with suppress(OutOfWorkError):
+            kernels.append(_tighter(candidate).emit())
+    return kernels
 
 
 @memoized(1024)

@@ -14,6 +14,7 @@ from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.schedule.work import WorkBudget, launches_in, steps_to_place
 from kfuse.fusion.search.blocks import propose_on_blocks, space_of
 from kfuse.fusion.search.rows import propose_on_row
 from kfuse.fusion.target import Target
@@ -47,9 +48,19 @@ def why_unplaceable(launch: Launch, target: Target) -> Objection | None:
     return None
 
 
-@memoized(4096)
-def extend(group: Group, launch: Launch, index: int, target: Target) -> Group | Rejection:
+def extend(group: Group, launch: Launch, index: int, target: Target, work: WorkBudget) -> Group | Rejection:
     """Return the group with a placeable launch as its member `index`, or why the best proposal fails."""
+    proof = launches_in(group), launch, index
+    if not work.afford(proof, steps_to_place(launch, group)):
+        return Rejection(work.objection("proving more fusions"))
+    grown = _extend(group, launch, index, target)
+    if isinstance(grown, Rejection):
+        work.charge_failure(proof, grown.objection)
+    return grown
+
+
+@memoized(4096)
+def _extend(group: Group, launch: Launch, index: int, target: Target) -> Group | Rejection:
     rejections = []
     try:
         with budget():

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import networkx as nx
+
 from kfuse.frontends.listing import Listing
 from kfuse.fusion import cost
 from kfuse.fusion.analysis.divergence import WARP_THREADS
 from kfuse.fusion.emission.side_by_side import emit_side_by_side, row_type
 from kfuse.fusion.emission.writer import FusedKernel
-from kfuse.fusion.isl.budgets import bounded
-from kfuse.fusion.schedule.candidates import Assemble, Candidate
+from kfuse.fusion.isl.budgets import OverBudgetError, bounded
+from kfuse.fusion.refusal import Refusal
+from kfuse.fusion.schedule.candidates import Assemble, Candidate, candidates_for_launch
+from kfuse.fusion.schedule.unit import Node, Unit
+from kfuse.fusion.schedule.work import OutOfWorkError
 from kfuse.fusion.target import Target
 
 _SMALL_IN_LAUNCHES = 3
@@ -21,32 +26,59 @@ _KEPT_OCCUPANCY = 0.75
 _GOOD_BLOCKS = range(2 * WARP_THREADS, 16 * WARP_THREADS + 1, WARP_THREADS)
 
 
+def merge_horizontally(unit: Unit) -> None:
+    """On a GPU, merge kernels of one generation. No path joins two of them, so that makes no cycle."""
+    for generation in list(nx.topological_generations(unit.graph.edges)) if unit.target.is_gpu else ():
+        nodes = sorted(generation, key=lambda node: node.positions) if len(generation) > 1 else []
+        node_of = {candidate: node for node in nodes if (candidate := node.candidate or _small_candidate(unit, node))}
+        for chosen, kernel in _merge_independent(list(node_of), unit):
+            positions = tuple(sorted(position for candidate in chosen for position in candidate.positions))
+            unit.graph.contract({node_of[candidate] for candidate in chosen}, Node(positions, kernel=kernel))
+
+
+def _small_candidate(unit: Unit, node: Node) -> Candidate | None:
+    (position,) = node.positions
+    candidates = candidates_for_launch(position, unit.launches[position], unit.target, unit.work)
+    try:
+        return candidates[0] if candidates and _is_small(candidates[0]) and candidates[0].emit() else None
+    except (OverBudgetError, OutOfWorkError):
+        return None
+
+
 @bounded(otherwise=False)
-def is_small(candidate: Candidate) -> bool:
+def _is_small(candidate: Candidate) -> bool:
     """Whether a kernel's time is mostly that of its launch."""
     return cost.seconds(candidate.group, candidate.target) < _SMALL_IN_LAUNCHES * candidate.target.rates.launch_seconds
 
 
-def merge_independent(
-    candidates: Sequence[Candidate], assemble: Assemble, target: Target
-) -> Iterator[tuple[list[Candidate], FusedKernel]]:
+def _merge_independent(candidates: Sequence[Candidate], unit: Unit) -> Iterator[tuple[list[Candidate], FusedKernel]]:
     """Yield the candidates that are worth merging, with their kernel. No candidate may depend on another."""
     own_blocks = [candidate.group.space.block_threads for candidate in candidates if candidate.group.space.threads]
-    common = next((threads for threads in own_blocks if threads in _GOOD_BLOCKS), target.block_threads)
+    common = next((threads for threads in own_blocks if threads in _GOOD_BLOCKS), unit.target.block_threads)
     by_block: dict[int, list[Candidate]] = {}
     for candidate in candidates:
-        by_block.setdefault(
-            candidate.group.space.block_threads if candidate.group.space.threads else common, []
-        ).append(candidate)
+        space = candidate.group.space
+        by_block.setdefault(space.block_threads if space.threads else common, []).append(candidate)
     for threads, alike in by_block.items():
-        for chunk in _chunks(alike, threads, target) if len(alike) > 1 else ():
-            small = [candidate for candidate in chunk if is_small(candidate)]
-            for tried in (chunk, small) if len(small) < len(chunk) else (chunk,):
-                if len(tried) > 1:
-                    merged = emit_side_by_side([candidate.emit(threads) for candidate in tried])
-                    if _slows_none(merged, tried, assemble, target):
-                        yield tried, merged
-                        break
+        try:
+            yield from _merge_alike(alike, threads, unit) if len(alike) > 1 else ()
+        except OutOfWorkError:
+            first, second = sorted(candidate.positions[0] for candidate in alike[-2:])
+            unit.refusals.append(Refusal(first, second, *unit.work.objection("compiling them side by side")))
+
+
+def _merge_alike(
+    candidates: list[Candidate], threads: int, unit: Unit
+) -> Iterator[tuple[list[Candidate], FusedKernel]]:
+    for chunk in _chunks(candidates, threads, unit.target):
+        small = [candidate for candidate in chunk if _is_small(candidate)]
+        for tried in (chunk, small) if len(small) < len(chunk) else (chunk,):
+            if len(tried) > 1:
+                kernels = [candidate.emit(threads) for candidate in tried]
+                unit.work.compile(*(kernel.module for kernel in kernels))
+                if _slows_none(merged := emit_side_by_side(kernels), tried, unit.assemble, unit.target):
+                    yield tried, merged
+                    break
 
 
 def _chunks(candidates: list[Candidate], threads: int, target: Target) -> Iterator[list[Candidate]]:
@@ -56,7 +88,7 @@ def _chunks(candidates: list[Candidate], threads: int, target: Target) -> Iterat
     totals, kinds = [0] * len(limits), set[Listing]()
     for candidate in candidates:
         kernel = candidate.emit(threads)
-        kind, needs = Listing.of(kernel.module), [row_type(kernel).stride, kernel.blocks, not is_small(candidate)]
+        kind, needs = Listing.of(kernel.module), [row_type(kernel).stride, kernel.blocks, not _is_small(candidate)]
         is_full = any(total + need > limit for total, need, limit in zip(totals, needs, limits, strict=True))
         if is_full or len(kinds | {kind}) > _MOST_KINDS:
             yield chunk
@@ -78,6 +110,6 @@ def _slows_none(merged: FusedKernel, candidates: list[Candidate], assemble: Asse
     if (assembled := assemble(merged.module)) is not None and assembled.spilled_bytes:
         return False
     return all(
-        is_small(candidate) or occupancy(merged) >= _KEPT_OCCUPANCY * occupancy(candidate.emit())
+        _is_small(candidate) or occupancy(merged) >= _KEPT_OCCUPANCY * occupancy(candidate.emit())
         for candidate in candidates
     )

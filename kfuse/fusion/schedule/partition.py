@@ -9,19 +9,16 @@ from __future__ import annotations
 
 import bisect
 import collections
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import networkx as nx
+import itertools
 
 from kfuse.fusion.accesses import accesses_of, spanned_bytes
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Buffer, Launch
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.fusion.schedule import work
 from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, why_unplaceable
-from kfuse.fusion.schedule.kernel_graph import KernelGraph
-from kfuse.fusion.target import Target
+from kfuse.fusion.schedule.unit import Node, Unit
 
 _MOST_NEIGHBOURS = 16
 _DELAY = 32  # launches, before the neighbours that are not producers have their turn
@@ -30,37 +27,24 @@ _MOST_REPLACED = 16  # placing a larger group anew, for each launch that fails t
 _MOST_TWINS = 4  # more independent launches of one kernel are better served by one copy of its code
 
 
-@dataclass(frozen=True, eq=False)
-class Node:
-    """Launches that run as one kernel."""
-
-    positions: tuple[int, ...]
-    group: Group | None = None
-    """None for a launch by itself."""
-
-
-def partition(
-    launches: Sequence[Launch], commands: nx.DiGraph[int], target: Target
-) -> tuple[KernelGraph[Node], list[Refusal]]:
-    """Return the graph of kernels for a graph of launch positions, and each merge that was refused on the way."""
-    partitioner = _Partitioner(launches, target)
-    for position in sorted(commands):
-        partitioner.add(position, sorted(commands.predecessors(position)))
+def partition(unit: Unit) -> None:
+    """Build the graph of kernels from that of the launches, and note each merge that was refused on the way."""
+    partitioner = _Partitioner(unit)
+    for position in sorted(unit.commands):
+        partitioner.add(position, sorted(unit.commands.predecessors(position)))
     partitioner.catch_up(0)
-    return partitioner.graph, partitioner.refusals
 
 
 class _Partitioner:
-    def __init__(self, launches: Sequence[Launch], target: Target) -> None:
-        self._launches, self._target = launches, target
-        self.graph: KernelGraph[Node] = KernelGraph()
-        self.refusals: list[Refusal] = []
+    def __init__(self, unit: Unit) -> None:
+        self._launches, self._target, self._work = unit.launches, unit.target, unit.work
+        self._graph, self._refusals = unit.graph, unit.refusals
         self._last_reader: dict[Buffer, int] = {}
         self._delayed: collections.deque[tuple[int, list[int]]] = collections.deque()
         self._refused: set[tuple[Node, Node]] = set()
 
     def add(self, position: int, predecessors: list[int]) -> None:
-        self.graph.add(Node((position,)), predecessors)
+        self._graph.add(Node((position,)), predecessors)
         inputs = [access.buffer for access in accesses_of(self._launches[position]) if access.reads and access.buffer]
         readers = sorted({self._last_reader[buffer] for buffer in inputs if buffer in self._last_reader})
         siblings = [reader for reader in readers if self._gains_from(reader, position)]
@@ -79,10 +63,10 @@ class _Partitioner:
 
     def _merge_with(self, position: int, neighbours: list[int]) -> None:
         for neighbour in reversed(neighbours[-_MOST_NEIGHBOURS:]):
-            nodes = self.graph.node_of[neighbour], self.graph.node_of[position]
+            nodes = self._graph.node_of[neighbour], self._graph.node_of[position]
             is_open = nodes[0] is not nodes[1] and nodes not in self._refused
             if is_open and (refusal := self._merge(*nodes, (neighbour, position))):
-                self.refusals.append(refusal)
+                self._refusals.append(refusal)
                 self._refused.add(nodes)
 
     def _feeds(self, earlier: int, later: int) -> bool:
@@ -92,7 +76,7 @@ class _Partitioner:
     def _gains_from(self, reader: int, position: int) -> bool:
         """Whether a launch shares enough of its reading with an earlier one."""
         launch = self._launches[position]
-        twins = sum(self._launches[each].kernel is launch.kernel for each in self.graph.node_of[reader].positions)
+        twins = sum(self._launches[each].kernel is launch.kernel for each in self._graph.node_of[reader].positions)
         own, theirs = ([t for t in accesses_of(self._launches[k]) if t.offset is not None] for k in (position, reader))
         shared = spanned_bytes(access for access in own if any(access.may_overlap(other) for other in theirs))
         return twins < _MOST_TWINS and shared > _LEAST_SHARED * spanned_bytes(own)
@@ -102,9 +86,11 @@ class _Partitioner:
         for position in pair:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)
-        if between := self.graph.node_between((old, new)):
+        if between := self._graph.node_between((old, new)):
             detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
             return Refusal(*pair, Reason.CYCLE, detail)
+        if self._steps_to_compile(together := old.positions + new.positions) > self._work.steps_per_kernel:
+            return Refusal(*pair, *self._work.objection(f"compiling {len(together)} launches as one kernel"))
 
         receiver, guest = sorted((old, new), key=lambda node: (not self._has_blocks(node), -len(node.positions)))
         merged = self._absorb(receiver, guest, pair)
@@ -114,7 +100,7 @@ class _Partitioner:
             merged = other_way if isinstance(other_way, Node) else merged
         if isinstance(merged, Refusal):
             return merged
-        self.graph.contract((old, new), merged)
+        self._graph.contract((old, new), merged)
         return None
 
     def _has_blocks(self, node: Node) -> bool:
@@ -122,24 +108,31 @@ class _Partitioner:
             return bool(node.group.space.threads)
         return summary_of(self._launches[node.positions[0]].kernel).freedom is Freedom.BLOCK
 
+    def _steps_to_compile(self, positions: tuple[int, ...]) -> int:
+        return sum(work.steps_to_compile_launch(self._launches[position]) for position in positions)
+
     def _absorb(self, receiver: Node, guest: Node, pair: tuple[int, int]) -> Node | Refusal:
         """Place the guest's launches one by one on the receiver's cells, each beside one that is there already."""
         group, positions = (receiver.group, list(receiver.positions)) if receiver.group else (EMPTY, [])
         waiting = [*([] if receiver.group else receiver.positions), *guest.positions]
+        numbering = receiver.numbering.including(self._launches[position] for position in waiting)
+        launches = {position: numbering.renumber(self._launches[position]) for position in waiting}
         while waiting:
-            position = max(waiting, key=lambda each: self._closeness(each, group)) if positions else waiting[0]
+            has_choice = positions and len(waiting) > 1
+            position = max(waiting, key=lambda each: _closeness(launches[each], group)) if has_choice else waiting[0]
             index = bisect.bisect(positions, position)
-            grown = extend(group, self._launches[position], index, self._target)
+            grown = extend(group, launches[position], index, self._target, self._work)
             if isinstance(grown, Rejection):
                 first, second = sorted(pair if grown.rival is None else (positions[grown.rival], position))
                 return Refusal(first, second, *grown.objection)
             group = grown
             positions.insert(index, position)
             waiting.remove(position)
-        return Node(tuple(positions), group)
+        return Node(tuple(positions), group, numbering)
 
-    def _closeness(self, position: int, group: Group) -> int:
-        """Return 2 if a launch conflicts with a group, 1 if it only reads the same, and otherwise 0."""
-        placed = (access for placement in group.placements for access in placement.member.accesses)
-        pairs = ((access, other) for other in placed for access in accesses_of(self._launches[position]))
-        return max((access.may_overlap(other) + access.may_conflict(other) for access, other in pairs), default=0)
+
+def _closeness(launch: Launch, group: Group) -> int:
+    """Return 2 if a launch conflicts with a group, 1 if it only reads the same, and otherwise 0."""
+    placed = (access for placement in group.placements for access in placement.member.accesses)
+    pairs = itertools.product(accesses_of(launch), placed)
+    return max((access.may_overlap(other) + access.may_conflict(other) for access, other in pairs), default=0)

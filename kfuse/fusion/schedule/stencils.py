@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from kfuse.fusion import cost, legality
 from kfuse.fusion.accesses import BufferAccess
-from kfuse.fusion.cell_space import CellSpace
-from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
-from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
+from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Buffer, Launch
-from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.members import Member, members_of
-from kfuse.fusion.placement import Placement, Turn
+from kfuse.fusion.numbering import NO_BUFFERS, Numbering, renumbered
 from kfuse.fusion.refusal import Objection, Reason, Refusal
-from kfuse.fusion.schedule.growth import EMPTY, Rejection, first_legal, why_unplaceable
-from kfuse.fusion.schedule.kernel_graph import KernelGraph
-from kfuse.fusion.schedule.partition import Node
-from kfuse.fusion.search.following import follow, recompute
-from kfuse.fusion.search.tiles import propose_tiling
-from kfuse.fusion.target import Target
+from kfuse.fusion.schedule.growth import why_unplaceable
+from kfuse.fusion.schedule.tiling import arrange
+from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.memos import memoized
 
 _MOST_PRODUCERS = 4
-_PLACEMENT_BUDGET = 4  # a recomputed member has many turns
 
 
-def pull_producers(
-    graph: KernelGraph[Node], launches: Sequence[Launch], liveness: Liveness, target: Target
-) -> list[Refusal]:
-    """Merge each group, the last first, with as many levels of producers as pays. Return where it does not pay."""
-    puller, refusals = _Puller(graph, launches, liveness, target), []
+def pull_producers(unit: Unit) -> None:
+    """On a GPU, merge each group, the last first, with as many levels of producers as pays."""
+    if not unit.target.is_gpu:
+        return
+    puller, graph, launches, refusals = _Puller(unit), unit.graph, unit.launches, []
     for consumer in reversed(graph.in_order()):
         nodes = puller.with_producers(consumer) if consumer in graph.edges else []
         while len(nodes) > 1:
@@ -44,14 +37,13 @@ def pull_producers(
                 detail = f"with {producer} computed again in each thread, {merged.detail}"
                 refusals.append(Refusal(nodes[-1].positions[-1], nodes[-2].positions[-1], merged.reason, detail))
             nodes.pop()
-    return refusals
+    unit.refusals[:0] = refusals
 
 
 class _Puller:
-    def __init__(
-        self, graph: KernelGraph[Node], launches: Sequence[Launch], liveness: Liveness, target: Target
-    ) -> None:
-        self._graph, self._launches, self._liveness, self._target = graph, launches, liveness, target
+    def __init__(self, unit: Unit) -> None:
+        self._graph, self._launches, self._liveness = unit.graph, unit.launches, unit.liveness
+        self._target, self._work = unit.target, unit.work
 
     def with_producers(self, consumer: Node) -> list[Node]:
         """Return the consumer, then producers that write nothing but temporaries of the nodes before them."""
@@ -67,41 +59,46 @@ class _Puller:
     def merge(self, nodes: list[Node]) -> Node | Objection:
         """Return the nodes as one, with their temporaries recomputed, if that is legal and faster."""
         positions = _positions(nodes)
-        members = tuple(map(self._member, positions))
-        group = arrange(members, self._private(positions), self._target)
+        numbering = self._numbering(positions)
+        members, private = self._members(positions, numbering), self._private(positions, numbering)
+        group = arrange(members, private, self._target, self._work)
         if isinstance(group, Objection):
             return group
         apart = sum(map(self._seconds, nodes))
-        return cost.slower(cost.seconds(group, self._target, group.private), apart) or Node(positions, group)
+        return cost.slower(cost.seconds(group, self._target, group.private), apart) or Node(positions, group, numbering)
 
     @bounded(otherwise=False)
     def _is_maps(self, node: Node) -> bool:
-        launches = (self._launches[position] for position in node.positions)
+        launches = (renumbered(self._launches[position]) for position in node.positions)
         return not any(why_unplaceable(each, self._target) or members_of(each)[0].is_block for each in launches)
 
-    def _member(self, position: int) -> Member:
-        return _sound_member(self._launches[position])
+    def _numbering(self, positions: tuple[int, ...]) -> Numbering:
+        return NO_BUFFERS.including(self._launches[position] for position in positions)
+
+    def _members(self, positions: tuple[int, ...], numbering: Numbering) -> tuple[Member, ...]:
+        return tuple(_sound_member(numbering.renumber(self._launches[position])) for position in positions)
 
     @bounded(otherwise=False)
     def _only_feeds(self, producer: Node, nodes: list[Node]) -> bool:
         if not self._is_maps(producer):
             return False
-        private = self._private(_positions([producer, *nodes]))
-        is_recomputable = all(legality.is_recomputable(self._member(each), private) for each in producer.positions)
+        positions = _positions([producer, *nodes])
+        numbering = self._numbering(positions)
+        private, members = self._private(positions, numbering), self._members(producer.positions, numbering)
+        is_recomputable = all(legality.is_recomputable(member, private) for member in members)
         return is_recomputable and self._graph.node_between([producer, *nodes]) is None
 
-    def _private(self, positions: tuple[int, ...]) -> frozenset[Buffer]:
+    def _private(self, positions: tuple[int, ...], numbering: Numbering) -> frozenset[Buffer]:
         """Return the buffers that only these launches need, and in which each read has one write to take from."""
         uses: dict[Buffer | None, list[tuple[Member, BufferAccess]]] = {}
         needed_outside = set()
-        for position in positions:
-            member = self._member(position)
+        for position, member in zip(positions, self._members(positions, numbering), strict=True):
             for access in member.accesses:
                 uses.setdefault(access.buffer, []).append((member, access))
                 if (
                     access.writes
                     and access.buffer not in needed_outside
-                    and not self._liveness.is_dead(position, access, positions)
+                    and not self._liveness.is_dead(position, numbering.access_in_batch(access), positions)
                 ):
                     needed_outside.add(access.buffer)
         candidates = (each for each in uses.keys() - needed_outside if each and not (each.exposed and None in uses))
@@ -109,8 +106,8 @@ class _Puller:
 
     def _seconds(self, node: Node) -> float:
         if node.group is None:
-            return cost.seconds_as_written(self._member(node.positions[0]), self._target)
-        return cost.seconds(node.group, self._target, self._private(node.positions))
+            return cost.seconds_as_written(_sound_member(renumbered(self._launches[node.positions[0]])), self._target)
+        return cost.seconds(node.group, self._target, self._private(node.positions, node.numbering))
 
 
 def _positions(nodes: Sequence[Node]) -> tuple[int, ...]:
@@ -144,47 +141,3 @@ def _can_forward(uses: tuple[tuple[Member, BufferAccess], ...]) -> bool:
             return False
         written = written.union(access.overwritten).coalesce()
     return True
-
-
-@memoized(64)
-def arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Target) -> Group | Objection:
-    """Place members, the last first: on a tile, beside what is placed, or wherever their results are read."""
-    group = EMPTY
-    in_memory = [access for member in members for access in member.accesses if access.buffer not in private]
-    try:
-        for member in reversed(members):
-            with budget(_PLACEMENT_BUDGET):
-                if group is EMPTY:
-                    group = Group(CellSpace(member.rank), (), private)
-                    proposals = iter([propose_tiling(member, in_memory, target.vector_bytes)])
-                else:
-                    proposals = _proposals(member, group)
-                grown = first_legal(group, proposals, 0)
-            if not isinstance(grown, Group):
-                missing = Objection(Reason.NO_PLACEMENT, f"no tile suits {member.name}")
-                return grown.objection if isinstance(grown, Rejection) else missing
-            if objection := cost.check_size(group := grown, target):
-                return objection
-    except OverBudgetError:
-        return Objection(Reason.BUDGET, "the proof took too many steps")
-    return group
-
-
-def _proposals(member: Member, group: Group) -> Iterator[Placement]:
-    cells = sets.box(group.bounds)
-    if legality.is_recomputable(member, group.private):
-        reads = [each for placement in group.placements for each in placement.accesses if each.access.reads]
-        writes = [access for access in member.accesses if access.writes]
-        readers = [
-            (write, each)
-            for write in writes
-            for read in reads
-            if write.may_overlap(read.access)
-            for each in read.in_turns
-        ]
-        yield recompute(member, readers, [(low + high) // 2 for low, high in group.bounds], cells)
-        return
-    anchor = group.placements[-1]
-    if member.rank == anchor.member.rank:
-        yield Placement(member, tuple(Turn.on(member, turn.point, group.space.cells) for turn in anchor.turns))
-    yield from follow(member, group.placements, cells)

@@ -21,7 +21,7 @@ def is_regular(access: BufferAccess) -> bool:
     """Whether an access has a known offset that reads like the digits of a number."""
     if access.offset is None or access.pattern is None:
         return False
-    extents = [high - low for low, high in sets.bounds(access.pattern.may)]
+    extents = [high - low for low, high in access.pattern.bounds]
     return not any(_interleaves(form, extents) for _, form in access.offset.get_pieces())
 
 

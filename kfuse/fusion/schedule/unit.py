@@ -1,0 +1,56 @@
+"""The state of one planning, which each stage advances."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.group import Group
+from kfuse.fusion.launch import Launch
+from kfuse.fusion.liveness import Liveness
+from kfuse.fusion.numbering import NO_BUFFERS, Numbering
+from kfuse.fusion.refusal import Refusal
+from kfuse.fusion.schedule.candidates import Assemble, Candidate
+from kfuse.fusion.schedule.kernel_graph import KernelGraph
+from kfuse.fusion.schedule.work import WorkBudget
+from kfuse.fusion.target import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """Launches that run as one kernel."""
+
+    positions: tuple[int, ...]
+    group: Group | None = None
+    """The proof that several launches may, until their kernel is written."""
+    numbering: Numbering = NO_BUFFERS
+    """How the group numbers its buffers."""
+    candidate: Candidate | None = None
+    """What the kernel was written from, unless it runs several side by side."""
+    kernel: FusedKernel | None = None
+    """None for a launch that runs as written."""
+
+
+@dataclass(eq=False)
+class Unit:
+    """A convex set of a batch's launches, and their kernels so far."""
+
+    launches: Sequence[Launch]
+    """The whole batch's."""
+    commands: nx.DiGraph[int]
+    """The positions that are being planned, and their dependencies."""
+    liveness: Liveness
+    target: Target
+    assemble: Assemble
+    work: WorkBudget
+    graph: KernelGraph[Node] = field(default_factory=KernelGraph)
+    refusals: list[Refusal] = field(default_factory=list)
+    """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
+
+    def part(self, positions: tuple[int, ...]) -> Unit:
+        """Return a convex part of these launches, to be planned anew from the same budget."""
+        commands = self.commands.subgraph(positions)
+        return Unit(self.launches, commands, self.liveness, self.target, self.assemble, self.work)
