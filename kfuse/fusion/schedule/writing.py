@@ -42,11 +42,13 @@ def write_kernels(unit: Unit) -> None:
 
 
 def _written_nodes(unit: Unit) -> Iterator[Node]:
-    options = {node: _options(unit, node) for node in unit.graph.in_order()}
+    nodes = unit.graph.in_order()
+    groups_first = sorted(nodes, key=lambda node: node.group is None)  # they gain more from the budget
+    options = {node: _options(unit, node) for node in groups_first}
     if unit.target.is_gpu:
         _assemble_ahead(unit, (each for own in options.values() if isinstance(own, _Options) for each in own.likely))
-    for node, own in options.items():
-        fitted = _fit(unit, node, own) if isinstance(own, _Options) else own
+    for node in nodes:
+        fitted = _fit(unit, node, own) if isinstance(own := options[node], _Options) else own
         if isinstance(fitted, Candidate):
             yield Node(node.positions, candidate=fitted, kernel=fitted.emit())
         elif node.group is None:
