@@ -12,8 +12,8 @@ from kfuse.report import Report
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.defaults import fuse
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.graph import Graph
-from kfuse.scheduler.param import Param
+from kfuse.scheduler.graphs.graph import Graph
+from kfuse.scheduler.graphs.param import Param
 from kfuse.scheduler.queue import Queue
 from kfuse.scheduler.regions import Region
 

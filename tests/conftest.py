@@ -28,6 +28,15 @@ def device(request):
 
 
 @pytest.fixture
+def plans_here(monkeypatch):
+    """Plan in this process, for a test that watches the planner or changes it."""
+    from kfuse.planner import client, work
+
+    monkeypatch.setattr(client, "ask", lambda question, *arguments: question(*arguments))
+    monkeypatch.setattr(work, "_KERNELS", {})  # what is remembered of kernels may come from a changed planner
+
+
+@pytest.fixture
 def queue(device):
     import kfuse
 

@@ -19,9 +19,11 @@ from kfuse.backends.sim import SimStream
 from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.isl import sets
-from kfuse.fusion.launch import Address, Buffer, Launch
-from kfuse.scheduler.launcher import Shape
-from kfuse.scheduler.memory import Pointer
+from kfuse.fusion.launch import Buffer
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.launch.pending import Pending
+from kfuse.scheduler.plans.keys import parts_of
+from kfuse.scheduler.plans.trace import Trace
 
 IDS = [(register, axis) for register in ("ctaid", "tid") for axis in range(3)]
 
@@ -40,19 +42,20 @@ class Audit:
 @contextlib.contextmanager
 def audited(most_accesses=50_000):
     """Check every launch that runs as written on sim. It still runs just once, and gives its results."""
-    audit, run = Audit(), Shape.run
+    audit, run = Audit(), Command.run
 
-    def run_and_check(shape, stream, values):
+    def run_and_check(command, stream):
         if not isinstance(stream, SimStream):
-            return run(shape, stream, values)
-        launch, allocations = _describe(shape, values := list(values))
+            return run(command, stream)
+        (launch, allocations), config = _describe(command), command.config
         with sets.LOCK:
-            if math.prod(shape.grid + shape.block) > most_accesses or footprint_of(launch) is None:
+            if math.prod(config.grid + config.block) > most_accesses or footprint_of(launch) is None:
                 audit.skipped += 1
-                return run(shape, stream, values)
-            arguments = shape.launcher.pack(*(each if isinstance(each, bytes) else each.encode() for each in values))
-            listing = launch.kernel.body.listing
-            trace = stream.trace(listing, shape.grid, shape.block, shape.shared_bytes, arguments, most_accesses)
+                return run(command, stream)
+            for allocation in command.allocations:
+                allocation.address()
+            listing, arguments = launch.kernel.body.listing, config.signature.packer.pack(command.record)
+            trace = stream.trace(listing, config.grid, config.block, config.shared_bytes, arguments, most_accesses)
             if trace is None:
                 audit.skipped += 1
             else:
@@ -61,36 +64,27 @@ def audited(most_accesses=50_000):
                 audit.accesses += len(trace)
         return None
 
-    with mock.patch.object(Shape, "run", run_and_check):
+    with mock.patch.object(Command, "run", run_and_check):
         yield audit
 
 
-def _describe(shape, values):
-    """Return the launch as a plan would see it, and the allocation of each of its buffers."""
-    values = [each.located() if isinstance(each, Pointer) else each for each in values]
-    owners = dict.fromkeys(each.allocation for each in values if isinstance(each, Pointer))
-    buffers = {allocation: Buffer(number, allocation.exposed) for number, allocation in enumerate(owners)}
-    launcher = shape.launcher
-
-    def known(index, value):
-        if isinstance(value, Pointer):
-            return Address(buffers[value.allocation], value.offset)
-        is_known = index in launcher._traits.index_inputs or (index in launcher._pointers and not any(value))
-        return int.from_bytes(value, "little", signed=True) if is_known else None
-
-    inputs = tuple(known(index, value) for index, value in enumerate(values))
-    launch = Launch(launcher.kernel, shape.grid, shape.block, shape.shared_bytes, inputs)
-    return launch, {buffer: allocation for allocation, buffer in buffers.items()}
+def _describe(command):
+    """Return the launch as a plan sees it, and for each of its buffers the allocation and where offsets count from."""
+    pending = Pending()
+    pending.commands.append(command)
+    ((key, _, allocations, bases),) = parts_of(Trace.of(pending))
+    pairs = enumerate(zip(allocations, bases, strict=True))
+    return key.to_batch().launches[0], {Buffer(k, each.is_exposed): (each, base) for k, (each, base) in pairs}
 
 
 def _recorded(trace, allocations):
     """Return the ids and the offset of each access, by its buffer, its size and whether it writes."""
-    places = {buffer: range(each.address(), each.address() + each.nbytes) for buffer, each in allocations.items()}
+    places = {buffer: range(each.address, each.address + each.size) for buffer, (each, _) in allocations.items()}
     recorded = collections.defaultdict(set)
     for each in trace:
         buffer = next((buffer for buffer, addresses in places.items() if each.address in addresses), None)
         ids = each.ctaid_x, each.ctaid_y, each.ctaid_z, each.tid_x, each.tid_y, each.tid_z
-        offset = each.address - places[buffer].start if buffer else 0
+        offset = each.address - places[buffer].start - allocations[buffer][1] if buffer else 0
         recorded[buffer, each.size, bool(each.writes)].add((*ids, offset))
     return recorded
 

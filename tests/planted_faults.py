@@ -73,16 +73,24 @@ FAULTS = [
           "if node not in nodes and any(", "if False and any(", "fusion/test_ordering.py"),
     Fault("edges", "a write does not wait for reads", "fusion/schedule/dependencies.py",
           "self.writes + self.reads if writes else self.writes", "self.writes", "fusion/test_ordering.py"),
-    Fault("cache keys", "offsets are left out", "scheduler/snapshots.py",
-          "offsets.append(pointer.offset - bases[number])", "offsets.append((pointer.offset - bases[number]) % 16)",
+    Fault("cache keys", "offsets are left out", "scheduler/plans/keys.py",
+          "offsets.append(offset - bases[number])", "offsets.append((offset - bases[number]) % 16)",
           "scheduler/test_caching.py"),
-    Fault("cache keys", "a habit ignores aliasing", "scheduler/recognition.py",
-          '"len({{{allocations}}}) == {len(buffers)}"', '"len({{{allocations}}}) <= {len(buffers)}"',
-          "scheduler/test_caching.py"),
-    Fault("cache keys", "a habit ignores who can still read", "scheduler/recognition.py",
-          '"{allocation}.fate() == {fate}"', '"{allocation}.fate() >= 0"', "scheduler/test_caching.py"),
-    Fault("cache keys", "a stored plan ignores its grids", "scheduler/blueprints.py",
-          "each.grid, each.block, each.shared_bytes) for", "each.block, each.shared_bytes) for", "cache/test_plans.py"),
+    Fault("cache keys", "a later stretch's array is a temporary", "scheduler/plans/keys.py",
+          "KEPT if used[-1] >= stop or", "KEPT if False or", "scheduler/test_caching.py"),
+    Fault("cache keys", "a stored plan ignores its launches", "planner/jobs.py",
+          "self.kernels], batch, self.fuses", "self.kernels], self.fuses", "cache/test_plans.py"),
+    Fault("executor", "two buffers may be one", "executor/executor.c",
+          "->buffer != k) return false;", "->buffer != k) return true;", "scheduler/test_matching.py"),
+    Fault("executor", "who can still read is ignored", "executor/executor.c",
+          " && condition->second >> fate_of(allocation) & 1;", " && fate_of(allocation) < 4;",
+          "scheduler/test_matching.py"),
+    Fault("executor", "distances are ignored", "executor/executor.c",
+          "condition->other) == condition->first;", "condition->other) <= INT64_MAX;", "scheduler/test_matching.py"),
+    Fault("executor", "indices are ignored", "scheduler/plans/tapes.py",
+          "conditions += self.fact_conditions()", "pass", "scheduler/test_matching.py"),
+    Fault("executor", "an interrupted plan starts again", "scheduler/submitter.py",
+          "run(self._stream.state.launched - before)", "run(0)", "scheduler/test_interrupts.py"),
 ]
 # fmt: on
 
@@ -94,6 +102,8 @@ def first_failure(fault: Fault) -> str | None:
         shutil.copy(ROOT / "pyproject.toml", folder)
         source = Path(folder, "kfuse", fault.file)
         source.write_text(source.read_text().replace(fault.right, fault.wrong))
+        if source.suffix == ".c":
+            subprocess.run(["cc", "-shared", "-fPIC", source, "-o", source.with_name("libexecutor.so")], check=True)
         tests = [f"tests/{name}" for name in fault.tests.split()]
         run = pytest_in(folder, *tests)
     failure = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)

@@ -9,6 +9,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 import kfuse
@@ -100,3 +101,12 @@ def test_every_error_is_a_kfuse_error():
     errors = [value for name, value in vars(kfuse.errors).items() if name.endswith("Error")]
     assert kfuse.LaunchError in errors
     assert all(issubclass(error, kfuse.Error) for error in errors)
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    """Imports inside functions and for type checking count too."""
+    grimp = pytest.importorskip("grimp")
+    graph = grimp.build_graph("kfuse", cache_dir=None)
+    imports = nx.DiGraph({module: graph.find_modules_directly_imported_by(module) for module in graph.modules})
+    assert imports.number_of_edges() > 1000
+    assert [sorted(cycle) for cycle in nx.strongly_connected_components(imports) if len(cycle) > 1] == []

@@ -7,4 +7,5 @@ from planted_faults import FAULTS, ROOT
 def test_each_fault_still_has_its_place(fault):
     source = (ROOT / "kfuse" / fault.file).read_text()
     assert source.count(fault.right) == 1
-    compile(source.replace(fault.right, fault.wrong), fault.file, "exec")
+    if fault.file.endswith(".py"):
+        compile(source.replace(fault.right, fault.wrong), fault.file, "exec")

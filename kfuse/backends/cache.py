@@ -1,10 +1,11 @@
 """The compile cache: the same IR is turned into machine code once, and loaded once on each device."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from kfuse import workers
 from kfuse.backends.device import Device, Executable
+from kfuse.backends.nvptx import codegen
 from kfuse.frontends.listing import Listing
 
 _MOST_LOADED = 1024
@@ -22,21 +23,19 @@ def compile_cached(device: Device, listing: Listing) -> Executable:
     return executable
 
 
-def forget_compiled(executables: Collection[Executable]) -> None:
+def forget_compiled(device: Device, listings: Iterable[Listing]) -> None:
     """Let go of some kernels, so that they are unloaded once their last user is gone."""
-    if not executables:
-        return
-    for key, executable in _LOADED.copy().items():
-        if executable in executables:
-            _LOADED.pop(key, None)
+    for listing in listings:
+        _LOADED.pop((device, listing), None)
 
 
 def compile_ahead(device: Device, listings: Iterable[Listing]) -> None:
-    """Do in parallel what `compile_cached` is about to be asked for. Errors are left for that call to raise."""
-    distinct = list(dict.fromkeys(listings))
-    if len(distinct) < 2:
-        return
+    """Do, on any thread and in parallel, the part of `compile_cached` that needs no driver. That raises the errors."""
+    workers.run_each(functools.partial(_compile_without_driver, device), list(dict.fromkeys(listings)))
+
+
+def _compile_without_driver(device: Device, listing: Listing) -> None:
     if device.ordinal is None:
-        workers.run_each(functools.partial(compile_cached, device), distinct)
-    else:  # loading needs the driver, so it is left to the caller's thread
-        workers.run_each(device.assemble, distinct)
+        compile_cached(device, listing)
+    elif device.architecture:
+        codegen.build(listing, device.architecture)

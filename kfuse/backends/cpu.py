@@ -1,10 +1,10 @@
 """The cpu device: kernels compiled for the host, with their blocks spread over its cores."""
 
 import functools
-import math
 import os
+import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from kfuse.backends.device import Device, Executable, Stream
@@ -13,7 +13,6 @@ from kfuse.backends.host.memory import Pool
 from kfuse.backends.host.records import Launch
 from kfuse.backends.host.stream import HostStream
 from kfuse.errors import DeviceError
-from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.target import CPU
 from kfuse.ir import jit
@@ -56,13 +55,16 @@ class CpuStream(HostStream):
     def free(self, address: int) -> None:
         self._pool.give(address)
 
-    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
+    def work(self, executable: HostExecutable, launch: Launch) -> None:
         assert isinstance(executable, _CpuExecutable)
-        launch = executable.prepare(grid, block, shared_bytes, arguments)
-        threads = launch.blocks * math.prod(block)
+        threads = launch.blocks * launch.ntid_x * launch.ntid_y * launch.ntid_z
         cores = min(launch.blocks, int(threads * executable.seconds_per_thread / _SECONDS_PER_CORE))
         cores = min(cores, _count_cores()) if cores > 1 else 1  # a short launch is spared the system call
-        seconds = _work_together(executable, launch, cores) if cores > 1 else _timed_work(executable, launch)
+        seconds = (
+            _work_together(executable, launch, cores)
+            if cores > 1 or launch.helpers
+            else _timed_work(executable, launch)
+        )
         executable.seconds_per_thread = seconds * cores / threads
 
 
@@ -75,17 +77,26 @@ def _timed_work(executable: HostExecutable, launch: Launch) -> float:
 def _work_together(executable: HostExecutable, launch: Launch, cores: int) -> float:
     """Run a launch on several threads, this one included, and return how long this one's share took."""
     launch.chunk = max(1, launch.blocks // (cores * _CHUNKS_PER_CORE))
+    busy = [threading.Lock() for _ in range(cores - 1)]
+    launch.helpers += tuple(busy)  # those of a call that was interrupted may still be at work
     helping: list[Future[None]] = []
+    with suppress(RuntimeError):  # no thread can start, as at exit: this one then does it all
+        helping.extend(_helpers().submit(_help, executable, launch, lock) for lock in busy)
     try:
-        with suppress(RuntimeError):  # no thread can start, as at exit: this one then does it all
-            helping.extend(_helpers().submit(executable.work, launch) for _ in range(cores - 1))
         seconds = _timed_work(executable, launch)
     finally:
-        helping = [future for future in helping if not future.cancel()]
-        wait(helping)
+        for lock in launch.helpers:
+            with lock:  # one that starts later finds no block left
+                pass
     for future in helping:
-        future.result()
+        if not future.cancel():
+            future.result()
     return seconds
+
+
+def _help(executable: HostExecutable, launch: Launch, busy: threading.Lock) -> None:
+    with busy:
+        executable.work(launch)
 
 
 class CpuDevice(Device):

@@ -1,5 +1,6 @@
 """The interface that every device implements."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,28 +10,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from kfuse.backends.nvptx.resources import Resources
 from kfuse.errors import CompileError
+from kfuse.executor.library import StreamState
 from kfuse.frontends.kernel import Dim3, Kernel
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.target import Target
-from kfuse.ir.model import Module
 
 ALLOCATION_ALIGNMENT = 256
 _MOST_MEMBERS_NAMED = 8
 Bytes = NDArray[np.uint8]
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What the assembler made of a kernel."""
-
-    ptx: str
-    registers: int
-    shared_bytes: int
-    """Static shared memory."""
-    local_bytes: int
-    """The stack frame of one thread, spills included."""
-    spilled_bytes: int = 0
 
 
 @dataclass(eq=False)
@@ -112,6 +101,10 @@ class Marker:
     def wait(self) -> None:
         pass
 
+    def seconds_since(self, earlier: "Marker") -> float:
+        """Return the device's time between two marks from `Stream.timestamp`, which are both done."""
+        raise NotImplementedError
+
 
 class Stream(ABC):
     """Runs what it is given in order. A fault is a `DeviceError`, from the call that finds it."""
@@ -122,6 +115,16 @@ class Stream(ABC):
     """The user's stream object, which would destroy the CUDA stream if it died."""
     heeds_discards = False
     """Whether `discard` does anything. If not, the scheduler saves itself the calls."""
+
+    @functools.cached_property
+    def state(self) -> StreamState:
+        """Its `launched` counts the kernels of `run`, and is right even if an interrupt ends that."""
+        return StreamState()
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether a graph is being captured, and work on this stream would become part of it or break it."""
+        return False
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -158,6 +161,10 @@ class Stream(ABC):
         """Return the point after everything submitted so far."""
         return Marker()
 
+    def timestamp(self) -> Marker:
+        """Return a mark that knows its time. Only a device that `is_hardware` has those."""
+        raise NotImplementedError
+
     def follow(self, marker: Marker) -> None:
         """Start nothing more until a point in another stream, of any device, has been passed."""
         marker.wait()
@@ -175,6 +182,10 @@ class Device(ABC):
     target: Target
     ordinal: int | None = None
     """The GPU's number, or None if the device's memory is the host's."""
+    architecture: str | None = None
+    """Such as `sm_90`, if its code goes through NVIDIA's assembler, whose register counts the planner then asks for."""
+    is_hardware = False
+    """Whether it is a real GPU, which works while the host goes on, and whose times are worth measuring."""
     resident_threads: int = 0
     """How many threads a GPU holds at once. The driver reserves local memory for all of them."""
 
@@ -199,18 +210,6 @@ class Device(ABC):
 
     def check(self, call: Call) -> None:  # noqa: B027
         """Refuse a launch that only its machine code shows to be impossible."""
-
-    def assemble(self, listing: Listing) -> object:
-        """Do and remember the part of `compile` that needs no driver, and that any thread may therefore do."""
-        return None
-
-    def assess(self, module: Module) -> Resources | None:
-        """Return what a kernel would need, without loading it."""
-        return None
-
-    def assessor(self) -> object:
-        """Return what the answers of `assess` depend on, for the keys of the disk cache."""
-        return None
 
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         """Load the PTX of a kernel that cannot be lifted. It takes the author's arguments as they are."""

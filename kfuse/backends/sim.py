@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from kfuse.backends.device import Bytes, Call, Device, Executable, Resources, Stream
+from kfuse.backends.device import Bytes, Call, Device, Executable, Stream
 from kfuse.backends.host.allocations import Allocations, poison
 from kfuse.backends.host.executable import HostExecutable
 from kfuse.backends.host.faults import KernelFault
@@ -20,6 +20,7 @@ from kfuse.backends.host.out_of_bounds import describe_out_of_bounds
 from kfuse.backends.host.records import Launch, TracedAccess
 from kfuse.backends.host.stream import HostStream
 from kfuse.backends.nvptx import codegen
+from kfuse.backends.nvptx.resources import Resources
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.listing import Listing
@@ -111,10 +112,6 @@ class SimStream(HostStream):
         self._require("discarding", address, nbytes)
         poison(address, nbytes)
 
-    def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        assert isinstance(executable, _SimExecutable)
-        self._work(executable, executable.prepare(grid, block, shared_bytes, arguments))
-
     def trace(
         self, listing: Listing, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes, most: int
     ) -> list[TracedAccess] | None:
@@ -125,7 +122,7 @@ class SimStream(HostStream):
         executable = _checked_as_it_stands(listing)
         launch, trace = executable.prepare(grid, block, shared_bytes, arguments), (TracedAccess * most)()
         launch.trace, launch.trace_capacity = ctypes.addressof(trace), most
-        self._work(executable, launch)
+        self.work(executable, launch)
         return trace[: launch.trace_length] if launch.trace_length <= most else None
 
     def explain(self, fault: KernelFault, call: Call, arguments: bytes) -> str:
@@ -138,7 +135,7 @@ class SimStream(HostStream):
         with self._lock:
             return self._allocations.around(address)
 
-    def _work(self, executable: HostExecutable, launch: Launch) -> None:
+    def work(self, executable: HostExecutable, launch: Launch) -> None:
         with self._lock:
             self._reclaim()
             self._launches += 1
@@ -159,6 +156,7 @@ class SimStream(HostStream):
 class SimDevice(Device):
     """Plans, emits and assembles as a GPU of the given architecture does."""
 
+    architecture: str
     target = GPU
     resident_threads = 132 * 2048  # an H100's
 
@@ -177,9 +175,3 @@ class SimDevice(Device):
 
     def compile(self, listing: Listing) -> Executable:
         return _SimExecutable(listing.name, codegen.build(listing, self.architecture).resources)
-
-    def assess(self, module: Module) -> Resources:
-        return codegen.build(Listing.of(module), self.architecture).resources
-
-    def assessor(self) -> object:
-        return codegen.toolchain(self.architecture)

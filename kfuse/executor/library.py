@@ -36,6 +36,10 @@ class AllocationState(ctypes.Structure):
     whole: "AllocationState | None" = None
     """The allocation that it has turned out to be part of, if it is merged."""
 
+    def locate(self, offset: int) -> "tuple[AllocationState, int]":
+        """Return a place in it as one in the allocation that is not merged."""
+        return (self, offset) if self.whole is None else (self.whole, self.address - self.whole.address + offset)
+
     def fate(self, own_graphs: int = 0) -> int:
         if self.is_exposed:
             return EXPOSED

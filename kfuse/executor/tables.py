@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from kfuse.executor import library
 
@@ -43,23 +44,28 @@ class Matcher:
         return is_right
 
 
-def move_constant(target: int, size: int, value: int) -> bytes:
-    return _MOVE.pack(0, target, size, 0, 0, value)
+class Move(NamedTuple):
+    kind: int
+    target: int
+    size: int
+    source: Place = (0, 0)
+    value: int = 0
+
+    def shifted(self, target: int, source: int) -> "Move":
+        """Return the same move, for arguments and a tape that have so many bytes in front of them."""
+        offset, allocation = self.source
+        return Move(self.kind, self.target + target, self.size, (offset + source, allocation + source), self.value)
 
 
-def move_bytes(target: int, size: int, source: int) -> bytes:
-    return _MOVE.pack(1, target, size, source, 0, 0)
-
-
-def move_address(target: int, source: Place, distance: int = 0) -> bytes:
-    return _MOVE.pack(2, target, _WORD, *source, distance)
+CONSTANT, BYTES, ADDRESS = range(3)
 
 
 class Packer:
-    """The moves that make `size` bytes of packed arguments from a tape. The caller holds the device's lock."""
+    """Makes `size` bytes of packed arguments from a tape. The caller holds the device's lock."""
 
-    def __init__(self, size: int, moves: Sequence[bytes]) -> None:
-        self._table, self._arguments = b"".join([_COUNT.pack(len(moves)), *moves]), ctypes.create_string_buffer(size)
+    def __init__(self, size: int, moves: Iterable[Move]) -> None:
+        rows = [_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves]
+        self._table, self._arguments = b"".join([_COUNT.pack(len(rows)), *rows]), ctypes.create_string_buffer(size)
 
     def pack(self, tape: bytes) -> bytes | None:
         """Return None if an allocation has no memory yet."""

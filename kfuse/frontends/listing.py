@@ -1,7 +1,7 @@
 """A finished kernel as text, which is how the caches name it and keep it."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from kfuse.cache import digest
 from kfuse.ir import llvm, types
@@ -39,6 +39,10 @@ class Listing:
         )
         vars(listing)["module"] = module  # fills the cached property, so the text need not be read back
         return listing
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Leave the module behind: it is large, and the other process may not need it."""
+        return Listing, tuple(getattr(self, each.name) for each in fields(self))
 
     @functools.cached_property
     def module(self) -> Module:

@@ -24,6 +24,7 @@ class Reason(enum.Enum):
     SPILLS = "the fused kernel would run out of registers"
     SLOWER = "the fused kernel would be slower"
     CHANGING = "their sizes change too often to be worth a proof"
+    NO_PLAN = "no plan that gains was ready, and nobody waited for one"
     BUDGET = "the proof ran out of its budget"
     INTERNAL_ERROR = "kfuse failed"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from kfuse.backends.device import Call
@@ -12,7 +11,7 @@ from kfuse.fusion.refusal import Refusal
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One kernel that ran. The last four fields are None on the CPU."""
+    """One kernel that ran. From `ptx` on, its fields are None on the CPU."""
 
     name: str
     members: tuple[int, ...]
@@ -25,12 +24,14 @@ class KernelReport:
     registers: int | None = None
     shared_bytes: int | None = None
     local_bytes: int | None = None
+    seconds: float | None = None
+    """Its time, if that was measured on a GPU."""
+    unfused_seconds: float | None = None
+    """The time of its members as written, if they were measured beside it."""
 
     @classmethod
-    def of(cls, call: Call, llvm_ir: str | None, members: tuple[int, ...], names: Sequence[str]) -> KernelReport:
-        """`names` are those of all launches in the batch."""
-        own_names = tuple(names[position] for position in members)
-        report = cls(call.executable.name, members, own_names, call.grid, call.block, llvm_ir)
+    def of(cls, call: Call, llvm_ir: str | None, members: tuple[int, ...]) -> KernelReport:
+        report = cls(call.executable.name, members, call.members, call.grid, call.block, llvm_ir)
         if (resources := call.executable.resources) is None:
             return report
         return replace(
@@ -52,9 +53,9 @@ class Temporary:
     nbytes: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Submission:
-    """One batch, with positions that count from its own start. Every run of a plan shares one."""
+    """One batch, with positions that count from its own start. All runs of a plan share one, which may get times."""
 
     launches: int
     kernels: tuple[KernelReport, ...] = ()

@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from kfuse.errors import LaunchError, UnsupportedError, ViewError
-from kfuse.scheduler import exports, transfers
-from kfuse.scheduler.commands import Command
-from kfuse.scheduler.memory import Claim, Pointer, View
-
-if TYPE_CHECKING:
-    from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.launch import transfers
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory import exports
+from kfuse.scheduler.memory.allocation import Claim, Owner, Pointer
+from kfuse.scheduler.memory.views import View
 
 
 class Array:
     """An n-dimensional array on a queue's device. Make one with `Queue.array`, `Queue.empty` or `Queue.zeros`."""
 
-    __slots__ = ("__weakref__", "_claim", "_pointer", "_view")
+    __slots__ = ("__weakref__", "_claim", "_descriptor", "_pointer", "_view")
     __array_ufunc__ = None
+    _descriptor: tuple[object, bytes]
+    """Its form and its bytes as an argument of Numba's, once it has been one."""
 
-    def __init__(self, view: View, claim: Claim, *, is_dense: bool = False) -> None:
+    def __init__(self, view: View, claim: Claim | None, *, is_dense: bool = False) -> None:
         self._view, self._claim = view, claim
         self._pointer = view.start if is_dense or (view.is_dense and _is_aligned(view)) else None
 
@@ -133,8 +134,7 @@ class Array:
     def __setitem__(self, index: Any, value: Any) -> None:
         target = self[index]
         owner = target._view.start.allocation.owner
-        scheduler = recording.scheduler if (recording := owner.peers.recording) else owner
-        scheduler.submit(_assign, (target, value))
+        (owner.recorder or owner).submit(_assign, (target, value))
 
     # Exports
 
@@ -167,7 +167,7 @@ class Array:
 _GHOST_MEMORY = ctypes.c_double()
 
 
-def _assign(scheduler: Scheduler, target: Array, value: Any) -> list[Command]:
+def _assign(scheduler: Owner, target: Array, value: Any) -> list[Command]:
     if isinstance(value, Array):
         return transfers.copy(scheduler, target._view, value._view)
     if not (elements := transfers.as_elements(value, target.dtype)).ndim:
@@ -178,7 +178,7 @@ def _assign(scheduler: Scheduler, target: Array, value: Any) -> list[Command]:
 
 def without_claim(array: Array) -> Array:
     """Return the same view, as one that does not count as a way to read it."""
-    return Array(array._view, Claim())
+    return Array(array._view, None)
 
 
 def element_type(dtype: DTypeLike) -> np.dtype[Any]:

@@ -27,12 +27,12 @@ def default_queue() -> Queue:
 class Fusing:
     """Opens a new region each time it is entered, or its decorated function is called."""
 
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._open: dict[int, list[Region]] = {}
+    def __init__(self, enabled: bool, wait: bool | None) -> None:
+        self._enabled, self._wait = enabled, wait
+        self._open: dict[int, list[Region[Queue]]] = {}
 
-    def __enter__(self) -> Region:
-        region = default_queue().fusion(self._enabled).__enter__()
+    def __enter__(self) -> Region[Queue]:
+        region = default_queue().fusion(self._enabled, wait=self._wait).__enter__()
         self._open.setdefault(threading.get_ident(), []).append(region)
         return region
 
@@ -52,12 +52,12 @@ class Fusing:
 
 
 @overload
-def fuse(enabled: bool = True) -> Fusing: ...
+def fuse(enabled: bool = True, *, wait: bool | None = None) -> Fusing: ...
 @overload
-def fuse(enabled: Callable[P, T]) -> Callable[P, T]: ...
-def fuse(enabled: bool | Callable[P, T] = True) -> Fusing | Callable[P, T]:
-    """Return `queue.fusion(enabled)` for the default queue (`region.queue`) of the device that is current on entry.
+def fuse(enabled: Callable[P, T], *, wait: bool | None = None) -> Callable[P, T]: ...
+def fuse(enabled: bool | Callable[P, T] = True, *, wait: bool | None = None) -> Fusing | Callable[P, T]:
+    """Return `queue.fusion(...)` for the default queue (`region.queue`) of the device that is current on entry.
 
-    It is a decorator too, with or without parentheses.
+    By default, only its first 48 launches wait for a plan. It is a decorator too, with or without parentheses.
     """
-    return Fusing(True)(enabled) if callable(enabled) else Fusing(enabled)
+    return Fusing(True, wait)(enabled) if callable(enabled) else Fusing(enabled, wait)

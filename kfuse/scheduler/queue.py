@@ -13,17 +13,19 @@ from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.program import Program
-from kfuse.scheduler import hooks, transfers, variables
-from kfuse.scheduler.arguments import convert_arguments
+from kfuse.planner import client
+from kfuse.scheduler import hooks
 from kfuse.scheduler.array import Array, element_type, view_of
-from kfuse.scheduler.commands import Command
+from kfuse.scheduler.device_state import ForkedLock
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.graph import Graph
-from kfuse.scheduler.launcher import launcher_for
-from kfuse.scheduler.loans import Loans
-from kfuse.scheduler.memory import allocate
-from kfuse.scheduler.param import Param, defaults
-from kfuse.scheduler.peers import ForkedLock
+from kfuse.scheduler.graphs.graph import Graph
+from kfuse.scheduler.graphs.param import Param, defaults
+from kfuse.scheduler.launch import transfers, variables
+from kfuse.scheduler.launch.arguments import lay_out
+from kfuse.scheduler.launch.binder import LaunchBuilder, take_apart
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
+from kfuse.scheduler.memory.views import allocate
 from kfuse.scheduler.regions import Region, why_unfused
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
@@ -43,6 +45,7 @@ class Queue:
             raise DeviceError(f"{found.name!r} has no CUDA streams: leave out stream=")
         self._scheduler = Scheduler(found, found.stream(None if stream is None else _stream_handle(stream)))
         self._scheduler.stream.keeper = stream
+        client.warm_up()
 
     @property
     def device(self) -> str:
@@ -65,7 +68,7 @@ class Queue:
 
     def array(self, data: Any) -> Array:
         """Return a copy of host data on the device, or the very memory of an array that is on this GPU already."""
-        data = Loans(self._scheduler).take(data)
+        data = ForeignArrays(self._scheduler).take(data)
         if isinstance(data, Array) and view_of(data, "data").start.allocation.owner.device is self._scheduler.device:
             return data
         host = _on_host(data)
@@ -99,7 +102,7 @@ class Queue:
             raise LaunchError(f"variable takes a Program, not a {type(program).__name__}")
         layout = element_type(dtype), None if shape is None else _shape(shape)
         with self._scheduler.lock:
-            return Array(*variables.view_of(program._variable(name), self._scheduler, *layout), is_dense=True)
+            return Array(variables.view_of(program._variable(name), self._scheduler, *layout), None, is_dense=True)
 
     def launch(
         self,
@@ -116,24 +119,26 @@ class Queue:
         """
         scheduler = self._scheduler
         try:
-            shape = kernel._per_device[scheduler.device].shapes[grid, block, shared_bytes, type(grid), type(block)]
+            binder = kernel._per_device[scheduler.device].binders[type(grid), type(block), *map(type, args)]
         except (AttributeError, KeyError, TypeError):
             pass
         else:
-            if after is NO_EVENTS and (event := scheduler.launch(shape, args)) is not None:
+            if after is NO_EVENTS and (event := scheduler.launch(binder, grid, block, shared_bytes, args)) is not None:
                 return event
         foreign = None if type(kernel) is Kernel else hooks.find(hooks.LAUNCHES, kernel)
         if foreign and (outcome := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:
             if isinstance(outcome, Event):
                 return outcome
             return self.launch(outcome, grid, block, *args, shared_bytes=shared_bytes, after=after)
-        return scheduler.submit(_launch, (kernel, grid, block, shared_bytes, *args), after)
+        leaves: list[Any] = []
+        build = LaunchBuilder(lay_out, take_apart(args, leaves))
+        return scheduler.submit(build, (kernel, grid, block, shared_bytes, *leaves), after)
 
     def copy(self, dst: Any, src: Any, *, after: Iterable[Event] = NO_EVENTS) -> Event:
         """Copy between arrays of one shape and dtype. Either may be on the host, and they may overlap."""
         if not isinstance(dst, np.ndarray):
             return self._scheduler.submit(_copy, (dst, src), after)
-        src = Loans(self._scheduler).take(defaults([src])[0])
+        src = ForeignArrays(self._scheduler).take(defaults([src])[0])
         transfers.check_alike(dst, view_of(src, "the source of a copy to the host"))
         if not dst.flags.writeable:
             raise LaunchError("the target of a copy is a read-only NumPy array")
@@ -153,7 +158,7 @@ class Queue:
             if type(each) is Array:
                 views.append(each._view)
             else:
-                views.append(view_of(Loans(self._scheduler).take(defaults([each])[0]), "what is discarded"))
+                views.append(view_of(ForeignArrays(self._scheduler).take(defaults([each])[0]), "what is discarded"))
         self._scheduler.discard(views, arrays)
 
     def flush(self) -> None:
@@ -165,22 +170,19 @@ class Queue:
         self._scheduler.flush("a wait")
         self._scheduler.stream.synchronize()
         with self._scheduler.lock:
-            self._scheduler.peers.addresses.collect()
+            self._scheduler.addresses.collect()
 
-    def fusion(self, enabled: bool = True) -> Region:
-        """Return a context in which launches are deferred and fused, or with `enabled=False`, run one by one."""
-        return Region(self, enabled)
+    def fusion(self, enabled: bool = True, *, wait: bool | None = True) -> Region[Queue]:
+        """Return a context in which launches are deferred and fused, or with `enabled=False`, run one by one.
+
+        With `wait=False`, launches whose plan is not ready run as written, and it is made meanwhile. With `wait=None`,
+        on a GPU, only the first 48 launches wait.
+        """
+        return Region(self, enabled, wait)
 
     def record(self, fuse: bool = True) -> Graph:
         """Return a context in which this thread's commands are written down and not run, to be replayed later."""
         return Graph(self._scheduler, why_unfused(fuse))
-
-
-def _launch(scheduler: Scheduler, kernel: Any, grid: Any, block: Any, shared_bytes: Any, *args: Any) -> list[Command]:
-    if not isinstance(kernel, Kernel):
-        raise LaunchError(f"launch takes a kernel, such as program['name'], and not a {type(kernel).__name__}")
-    shape = launcher_for(kernel, scheduler).shape(grid, block, shared_bytes)
-    return shape.commands(convert_arguments(kernel, args))
 
 
 def _copy(scheduler: Scheduler, dst: Any, src: Any) -> list[Command]:

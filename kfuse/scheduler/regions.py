@@ -1,36 +1,43 @@
-"""Regions, in which a queue fuses."""
+"""Regions, in which a queue fuses, and which of them this thread is in."""
 
-from __future__ import annotations
+import threading
+from typing import Generic, Protocol, Self, TypeVar
 
-from typing import TYPE_CHECKING, Self
-
+from kfuse.errors import LaunchError
 from kfuse.report import Report
-from kfuse.report.history import History
 from kfuse.scheduler import hooks
-from kfuse.scheduler.peers import ForkedLock
+from kfuse.scheduler.device_state import ForkedLock
+from kfuse.scheduler.dispatcher import OpenRegion
+from kfuse.scheduler.scheduler import Scheduler
 from kfuse.settings import is_on
 
-if TYPE_CHECKING:
-    from kfuse.scheduler.queue import Queue
+
+class _HasScheduler(Protocol):
+    _scheduler: Scheduler
 
 
-class Region:
+Q = TypeVar("Q", bound=_HasScheduler)
+
+
+class Region(Generic[Q]):
     """A `with queue.fusion():` block. Regions nest, and the inner setting wins."""
 
     __slots__ = ("_entered", "_history", "queue")
 
-    def __init__(self, queue: Queue, enabled: bool) -> None:
-        self.queue = queue
-        self._history = History(why_unfused(enabled))
+    def __init__(self, queue: Q, enabled: bool, wait: bool | None = True) -> None:
+        if wait not in (True, False, None):
+            raise LaunchError(f"wait= takes True, False or None, and not {wait!r:.60}")
+        self.queue, self._history = queue, OpenRegion(why_unfused(enabled))
+        self._history.wait = None if wait is None else bool(wait)
 
     def __enter__(self) -> Self:
         self.queue._scheduler.open_region(self._history)
-        self._entered = hooks.enter(self.queue._scheduler)
+        self._entered = enter(self.queue._scheduler)
         return self
 
     def __exit__(self, *_: object) -> None:
         scheduler = self.queue._scheduler
-        hooks.leave(self._entered, scheduler)
+        leave(self._entered, scheduler)
         if not isinstance(scheduler.lock, ForkedLock):  # a child that leaves the block leaves its work to the parent
             scheduler.close_region(self._history)
 
@@ -48,3 +55,33 @@ def why_unfused(enabled: bool) -> str:
     if not enabled:
         return "fusion is off"
     return "KFUSE_DISABLE is set" if is_on("KFUSE_DISABLE") else ""
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.schedulers: list[Scheduler] = []
+
+
+_OPEN = _Open()
+
+
+def innermost() -> Scheduler | None:
+    """Return the scheduler of the last region or recording that this thread has opened and not left."""
+    schedulers = _OPEN.schedulers
+    return schedulers[-1] if schedulers else None
+
+
+def enter(scheduler: Scheduler) -> list[Scheduler]:
+    """Return the list to `leave`, which another thread may do."""
+    for hook in hooks.ON_OPENING:
+        hook()
+    schedulers = _OPEN.schedulers
+    schedulers.append(scheduler)
+    return schedulers
+
+
+def leave(schedulers: list[Scheduler], scheduler: Scheduler) -> None:
+    if schedulers[-1] is scheduler:
+        del schedulers[-1]
+    else:  # generators and tasks may leave blocks in any order
+        schedulers.remove(scheduler)

@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 import kfuse
 from harness import cuda, each
 from kfuse.backends.cuda.local_memory import LocalMemory
-from kfuse.backends.device import Call, Executable, Resources
+from kfuse.backends.device import Call, Executable
+from kfuse.backends.nvptx.resources import Resources
 
 SOURCE = """
 template <int WORDS> __device__ void histogram(int* x, int i) {

@@ -45,5 +45,5 @@ def main(device, n):
 if __name__ == "__main__":
     if "--no-compiling" in sys.argv:
         kfuse.workers.call = kfuse.frontends.ptx.source.parse_ptx = None
-        kfuse.scheduler.traits.summary_of = kfuse.scheduler.blueprints.build_command_graph = None
+        kfuse.planner.traits.summary_of = None
     main(sys.argv[1], int(sys.argv[2]))

@@ -56,7 +56,7 @@ def test_every_entry_truncated_costs_only_a_recompile(device):
     assert run(device, "--no-compiling")["seen"] == cold["seen"]
 
 
-@pytest.mark.parametrize("evicted", [("cubin", "host"), ("plan", "analysis", "traffic"), ("ptx", "ir")])
+@pytest.mark.parametrize("evicted", [("cubin", "host"), ("plan", "analysis"), ("ptx", "ir")])
 def test_any_stage_can_start_from_what_the_one_before_it_stored(evicted):
     cold = run("sim")
     store.remove(doomed := [file for file in store.files() if file.path.name.startswith(evicted)])

@@ -65,12 +65,12 @@ def test_a_kernel_that_cupy_runs_is_looked_at_once_and_gets_converted_numbers(mo
         def __call__(self, grid, block, arguments, shared_mem):
             passed.append([argument.tobytes() for argument in arguments])
 
-    def run_outside(scheduler, outsider, arguments, after):
-        outsider.launch(0, arguments)
+    def run_foreign(scheduler, foreign, arguments, after):
+        foreign.launch(0, arguments)
         return scheduler.count_one()
 
     monkeypatch.setattr(private, "source_of_raw_kernel", lambda kernel: looks.append(kernel) or look(kernel))
-    monkeypatch.setattr(kernels, "run_outside", run_outside)
+    monkeypatch.setattr(kernels, "run_foreign", run_foreign)
     monkeypatch.setattr(kernels, "as_cupy_stream", contextlib.nullcontext)
     monkeypatch.setattr(cupy.cuda, "Device", contextlib.nullcontext)
     queue, amplify = kfuse.Queue("cpu"), Spy(SOURCE, "amplify", options=("-DFACTOR=2",))

@@ -16,7 +16,8 @@ from harness import environment_with_kfuse
 from kfuse.interop.cudart import build
 from kfuse.interop.cudart.clock import Clock
 from kfuse.interop.cudart.queries import status_of
-from kfuse.scheduler import hooks, planning
+from kfuse.planner import client
+from kfuse.scheduler import hooks
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES, CALLS = ROOT / "examples" / "programs", Path(__file__).with_name("programs") / "calls.cu"
@@ -306,7 +307,7 @@ def test_nvccs_output_is_cached_until_a_header_changes(tmp_path, monkeypatch):
 
 
 def test_the_clock_stands_still_while_kfuse_plans(monkeypatch):
-    seconds, clock, prepare = [0], Clock(), planning.prepare
+    seconds, clock, prepare = [0], Clock(), client.ask
 
     def prepare_slowly(*arguments):
         seconds[0] += 10
@@ -315,7 +316,7 @@ def test_the_clock_stands_still_while_kfuse_plans(monkeypatch):
         return prepare(*arguments)
 
     monkeypatch.setattr("kfuse.interop.cudart.clock.time", SimpleNamespace(perf_counter=lambda: seconds[0]))
-    monkeypatch.setattr(planning, "prepare", prepare_slowly)
+    monkeypatch.setattr(client, "ask", prepare_slowly)
     monkeypatch.setattr(hooks, "AROUND_PLANNING", [clock.stopped])
     queue, kernel = kfuse.Queue("cpu"), kfuse.Program.from_cuda("__global__ void k(int* x) { ++*x; }")["k"]
     x = queue.zeros(1, np.int32)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kfuse
+from kfuse.planner import client, work
 
 SOURCE = """
 #include <cuda_bf16.h>
@@ -61,6 +62,20 @@ def x(queue, host):
 @pytest.fixture
 def y(queue, host):
     return queue.zeros_like(host)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The number of launches in each batch that is planned."""
+    sizes, ask = [], client.ask
+
+    def counting(question, job, *rest):
+        if question is work.plan:
+            sizes.append(len(job.batch.launches))
+        return ask(question, job, *rest)
+
+    monkeypatch.setattr(client, "ask", counting)
+    return sizes
 
 
 @pytest.fixture

@@ -10,24 +10,10 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse import Reason
-from kfuse.fusion import pipeline
 from kfuse.fusion.schedule.dependencies import without_shortcuts
-from kfuse.scheduler import blueprints, planning, scheduler
-from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
-from kfuse.scheduler.policy import EAGER_VARIANTS
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """The number of launches in each batch that is planned."""
-    sizes = []
-
-    def counting(batch, *rest):
-        sizes.append(len(batch.launches))
-        return pipeline.plan_fusion(batch, *rest)
-
-    monkeypatch.setattr(blueprints, "plan_fusion", counting)
-    return sizes
+from kfuse.scheduler import dispatcher
+from kfuse.scheduler.plans import cache
+from kfuse.scheduler.plans.policy import EAGER_VARIANTS
 
 
 def test_new_floats_new_temporaries_and_swapped_buffers_hit(queue, launch, x, y, host, planned, counted):
@@ -92,7 +78,7 @@ def test_a_step_number_is_planned_once_for_all_its_values(queue, program, launch
 
 
 def test_an_endless_region_submits_in_bounded_batches_and_flat_memory(queue, program, planned, counted, monkeypatch):
-    monkeypatch.setattr(scheduler, "MOST_PENDING", 256)
+    monkeypatch.setattr(dispatcher, "MOST_PENDING", 256)
     steps, width = 6000, 8
     rows, sweep, sizes = queue.zeros((steps + 1, width), np.float32), program["sweep"], []
     with queue.fusion() as region:
@@ -153,13 +139,14 @@ def test_temporaries_that_cross_stretches_and_late_discards(queue, launch, x, y,
 
 
 def test_the_plan_cache_is_bounded(queue, launch, x, y, monkeypatch):
-    monkeypatch.setattr(planning, "MOST_CACHED_LAUNCHES", 64)
-    cache = queue._scheduler._planner._cache
+    monkeypatch.setattr(cache, "MOST_CACHED_LAUNCHES", 128)
+    planning = queue._scheduler.dispatcher.planning
+    planning.cache = cache.PlanCache(planning.device)
     for count in range(1, 9):
         with queue.fusion():
             for _ in range(count):
                 launch("mirror", x, y)
-    assert len(cache.young) + len(cache._old) <= 4
+    assert len(planning.cache.plans) <= 4
 
 
 def test_only_edges_that_no_path_implies_are_kept():
@@ -183,25 +170,25 @@ def block_with(queue, launch, x, out, *, offset=0, size=100, discards=False, kee
 @pytest.mark.parametrize(
     "change", [{}, {"offset": 1}, {"offset": 4}, {"size": 99}, {"discards": True}, {"keeps": True}, {"aliased": True}]
 )
-def test_a_block_that_has_become_a_habit_is_told_from_one_that_differs(queue, device, launch, x, host, change):
+def test_a_known_block_is_told_from_one_that_differs(queue, device, launch, x, host, change):
     other = kfuse.Queue(device)
     want = block_with(other, functools.partial(launch, on=other), other.array(host), other.zeros_like(host), **change)
-    for _ in range(2 * SIGHTINGS_FOR_A_HABIT):
+    for _ in range(3):
         block_with(queue, launch, x, queue.zeros_like(host))
-    assert queue._scheduler._planner.habits
+    assert queue._scheduler.dispatcher.planning.index.root
     np.testing.assert_equal(block_with(queue, launch, x, queue.zeros_like(host), **change), want)
 
 
-def test_a_habit_builds_no_snapshot(queue, launch, x, y, host, monkeypatch, counted):
-    for _ in range(SIGHTINGS_FOR_A_HABIT):
+def test_a_known_block_builds_no_key(queue, launch, x, y, host, monkeypatch, counted):
+    for _ in range(2):
         block_with(queue, launch, x, y)
-    monkeypatch.setattr("kfuse.scheduler.scheduler.take_snapshots", None)
+    monkeypatch.setattr("kfuse.scheduler.submitter.parts_of", None)
     counted("plan_hits")
     np.testing.assert_array_equal(block_with(queue, launch, x, queue.zeros_like(host))[0][100:], 3 * host[:100])
     assert counted("plan_hits") == 1
 
 
-def test_a_habit_on_separate_arrays_is_not_taken_for_one_on_the_same(queue, launch, host):
+def test_a_known_block_on_separate_arrays_is_not_taken_for_one_on_the_same(queue, launch, host):
     def block(source, out):
         with queue.fusion():
             launch("scale", source[:199], 2.0, t := queue.empty(199, np.float32))
@@ -209,7 +196,7 @@ def test_a_habit_on_separate_arrays_is_not_taken_for_one_on_the_same(queue, laun
             del t
         return out.numpy()[1:]
 
-    for _ in range(SIGHTINGS_FOR_A_HABIT + 1):
+    for _ in range(3):
         block(queue.array(host), queue.array(host))
     same = queue.array(host)
     np.testing.assert_array_equal(block(same, same), 2 * host[:199])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import kfuse
-from kfuse.scheduler import recording
+from kfuse.scheduler.graphs import recording
 
 TOO_MANY = 2**44
 
 
 def test_a_region_that_runs_out_names_what_did_not_run(queue, launch, x, host):
-    for _ in range(4):  # a plan is made, found again, and becomes a habit
+    for _ in range(4):  # a plan is made, and found again
         before, huge = queue.zeros_like(x), queue.empty(TOO_MANY, np.float32)
         lost = r"out of memory.* 3 launches .* did not run: 2 \(add\)\."
         with pytest.raises(kfuse.DeviceError, match=lost), queue.fusion():

@@ -6,7 +6,7 @@ import pytest
 import kfuse
 from harness import each, floats
 from kfuse import Param
-from kfuse.scheduler.recording import Recording
+from kfuse.scheduler.graphs.recording import Recording
 
 
 @pytest.fixture

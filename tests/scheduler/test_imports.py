@@ -10,7 +10,6 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse.backends.cpu import CpuDevice
-from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 
 
 class Foreign:
@@ -65,7 +64,7 @@ def test_ranges_that_overlap_are_one_allocation_whichever_comes_first(queue, lau
     assert len(block.report.edges) + (len(block.report.kernels) == 1) == 1
 
 
-def test_an_overlap_that_appears_later_reaches_pending_launches_habits_and_graphs(queue, launch, x, host):
+def test_an_overlap_that_appears_later_reaches_pending_launches_known_plans_and_graphs(queue, launch, x, host):
     memory = np.zeros(400, np.float32)
     first, second = queue.array(Foreign(memory[:200])), queue.array(Foreign(memory[200:]))
     source = kfuse.Param("source", second)
@@ -78,7 +77,7 @@ def test_an_overlap_that_appears_later_reaches_pending_launches_habits_and_graph
     with queue.record() as graph:
         step(source, out)
     graph.replay()
-    for _ in range(SIGHTINGS_FOR_A_HABIT + 1):
+    for _ in range(3):
         with queue.fusion():
             step(second, out)
     for run in (

@@ -166,6 +166,20 @@ def test_after_submits_another_queues_launch(queue, launch, x, y):
 
 def test_a_repeated_launch_with_everyday_arguments_takes_the_quick_way(queue, launch, x, y, host, monkeypatch):
     launch("scale", x, 2.0, y)
-    monkeypatch.setattr("kfuse.scheduler.queue.convert_arguments", None)
+    monkeypatch.setattr("kfuse.scheduler.queue.lay_out", None)
     launch("scale", x, 3.0, y)
     assert_array_equal(y.numpy(), 3 * host)
+
+
+@pytest.mark.parametrize("spell", [lambda extent: extent, lambda extent: (extent,), lambda extent: iter([extent])])
+def test_a_grid_that_the_user_changes_is_read_at_each_launch(queue, program, x, y, host, spell):
+    class Extent:
+        blocks = 1
+
+        def __index__(self):
+            return self.blocks
+
+    extent = Extent()
+    for extent.blocks in (1, 1, 2):
+        queue.launch(program["scale"], spell(extent), 64, x, 2.0, y, y.size)
+    assert_array_equal(y.numpy(), 2 * host * (np.arange(200) < 128))

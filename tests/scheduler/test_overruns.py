@@ -8,8 +8,7 @@ import pytest
 
 import kfuse
 from harness import cuda, each, environment_with_kfuse
-from kfuse.scheduler.imports import wrap
-from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
+from kfuse.scheduler.memory.imports import wrap
 
 SOURCE = """
 #include <cassert>
@@ -65,7 +64,7 @@ def test_an_assertion_is_left_to_fail(k):
         each(queue, k["put_checked"], 100, queue.zeros(10, np.int32), 10)
 
 
-@pytest.mark.parametrize("steps", [1, SIGHTINGS_FOR_A_HABIT + 2])
+@pytest.mark.parametrize("steps", [1, 18])
 def test_a_known_plan_is_compared_with_each_allocation(queue, k, steps):
     def step(x):
         with queue.fusion():

@@ -9,9 +9,8 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from harness import PRELUDE, each
-from kfuse.scheduler.planning import SIGHTINGS_FOR_A_HABIT
 
-N = 300
+N, REPEATS = 300, 17
 
 
 def adding(amount):
@@ -30,17 +29,18 @@ def traces_of(queue, program):
 def test_dropping_a_program_frees_its_plans_code_and_variables(queue):
     program, x = adding(3), queue.zeros(N, np.int32)
     each(queue, program["add"], N, x, 0.0)
-    for _ in range(SIGHTINGS_FOR_A_HABIT + 1):
+    for _ in range(REPEATS):
         with queue.fusion() as region:
             for _ in range(2):
                 each(queue, program["add"], N, x, 0.0)
-    ((habit,),) = queue._scheduler._planner.habits.values()
-    traces = [*traces_of(queue, program), weakref.ref(habit.plan.segments[0].chain.calls[0].executable)]
-    del program, habit
+    (first,) = queue._scheduler.dispatcher.planning.index.root.values()
+    ((plan,),) = (second.plans for second in first.values())
+    traces = [*traces_of(queue, program), weakref.ref(plan.loaded.kernels[0].call.executable)]
+    del program, first, plan
     for _ in range(2):
         gc.collect()
     assert len(traces) == 5 and [trace() for trace in traces] == [None] * 5
-    assert_array_equal(x.numpy(), 3 + 6 * (SIGHTINGS_FOR_A_HABIT + 1))
+    assert_array_equal(x.numpy(), 3 + 6 * REPEATS)
     assert len(region.report.kernels) == 1
 
 

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse.errors import InternalErrorWarning
-from kfuse.scheduler.planning import Planner
+from kfuse.scheduler.plans.planning import Planning
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def groups(region):
 
 
 def fail_with(error):
-    def find_plan(*_):
+    def find_plan(*_, **__):
         raise error
 
     return find_plan
@@ -97,7 +97,7 @@ def test_what_was_recorded_runs_if_the_block_raises(queue, triple, launch, y, ho
 
 
 def test_a_failure_to_fuse_warns_once_and_runs_unfused(queue, triple, y, host, monkeypatch):
-    monkeypatch.setattr(Planner, "find", fail_with(AssertionError("oops")))
+    monkeypatch.setattr(Planning, "find", fail_with(AssertionError("oops")))
     with pytest.warns(InternalErrorWarning, match="oops"), queue.fusion() as region:
         triple()
     assert [refusal.reason for refusal in region.report.refusals] == [kfuse.Reason.INTERNAL_ERROR]
@@ -108,7 +108,7 @@ def test_a_failure_to_fuse_warns_once_and_runs_unfused(queue, triple, y, host, m
 
 
 def test_an_interrupt_while_fusing_keeps_the_order(queue, triple, launch, y, host, monkeypatch):
-    monkeypatch.setattr(Planner, "find", fail_with(KeyboardInterrupt()))
+    monkeypatch.setattr(Planning, "find", fail_with(KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt), queue.fusion():
         triple()
     monkeypatch.undo()

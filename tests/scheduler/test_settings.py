@@ -9,7 +9,7 @@ from hazards import HAZARDS
 from kfuse.fusion import legality
 from kfuse.fusion.allowances import Allowances
 from kfuse.ir.types import F32
-from kfuse.scheduler.verification import _first_difference, _Span
+from kfuse.scheduler.plans.verification import _first_difference, _Span
 from workloads import WORKLOADS
 
 N = 3000
@@ -35,7 +35,7 @@ def queue(device, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
 @pytest.mark.parametrize("replayed", [False, True])
-def test_verifying_catches_an_illegal_fusion(queue, program, monkeypatch, replayed):
+def test_verifying_catches_an_illegal_fusion(queue, program, plans_here, monkeypatch, replayed):
     monkeypatch.setattr(legality, "check_pair", lambda *_: None)
     x, t, out = queue.array(floats(N)), queue.zeros(N, np.float32), queue.zeros(N, np.float32)
     with pytest.raises(kfuse.Error, match=r"fusing twice \+ shift changes byte \d+ of shift's \w+"):

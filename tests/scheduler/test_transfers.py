@@ -4,7 +4,7 @@ from numpy import s_
 from numpy.testing import assert_array_equal
 
 import kfuse
-from kfuse.scheduler import scheduler
+from kfuse.scheduler import dispatcher
 
 
 @pytest.mark.parametrize("fuse", [False, True])
@@ -20,7 +20,7 @@ def test_overlapping_copies_behave_as_in_numpy(queue, x, host, target, source, f
 
 
 def test_an_overlapping_copy_survives_a_batch_that_ends_inside_it(queue, x, host, monkeypatch):
-    monkeypatch.setattr(scheduler, "MOST_PENDING", 2)
+    monkeypatch.setattr(dispatcher, "MOST_PENDING", 2)
     with queue.fusion() as region:
         queue.fill(x[:1], 1)
         x[1:] = x[:-1]

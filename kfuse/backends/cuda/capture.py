@@ -143,7 +143,7 @@ def as_kernel(graph: Graph, name: str, why: str) -> CapturedWork:
     return CapturedWork(name, name, (), refuse, graph=graph)
 
 
-def capture(context: Context, name: str, why: str, action: Callable[[int], object]) -> CapturedWork:
+def capture(context: Context, action: Callable[[int], object]) -> Graph:
     """Return all that an action puts on the stream that it is given."""
     stream = CapturingStream(context)
     stream.begin()
@@ -151,4 +151,4 @@ def capture(context: Context, name: str, why: str, action: Callable[[int], objec
         action(stream.handle)
     finally:
         graph = stream.end()
-    return as_kernel(graph, name, why)
+    return graph

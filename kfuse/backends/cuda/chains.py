@@ -1,13 +1,11 @@
-"""Launches a chain of kernels from a native loop, since a driver call through Python costs as much again."""
+"""Chains of kernels as the executor launches them, since a driver call through Python costs as much again."""
 
 import ctypes
 import functools
-import struct
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -15,14 +13,8 @@ from cuda.bindings import driver as cu
 from kfuse.backends.cuda.capture import Graph
 from kfuse.backends.cuda.driver import Context, checked
 from kfuse.backends.device import Call, Chain, Executable
-from kfuse.backends.host.own_code import load_own_code
 from kfuse.counters import COUNTERS
-from kfuse.ir import jit, llvm
-
-_HEADER, _CALL = struct.Struct("QQQQ"), struct.Struct("Q8IQQ")  # as in cuda_chains.ll
-_OTHER_CONTEXT = -1
-
-Loop = Callable[[bytes, int | None, bytes], int]
+from kfuse.executor import library, tables
 
 
 @dataclass(eq=False)
@@ -43,23 +35,35 @@ def is_plain(call: Call) -> bool:
 
 
 class CudaChain(Chain):
-    def __init__(self, calls: Sequence[Call], context: Context) -> None:
-        super().__init__(calls)
-        self.context, (self._loop, self._library) = context, native_loop()
-        functions = [call.executable for call in calls if isinstance(call.executable, Function)]
-        self._table = _HEADER.pack(*driver_functions(), context.address, len(calls)) + b"".join(
-            _CALL.pack(int(function.handle), *call.grid, *call.block, call.shared_bytes, 0, start, call.argument_bytes)
-            for call, function, start in zip(calls, functions, self.starts, strict=False)
-        )
+    """Calls of which none is a `Subgraph`."""
 
-    def launch(self, stream: int | None, arguments: bytes) -> None:
-        if outcome := self._loop(self._table, stream, arguments):
-            if outcome == _OTHER_CONTEXT:
-                outcome = self.context.call("launch", lambda: (0, self._loop(self._table, stream, arguments)))
-            launched, error = divmod(outcome, 1 << 32)
-            COUNTERS.device_launches += launched
-            checked((cu.CUresult(error),), f"launch {self.calls[launched].executable.name}")
-        COUNTERS.device_launches += len(self.calls)
+    def __init__(self, calls: Sequence[Call]) -> None:
+        super().__init__(calls)
+        self.table = tables.chain(list(map(_row, calls, itertools.starmap(range, itertools.pairwise(self.starts)))))
+
+
+def _row(call: Call, arguments: range) -> bytes:
+    function = call.executable
+    assert isinstance(function, Function)
+    extents = *call.grid, *call.block
+    return tables.call(int(function.handle), extents, call.shared_bytes, function.is_cooperative, arguments)
+
+
+class ChainLauncher:
+    """Launches chains on one stream."""
+
+    def __init__(self, context: Context, stream: int) -> None:
+        self.state = library.StreamState(0, context.address, stream, *driver_functions())
+        self._context, self._reference = context, ctypes.byref(self.state)
+
+    def launch(self, chain: CudaChain, arguments: bytes) -> None:
+        before = self.state.launched
+        error = library.launch(chain.table, self._reference, arguments)
+        if error == library.OTHER_CONTEXT:
+            error = self._context.call("launch", lambda: (0, library.launch(chain.table, self._reference, arguments)))
+        COUNTERS.device_launches += (launched := self.state.launched - before)
+        if error:
+            checked((cu.CUresult(error),), f"launch {chain.calls[launched].executable.name}")
 
 
 @contextmanager
@@ -72,27 +76,8 @@ def packed(arguments: bytes) -> Iterator[int]:
 
 @functools.cache
 def driver_functions() -> tuple[int, ...]:
-    """Return the addresses that the loop calls."""
-    names = (b"cuCtxGetCurrent", b"cuLaunchKernel")
+    """Return the addresses that the executor calls."""
+    names = (b"cuCtxGetCurrent", b"cuLaunchKernel", b"cuLaunchKernelEx")
     legacy_stream = cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
     found = (cu.cuGetProcAddress(name, 12000, legacy_stream) for name in names)
     return tuple(int(checked(result[:2], "find its driver's functions")) for result in found)
-
-
-@functools.cache
-def native_loop() -> tuple[Loop, jit.Library]:
-    """Return the loop, and the library that keeps it loaded."""
-    library, _ = load_own_code(
-        "launch loop", lambda: llvm.read(resources.files(__package__).joinpath("cuda_chains.ll").read_text())
-    )
-    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_char_p)
-    return signature(library["launch_chain"]), library
-
-
-@contextmanager
-def preparing_the_loop() -> Iterator[None]:
-    """Load the loop while the caller waits for the driver. A failure comes again at the first launch."""
-    with ThreadPoolExecutor(1) as helper:
-        with suppress(RuntimeError):  # no thread can start, as at exit
-            helper.submit(native_loop)
-        yield

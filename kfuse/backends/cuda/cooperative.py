@@ -1,17 +1,13 @@
 """Kernels that wait for their whole grid. All their blocks must be on the GPU at once."""
 
-import functools
 import math
 import re
-from collections.abc import Callable
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda.chains import CudaChain, Function, packed
+from kfuse.backends.cuda.chains import CudaChain, Function
 from kfuse.backends.cuda.driver import Context
-from kfuse.backends.cuda.recent_launches import launches_on
 from kfuse.backends.device import Call, Chain, Replayer, Stream
-from kfuse.counters import COUNTERS
 from kfuse.errors import LaunchError
 
 _WORKSPACE = re.compile(r"%envreg[12]\b")  # where a cooperative launch leaves the address of the grid's barrier
@@ -34,33 +30,13 @@ def check_fit(context: Context, function: Function, call: Call, multiprocessors:
 
 
 class InTurn(Replayer):
-    """Launches one call after another. The driver refuses to mark kfuse's graph nodes as cooperative."""
+    """Replays one call after another. The driver refuses to mark kfuse's graph nodes as cooperative."""
 
-    def __init__(self, stream: Stream, context: Context, chain: Chain) -> None:
+    def __init__(self, stream: Stream, chain: Chain) -> None:
         super().__init__(stream, chain)
-        self._launches = [_launcher(stream, context, call) for call in chain.calls]
-        self._recent = launches_on(context.address, stream.handle)
+        kinds = (CudaChain if isinstance(call.executable, Function) else Chain for call in chain.calls)
+        self._replayers = [stream.replayer(kind([call]), ()) for kind, call in zip(kinds, chain.calls, strict=True)]
 
     def run(self, arguments: bytes) -> None:
-        self._recent.append(self._chain.titles)
-        for launch, own in zip(self._launches, self._chain.split(arguments), strict=True):
-            launch(own)
-
-
-def _launcher(stream: Stream, context: Context, call: Call) -> Callable[[bytes], None]:
-    if not isinstance(call.executable, Function):
-        return stream.replayer(Chain([call]), ()).run
-    if call.executable.is_cooperative:
-        return functools.partial(_launch, context, call.executable, call, cu.CUstream(stream.handle))
-    return functools.partial(stream.run, CudaChain([call], context))
-
-
-def _launch(context: Context, function: Function, call: Call, stream: cu.CUstream, arguments: bytes) -> None:
-    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
-    attribute.id, attribute.value.cooperative = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = call.block
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = call.shared_bytes, stream, [attribute], 1
-    with packed(arguments) as extra:
-        context.call(f"launch {function.name}", cu.cuLaunchKernelEx, config, function.handle, 0, extra)
-    COUNTERS.device_launches += 1
+        for replayer, own in zip(self._replayers, self._chain.split(arguments), strict=True):
+            replayer.run(own)

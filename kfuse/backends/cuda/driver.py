@@ -18,6 +18,7 @@ _KERNEL_FAULTS = frozenset(
     )
 )
 _OLDEST_DRIVER = 13000
+LEGACY_DEFAULT_STREAM, _PER_THREAD_STREAM = 1, 2
 _MEMORY_ATTRIBUTES = [
     getattr(cu.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
     for name in ("MEMORY_TYPE", "IS_MANAGED", "DEVICE_ORDINAL", "RANGE_START_ADDR", "RANGE_SIZE")
@@ -62,6 +63,14 @@ def current_gpu() -> int:
     return int(checked(cu.cuCtxGetDevice(), "tell its number")) if has_context else 0
 
 
+def explicit_stream(handle: int | None) -> Any:
+    """Return a stream under a handle that means the same on every thread, and whatever the bindings' default is.
+
+    The legacy default stream stands in for the per-thread ones, since CUDA orders it with all of them.
+    """
+    return cu.CUstream(handle if handle and handle != _PER_THREAD_STREAM else LEGACY_DEFAULT_STREAM)
+
+
 class Memory(NamedTuple):
     """What the driver knows of an address. All is 0 for pageable memory."""
 
@@ -86,7 +95,7 @@ class Context:
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(ordinal), "open its context")
         self.address = int(self._handle)
         self.capturing: set[int] = set()
-        """The streams under capture. Waiting for the whole context would break it."""
+        """The streams that kfuse captures. Waiting for the whole context would break that."""
 
     def call(self, action: str, function: Any, *arguments: Any) -> Any:
         """Return what a driver function gives in this context. `action` ends the sentence "the GPU could not ..."."""

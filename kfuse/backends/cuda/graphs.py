@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from kfuse.backends.cuda.chains import Function, Subgraph, is_plain, packed
-from kfuse.backends.cuda.driver import Context
+from kfuse.backends.cuda.driver import Context, explicit_stream
 from kfuse.backends.cuda.early_start import is_short
 from kfuse.backends.cuda.recent_launches import launches_on
 from kfuse.backends.device import Chain, Replayer, Stream
@@ -19,7 +19,7 @@ from kfuse.counters import COUNTERS
 class CudaGraph(Replayer):
     def __init__(self, stream: Stream, context: Context, chain: Chain, edges: Iterable[tuple[int, int]]) -> None:
         super().__init__(stream, chain)
-        self._call, self._handle = context.call, cu.CUstream(stream.handle)
+        self._call, self._handle = context.call, explicit_stream(stream.handle)
         self._recent = launches_on(context.address, stream.handle)
         self._predecessors: dict[int, list[int]] = collections.defaultdict(list)
         for before, after in edges:

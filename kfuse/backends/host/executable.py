@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kfuse.backends.device import Executable, Resources
+from kfuse.backends.device import Executable
 from kfuse.backends.host import runtime
 from kfuse.backends.host.checks import VARIABLES
 from kfuse.backends.host.faults import KernelFault
 from kfuse.backends.host.lowering import ENTRY, Form, lower
 from kfuse.backends.host.memory import aligned_bytes
 from kfuse.backends.host.records import MAX_THREADS, Launch, Worker
+from kfuse.backends.nvptx.resources import Resources
 from kfuse.cache import Shelf
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+import threading
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -69,6 +70,8 @@ class Launch(ctypes.Structure):
         ("trace", c_void_p),  # an array of `TracedAccess`, or null
         *_fields(c_uint64, "trace_capacity trace_length"),  # the length goes on counting when the array is full
     )
+    helpers: tuple[threading.Lock, ...] = ()
+    """A lock for each other thread that was asked to work on it, which that holds meanwhile."""
 
 
 class TracedAccess(ctypes.Structure):

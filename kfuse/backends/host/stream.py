@@ -4,17 +4,37 @@ import ctypes
 from abc import abstractmethod
 
 from kfuse.backends.device import Bytes, Call, Chain, Executable, Stream
+from kfuse.backends.host.executable import HostExecutable
 from kfuse.backends.host.faults import KernelFault
+from kfuse.backends.host.records import Launch
 from kfuse.errors import DeviceError
 from kfuse.frontends.kernel import Dim3
+from kfuse.interrupts import finish
 
 
 class HostStream(Stream):
     """A stream whose calls return when they are done."""
 
     @abstractmethod
+    def work(self, executable: HostExecutable, launch: Launch) -> None:
+        """Run the blocks of a launch that have not run yet."""
+
     def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
-        """Run one kernel."""
+        """Run one kernel. An interrupt finds it either not begun, or done and counted."""
+        assert isinstance(executable, HostExecutable)
+        launch, launched = executable.prepare(grid, block, shared_bytes, arguments), self.state.launched + 1
+
+        def run() -> None:
+            self.work(executable, launch)
+            self.state.launched = launched
+
+        try:
+            run()
+        except KernelFault:
+            raise
+        except BaseException:
+            finish(run)
+            raise
 
     def run(self, chain: Chain, arguments: bytes) -> None:
         start = 0  # `chain.split` would cost a generator for every launch

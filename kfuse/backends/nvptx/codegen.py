@@ -2,13 +2,16 @@
 
 import functools
 import re
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kfuse.backends.device import Resources
+import cachetools
+
 from kfuse.backends.nvptx import assembler
 from kfuse.backends.nvptx.atomic_scopes import keep_system_scope
 from kfuse.backends.nvptx.narrow_stores import truncate_before_storing
+from kfuse.backends.nvptx.resources import Resources, read_resources
 from kfuse.cache import Shelf, toolkit
 from kfuse.errors import DeviceError
 from kfuse.frontends.listing import Listing
@@ -25,6 +28,8 @@ class Cubin(NamedTuple):
 
 
 _CUBINS: Shelf[Cubin] = Shelf("cubin", Cubin, Resources)
+_RECENT: cachetools.LRUCache[tuple[Listing, str], Cubin] = cachetools.LRUCache(256)
+_LOCK = threading.Lock()
 
 
 def toolchain(architecture: str) -> object:
@@ -59,10 +64,16 @@ def _with_newest_version(ptx: str) -> str:
     return re.sub(r"^\.version .*", f".version 9.{minor}", ptx, count=1, flags=re.MULTILINE)
 
 
-@functools.lru_cache(maxsize=256)
-def build(listing: Listing, architecture: str) -> Cubin:
-    """Return a kernel's cubin. It is remembered, since the planner asks for it first and the device again."""
+@cachetools.cached(_RECENT, key=lambda *key: key, lock=_LOCK)
+def build(listing: Listing, architecture: str, /) -> Cubin:
+    """Return a kernel's cubin. It is remembered, since it is assessed first and loaded later."""
     return _cubin(listing.digest, lambda: emit_ptx(listing.module, architecture), listing.name, architecture)
+
+
+def remember(listing: Listing, architecture: str, cubin: Cubin) -> None:
+    """Take a cubin that another process has built."""
+    with _LOCK:
+        _RECENT[listing, architecture] = cubin
 
 
 def build_ptx(ptx: str, name: str, architecture: str) -> Cubin:
@@ -82,19 +93,4 @@ def _cubin(source: str, ptx: Callable[[], str], name: str, architecture: str) ->
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:
     """Return the cubin of `ptx`, and the resources of its kernel `name`."""
     cubin, log = assembler.assemble(ptx, name, architecture)
-    return cubin, _resources(ptx, name, log)
-
-
-def _resources(ptx: str, name: str, log: str) -> Resources:
-    def figure(pattern: str) -> int:
-        """The log has a section for each function, which starts with "properties for" and its name."""
-        found = re.search(rf"properties for '?{re.escape(name)}'?:?\n(?:(?!properties for).)*?{pattern}", log, re.S)
-        return int(found[1]) if found else 0
-
-    return Resources(
-        ptx,
-        registers=figure(r"[Uu]sed (\d+) registers"),
-        shared_bytes=figure(r"(\d+) bytes smem"),
-        local_bytes=max(figure(r"(\d+) bytes stack frame"), figure(r"(\d+) stack")),
-        spilled_bytes=figure(r"(\d+) bytes spill stores"),
-    )
+    return cubin, read_resources(ptx, name, log)

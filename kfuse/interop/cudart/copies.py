@@ -13,8 +13,8 @@ from kfuse.frontends.program import Program
 from kfuse.interop.cudart.abi import Int, Status, require, store
 from kfuse.interop.cudart.memory import BYTE, DEVICE, PINNED, Block, Memory
 from kfuse.interop.cudart.work import Work
-from kfuse.scheduler import transfers
-from kfuse.scheduler.memory import View
+from kfuse.scheduler.launch import transfers
+from kfuse.scheduler.memory.views import View
 
 _WORD = 4
 """What most kernels' elements are, or are made of. A copy fuses best with a kernel whose threads take whole words."""

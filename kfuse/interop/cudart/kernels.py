@@ -4,38 +4,24 @@ import contextlib
 import ctypes
 import math
 import struct
-from typing import TypeVar
 
+import cachetools
 from cuda.bindings.runtime import cudaFuncAttribute, cudaFuncAttributes
 
 from kfuse.errors import CompileError, LaunchError
-from kfuse.frontends.kernel import Field, Kernel
+from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.program import Program
 from kfuse.interop.cudart.abi import Failure, Int, Status, require, store
-from kfuse.interop.cudart.memory import DEVICE, Memory
+from kfuse.interop.cudart.memory import Memory
 from kfuse.interop.cudart.queries import Queries
-from kfuse.interop.cudart.work import Task, Work, take_command
+from kfuse.interop.cudart.work import Task, Work
 from kfuse.ir import types
-from kfuse.scheduler.commands import Value
-from kfuse.scheduler.launcher import Shape, launcher_for
-from kfuse.scheduler.memory import Pointer
+from kfuse.scheduler.launch.commands import Arguments
+from kfuse.scheduler.launch.launcher import launcher_for
 
 _HEADER = struct.Struct("<Q6IQ")  # the kernel, the grid, the block and the shared bytes, as in shim.cpp
 _MOST_REMEMBERED = 4096
 _WARP = 32
-
-T = TypeVar("T")
-
-
-class _Struct:
-    """An argument's bytes, with the addresses in them that are understood."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-        self.pointers: dict[int, Pointer] = {}
-
-    def __getitem__(self, field: slice) -> Value:
-        return self.pointers.get(field.start) or self._data[field]
 
 
 class _Entry:
@@ -48,16 +34,11 @@ class _Entry:
         """The `Signature` of shim.cpp. Its address stands for the kernel in messages."""
         self.unpack = struct.Struct(f"{_HEADER.size}x" + "".join(f"{size}s" for size in sizes)).unpack
         self.requested_shared_bytes: int | None = None
-        self.addresses: list[Field] = []
-        """The parts of the arguments that the code uses as pointers. Any other is a number, whatever it looks like."""
         self.prints, self.static_shared_bytes = True, 0
         with contextlib.suppress(CompileError):  # a GPU may still run it as it is
-            inputs, listing = kernel.body.inputs, kernel.body.listing
-            self.addresses = [
-                each for k, each in enumerate(inputs) if k in listing.pointers and isinstance(each, Field)
-            ]
+            listing = kernel.body.listing
             self.prints, self.static_shared_bytes = "@vprintf" in listing.text, listing.static_shared
-        self.launcher = launcher_for(kernel, work.scheduler, lambda *_: take_command)
+        self.launcher = launcher_for(kernel, work.scheduler)
 
 
 class Kernels:
@@ -68,8 +49,7 @@ class Kernels:
         self._names: dict[int, str] = {}
         self._entries: dict[int, _Entry] = {}
         """By the address of the kernel's stub on the host, and by that of its signature."""
-        self._shapes: dict[bytes, tuple[_Entry, Shape]] = {}
-        self._tasks: dict[bytes, Task] = {}
+        self._tasks: cachetools.FIFOCache[bytes, Task] = cachetools.FIFOCache(_MOST_REMEMBERED)
         """A loop sends the same messages again and again."""
         memory.on_change.append(self._tasks.clear)
 
@@ -82,7 +62,7 @@ class Kernels:
     def kfuse_launch(self, address: int, nbytes: int) -> None:
         message = ctypes.string_at(address, nbytes)
         if (task := self._tasks.get(message)) is None:
-            task = _remember(self._tasks, message, self._task(message))
+            task = self._tasks[message] = self._task(message)
         self._work.add(task)
 
     def cudaFuncSetAttribute(self, stub: int, attribute: Int, value: Int) -> None:
@@ -90,7 +70,6 @@ class Kernels:
         if attribute == cudaFuncAttribute.cudaFuncAttributeMaxDynamicSharedMemorySize:
             require(0 <= value <= self._work.device.target.shared_bytes - entry.static_shared_bytes)
             entry.requested_shared_bytes = value
-            self._shapes.clear()
             self._tasks.clear()
         else:
             is_a_hint = attribute == cudaFuncAttribute.cudaFuncAttributePreferredSharedMemoryCarveout
@@ -142,9 +121,9 @@ class Kernels:
             return entry.requested_shared_bytes
         return self._queries.attribute("MaxSharedMemoryPerBlock") - entry.static_shared_bytes
 
-    def _shape(self, header: bytes) -> tuple[_Entry, Shape]:
-        """Check a launch's grid, block and shared memory as CUDA does."""
-        signature, *extents, shared_bytes = _HEADER.unpack(header)
+    def _task(self, message: bytes) -> Task:
+        """Check a launch as CUDA does, and find the allocation behind each address among its arguments."""
+        signature, *extents, shared_bytes = _HEADER.unpack_from(message)
         entry, target = self._entries[signature], self._work.device.target
         grid, block = tuple(extents[:3]), tuple(extents[3:])
         limits = zip(extents, (*target.max_grid, *target.max_block), strict=True)
@@ -152,40 +131,14 @@ class Kernels:
         require(all(0 < extent <= most for extent, most in limits))
         require(math.prod(block) <= target.max_threads)
         require(shared_bytes <= self._most_dynamic_shared_bytes(entry))
+        arguments = Arguments.of(entry.launcher, entry.unpack(message))
+        arguments.resolve(entry.launcher.pointers, self._memory.pointer_at)  # any other input is a number
         try:
-            shape = entry.launcher.shape(grid, block, shared_bytes)
+            (command,) = arguments.commands(grid, block, shared_bytes)
         except LaunchError:  # the kernel's own bounds
             raise Failure(Status.cudaErrorInvalidValue) from None
-        self._work.prepare(shape)
-        return entry, shape
-
-    def _task(self, message: bytes) -> Task:
-        """Turn a message into a command, by finding the allocation behind each address among its arguments."""
-        if (known := self._shapes.get(header := message[: _HEADER.size])) is None:
-            with self._work.clock.stopped():
-                known = _remember(self._shapes, header, self._shape(header))
-        entry, shape = known
-        given = entry.unpack(message)
-        arguments, is_visible = list(given), entry.prints
-        for field in entry.addresses:
-            position, data = field.argument, given[field.argument]
-            address = int.from_bytes(data[field.offset : field.offset + 8], "little")
-            if block := self._memory.find(address):
-                is_visible |= block.kind != DEVICE
-                if len(data) == 8:
-                    arguments[position] = block.at(address)
-                    continue
-                if arguments[position] is data:
-                    arguments[position] = _Struct(data)
-                arguments[position].pointers[field.offset] = block.at(address)
-        (command,) = shape.commands(arguments)
-        if entry.launcher.may_roam(command[1]):
-            return Task(command, frozenset([None]), is_visible or self._memory.is_shared_with_host)
-        return Task(command, frozenset([pointer.allocation for pointer in command[2]]), is_visible)
-
-
-def _remember(cache: dict[bytes, T], key: bytes, value: T) -> T:
-    if len(cache) >= _MOST_REMEMBERED:
-        cache.clear()
-    cache[key] = value
-    return value
+        self._work.prepare(command.config)
+        if command.config.signature.may_roam:
+            return Task(command, frozenset([None]), entry.prints or self._memory.is_shared_with_host)
+        is_visible = entry.prints or any(map(self._memory.is_shared, command.allocations))
+        return Task(command, frozenset(command.allocations), is_visible)

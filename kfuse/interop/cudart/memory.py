@@ -4,7 +4,6 @@ An address is a plain number to the program, which may store it anywhere in any 
 exposed from the start, and a kernel that follows a pointer of unknown origin counts as touching them all.
 """
 
-import bisect
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +20,9 @@ from kfuse.errors import DeviceError
 from kfuse.interop.cudart.abi import Failure, Int, Status, require, store
 from kfuse.interop.cudart.work import Work
 from kfuse.ir.types import round_up
-from kfuse.scheduler.imports import Imported
-from kfuse.scheduler.memory import Allocation, Pointer, View, allocate
+from kfuse.scheduler.memory.allocation import Allocation, Pointer
+from kfuse.scheduler.memory.imports import Imported
+from kfuse.scheduler.memory.views import View, allocate
 
 DEVICE, PINNED, MANAGED = (getattr(cudaMemoryType, f"cudaMemoryType{name}") for name in ("Device", "Host", "Managed"))
 BYTE = np.dtype(np.uint8)
@@ -52,9 +52,8 @@ class Memory:
 
     def __init__(self, work: Work) -> None:
         self._work, self._device = work, work.device
-        self._addresses: list[int] = []
-        """Those of the blocks, in order."""
-        self._blocks: dict[int, Block] = {}
+        self._addresses = work.scheduler.addresses
+        self._blocks: dict[Allocation, Block] = {}
         self._registered: dict[int, int] = {}
         """Where each range from `cudaHostRegister` starts and stops."""
         self.on_change: list[Callable[[], None]] = []
@@ -66,9 +65,16 @@ class Memory:
 
     def find(self, address: int) -> Block | None:
         """Return the block that an address lies in, or just behind."""
-        index = bisect.bisect(self._addresses, address)
-        block = self._blocks[self._addresses[index - 1]] if index else None
-        return block if block and address <= block.address + block.nbytes else None
+        allocation = self._addresses.find(address)
+        return self._blocks.get(allocation) if allocation else None
+
+    def pointer_at(self, address: int) -> Pointer | None:
+        block = self.find(address)
+        return block.at(address) if block else None
+
+    def is_shared(self, allocation: Allocation) -> bool:
+        """Whether the host can use it too."""
+        return allocation in self._blocks and self._blocks[allocation].kind != DEVICE
 
     def add_variable(self, view: View) -> Block:
         address = view.start.allocation.address() + view.start.offset
@@ -209,19 +215,20 @@ class Memory:
 
     def _add(self, block: Block) -> Block:
         block.start.allocation.expose()
-        bisect.insort(self._addresses, block.address)
-        self._blocks[block.address] = block
+        self._addresses.assign(block.address, block.address + block.nbytes, block.start.allocation)
+        self._blocks[block.start.allocation] = block
         return block
 
     def _free(self, address: int, kinds: tuple[int, ...]) -> None:
         if not address:
             return
-        block = self._blocks.get(address)
-        if block is None or block.kind not in kinds or block.is_variable:
+        block = self.find(address)
+        if block is None or block.address != address or block.kind not in kinds or block.is_variable:
             raise Failure(Status.cudaErrorInvalidValue)
-        del self._blocks[address], self._addresses[bisect.bisect_left(self._addresses, address)]
+        del self._blocks[block.start.allocation]
+        self._addresses.forget(address, address + block.nbytes)
         self._announce_change()
-        whole = View(Pointer(block.start.allocation, 0), (block.start.allocation.nbytes,), (1,), BYTE)
+        whole = View(Pointer(block.start.allocation, 0), (block.start.allocation.state.size,), (1,), BYTE)
         self._work.scheduler.discard([whole], [whole])
         if block.kind == DEVICE:
             self._work.hold(block.start.allocation)

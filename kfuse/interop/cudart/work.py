@@ -6,16 +6,14 @@ All streams are this queue. Running their work in the order of the calls is one 
 import ctypes
 import io
 import sys
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from kfuse.interop.cudart.clock import Clock
 from kfuse.scheduler import hooks
-from kfuse.scheduler.commands import Command
-from kfuse.scheduler.launcher import Shape
-from kfuse.scheduler.memory import Allocation
+from kfuse.scheduler.graphs.recording import Build
+from kfuse.scheduler.launch.commands import Command, LaunchConfig
+from kfuse.scheduler.memory.allocation import Allocation
 from kfuse.scheduler.queue import Queue
-from kfuse.scheduler.scheduler import Build
 
 MOST_HELD_BYTES = 256 << 20
 """How much memory may be kept only for the sake of pending commands."""
@@ -31,11 +29,6 @@ class Task(NamedTuple):
     """What it may touch. None stands for any memory."""
     is_visible: bool
     """Whether the host can tell that it has run without a copy: it prints, or uses memory that the host reads."""
-
-
-def take_command(shape: Shape, owner: object, command: Sequence[Any]) -> Command:
-    """A binder whose "arguments" are a finished command, so that it can go through the quick `Scheduler.launch`."""
-    return cast(Command, command)
 
 
 class Work:
@@ -58,24 +51,21 @@ class Work:
         self._is_visible |= is_visible
         if self.defers:
             self._reach |= reach
-        if command[0].bind is take_command:
-            self.scheduler.launch(command[0], command)
-        else:
-            self.scheduler.submit(lambda _: [command], ())
+        self.scheduler.accept(command)
 
     def add_transfer(self, build: Build, *operands: object, is_visible: bool) -> None:
         """`build` is `transfers.copy` or `transfers.fill`, which may have a kernel to make."""
         with self.clock.stopped():
             commands = build(self.scheduler, *operands)
         for command in commands:
-            self.prepare(command[0])
-            self.add(Task(command, frozenset(pointer.allocation for pointer in command[2]), is_visible))
+            self.prepare(command.config)
+            self.add(Task(command, frozenset(command.allocations), is_visible))
 
-    def prepare(self, shape: Shape) -> None:
+    def prepare(self, config: LaunchConfig) -> None:
         """Compile a kernel that is about to run as written, while the clock stands still."""
         if not self.defers:
             with self.clock.stopped():
-                _ = shape.call
+                _ = config.call
 
     def may_touch(self, allocation: Allocation) -> bool:
         """Whether a pending command may read or write an allocation."""
@@ -88,7 +78,7 @@ class Work:
         """Keep memory that the program no longer has until what is pending, which need not name it, is submitted."""
         if self.may_touch(allocation):
             self._held.append(allocation)
-            self._held_bytes += allocation.nbytes
+            self._held_bytes += allocation.state.size
             if not self.can_hold(0):
                 self.submit("freed memory piling up")
 

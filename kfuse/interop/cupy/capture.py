@@ -9,32 +9,23 @@ from typing import Any
 import cupy
 import numpy as np
 
-from kfuse.backends.cuda.capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode, as_kernel
+from kfuse.backends.cuda.capture import CapturingStream, CopyNode, FillNode, Graph, KernelNode
 from kfuse.backends.cuda.device import CudaDevice
 from kfuse.errors import DeviceError, Error, LaunchError
 from kfuse.frontends.kernel import Kernel
 from kfuse.interop.cupy import private
 from kfuse.interop.cupy.kernels import as_cupy_stream, lift
 from kfuse.interop.cupy.memory import CupyMemory
-from kfuse.scheduler import hooks, transfers
-from kfuse.scheduler.commands import Command, allocations_of
-from kfuse.scheduler.launcher import launcher_for
-from kfuse.scheduler.loans import order
-from kfuse.scheduler.memory import Pointer, View
-from kfuse.scheduler.recording import Recording
+from kfuse.scheduler import hooks
+from kfuse.scheduler.graphs.recording import Recording
+from kfuse.scheduler.launch import transfers
+from kfuse.scheduler.launch.commands import Arguments, Command, allocations_of
+from kfuse.scheduler.launch.foreign import as_captured
+from kfuse.scheduler.launch.launcher import launcher_for
+from kfuse.scheduler.memory.foreign_arrays import order
+from kfuse.scheduler.memory.views import View
 
 _ADVICE = "nothing runs while a graph is recorded, so no result can be read; do it before or after the block"
-
-
-class _Argument:
-    """A captured argument, whose fields may be addresses."""
-
-    def __init__(self, data: bytes, memory: CupyMemory) -> None:
-        self._data, self._memory = data, memory
-
-    def __getitem__(self, field: slice) -> Pointer | bytes:
-        data = self._data[field]
-        return (self._memory.resolve(int.from_bytes(data, "little")) if len(data) == 8 else None) or data
 
 
 class CupyCapture:
@@ -105,7 +96,7 @@ class CupyCapture:
             commands = self._translate(node)
             if isinstance(commands, str):
                 commands = self._as_it_is(self._stream.extract(graph, handle), node, commands)
-            if any(shape.launcher.may_roam(facts) for shape, facts, _, _ in commands):
+            if any(command.config.signature.may_roam for command in commands):
                 self._recording.keepers.append(self._memory.pin_all())
             self._scheduler.adopt(allocations_of(commands))
             self._recording.add_captured(commands)
@@ -118,8 +109,9 @@ class CupyCapture:
             if not isinstance(kernel, Kernel):
                 return kernel
             if [each.size for each in kernel.parameters] == list(map(len, node.arguments)):
-                shape = launcher_for(kernel, self._scheduler).shape(node.grid, node.block, node.shared_bytes)
-                return shape.commands([_Argument(each, self._memory) for each in node.arguments])
+                arguments = Arguments.of(launcher := launcher_for(kernel, self._scheduler), node.arguments)
+                arguments.resolve(range(len(launcher.fields)), self._memory.resolve)
+                return arguments.commands(node.grid, node.block, node.shared_bytes)
         elif isinstance(node, FillNode):
             if target := self._view(node.target, node.elements * len(node.element), len(node.element)):
                 return transfers.fill(self._scheduler, target, int.from_bytes(node.element, "little"))
@@ -138,8 +130,7 @@ class CupyCapture:
         words = _words(node.arguments) if isinstance(node, KernelNode) and node.arguments is not None else None
         self._recording.keepers += [*private.fft_plans(), *self._memory.owners(words)]
         name, grid, block = (node.name, node.grid, node.block) if isinstance(node, KernelNode) else ("node", 1, 1)
-        work = as_kernel(graph, name, f"it runs as CuPy captured it, since {why}")
-        return launcher_for(work, self._scheduler).shape(grid, block, 0).commands([])
+        return as_captured(self._scheduler, graph, name, f"it runs as CuPy captured it, since {why}", grid, block)
 
 
 def _words(arguments: list[bytes]) -> Iterator[int]:

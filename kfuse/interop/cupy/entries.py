@@ -7,8 +7,7 @@ from typing import Any
 
 from kfuse.backends.cuda.device import CudaDevice
 from kfuse.errors import LaunchError
-from kfuse.scheduler.hooks import Capture
-from kfuse.scheduler.recording import Recording
+from kfuse.scheduler.graphs.recording import Capture, Recording
 
 
 def launch(*arguments: Any) -> Any:

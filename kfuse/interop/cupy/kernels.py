@@ -14,11 +14,11 @@ from kfuse.frontends.kernel import Kernel, Variable
 from kfuse.frontends.program import Program
 from kfuse.interop.cupy import private
 from kfuse.interop.cupy.private import Source
-from kfuse.scheduler.arguments import convert_arguments
 from kfuse.scheduler.array import Array, pointer_to
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.launcher import dimensions
-from kfuse.scheduler.outside import Outsider, run_outside
+from kfuse.scheduler.launch.arguments import lay_out
+from kfuse.scheduler.launch.foreign import ForeignKernel, run_foreign
+from kfuse.scheduler.launch.launcher import dimensions
 from kfuse.scheduler.scheduler import Scheduler
 from kfuse.workers import WorkerKilledError
 
@@ -83,18 +83,17 @@ def launch(
     def through_cupy(stream: int, arguments: Sequence[Any]) -> None:
         with cupy.cuda.Device(scheduler.device.ordinal), as_cupy_stream(stream):
             if 0 not in grid:
-                kernel(grid, block, _for_cupy(kernel.name, declared, arguments), shared_mem=shared_bytes)
+                kernel(grid, block, _for_cupy(scheduler, kernel.name, declared, arguments), shared_mem=shared_bytes)
 
-    outsider = Outsider(kernel.name, grid, block, f"CuPy runs {kernel.name}, since {why}", through_cupy)
-    return run_outside(scheduler, outsider, args, after)
+    foreign = ForeignKernel(kernel.name, grid, block, f"CuPy runs {kernel.name}, since {why}", through_cupy)
+    return run_foreign(scheduler, foreign, args, after)
 
 
-def _for_cupy(name: str, declared: Kernel | None, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def _for_cupy(scheduler: Scheduler, name: str, declared: Kernel | None, arguments: Sequence[Any]) -> tuple[Any, ...]:
     """CuPy checks nothing, and would pass a Python number as 64 bits. Where the signature is known, kfuse converts."""
     if declared is not None:
-        values = convert_arguments(declared, arguments)
-        encoded = (each if isinstance(each, bytes) else each.encode() for each in values)
-        return tuple(np.frombuffer(each, f"V{len(each)}") for each in encoded)
+        values = lay_out(scheduler, declared, arguments).arguments.as_declared()
+        return tuple(np.frombuffer(each, f"V{len(each)}") for each in values)
     if any(type(each) in (int, float) for each in arguments):
         raise LaunchError(f"the types of {name}'s parameters are unknown: pass NumPy scalars, such as np.int32(n)")
     return tuple(

@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import gc
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy as np
 
 from kfuse.backends.cuda.driver import memory_at
-from kfuse.scheduler.imports import allocation_for
-from kfuse.scheduler.memory import Allocation, Pointer, allocate, span_of
-from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.memory.allocation import Allocation, Owner, Pointer
+from kfuse.scheduler.memory.imports import allocation_for
+from kfuse.scheduler.memory.views import allocate, span_of
 
 _ADDRESSES = range(1 << 20, 1 << 57)
 """A number outside this range is no address."""
 
 
-class _Older(NamedTuple):
-    """Memory that CuPy's arrays had before the recording."""
-
-    start: int
-    stop: int
-    keepers: list[Any]
-
-
 class CupyMemory:
     """Each of CuPy's allocations is one of kfuse's, and so a temporary if its arrays die before the recording ends."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._addresses = scheduler, scheduler.peers.addresses
-        self._older = _arrays_so_far(scheduler.device.ordinal)
+    def __init__(self, scheduler: Owner) -> None:
+        self._scheduler, self._addresses = scheduler, scheduler.addresses
+        self._older: dict[Allocation, list[Any]] = {}
+        """What keeps each allocation of the arrays from before the recording alive."""
+        for start, stop, keepers in _arrays_so_far(scheduler.device.ordinal):
+            self._older.setdefault(allocation_for(scheduler, start, stop, keepers), []).append(keepers)
         self._own: set[Allocation] = set()
         self._dead: collections.deque[Allocation] = collections.deque()
 
@@ -44,7 +38,7 @@ class CupyMemory:
         allocation = view.start.allocation
         address = allocation.address() if nbytes else 0
         if nbytes:
-            self._addresses.assign(address, address + nbytes, allocation)
+            allocation.publish()
             self._own.add(allocation)
             weakref.finalize(claim, _note_death, weakref.ref(self), weakref.ref(allocation)).atexit = False
         memory = cupy.cuda.UnownedMemory(address, nbytes, (allocation, claim), self._scheduler.device.ordinal)
@@ -58,8 +52,8 @@ class CupyMemory:
         """Give memory back that no captured address refers to any more. A plan that needs it allocates it anew."""
         self._own.difference_update(dead)
         for allocation in dead:
-            if not allocation.exposed:
-                self._addresses.forget(allocation.address(), allocation.address() + allocation.nbytes)
+            if not allocation.state.is_exposed:
+                self._addresses.forget(allocation.address(), allocation.address() + allocation.state.size)
                 allocation.release()
 
     def pin_all(self) -> list[Allocation]:
@@ -70,24 +64,18 @@ class CupyMemory:
 
     def owners(self, addresses: Iterable[int] | None) -> list[object]:
         """Return what keeps the older arrays at some addresses alive, or else all of them."""
-        return list(self._older if addresses is None else filter(None, map(self._older_at, addresses)))
+        found = self._older if addresses is None else map(self._addresses.find, addresses)
+        return [self._older[each] for each in found if each in self._older]
 
     def resolve(self, address: int) -> Pointer | None:
         """Return where a number points, if it is an address."""
         if address not in _ADDRESSES:
             return None
-        if older := self._older_at(address):
-            return allocation_for(self._scheduler, *older).at(address)
-        for byte in (address, address - 1):  # a pointer may stand just behind its array
-            for _, allocation in self._addresses.overlapping(byte, byte + 1):
-                return allocation.at(address)
+        if allocation := self._addresses.find(address):
+            return allocation.at(address)
         if not (memory := memory_at(address)).nbytes:
             return None
         return allocation_for(self._scheduler, memory.start, memory.start + memory.nbytes, None).at(address)
-
-    def _older_at(self, address: int) -> _Older | None:
-        index = bisect.bisect(self._older, address, key=lambda each: each.start) - 1
-        return self._older[index] if index >= 0 and address < self._older[index].stop else None
 
 
 def _note_death(memory: weakref.ref[CupyMemory], allocation: weakref.ref[Allocation]) -> None:
@@ -95,18 +83,19 @@ def _note_death(memory: weakref.ref[CupyMemory], allocation: weakref.ref[Allocat
         recording._dead.append(dead)
 
 
-def _arrays_so_far(ordinal: int | None) -> list[_Older]:
+def _arrays_so_far(ordinal: int | None) -> list[tuple[int, int, list[Any]]]:
     """Return the memory of CuPy's live arrays, in order and with overlaps merged.
 
     A kernel's arguments are bare addresses, and only the garbage collector can list the arrays that own them.
     """
-    merged: list[_Older] = []
+    merged: list[tuple[int, int, list[Any]]] = []
     for start, stop, keeper in sorted(_spans(ordinal), key=lambda span: span[0]):
-        if merged and start < merged[-1].stop:
-            merged[-1] = merged[-1]._replace(stop=max(stop, merged[-1].stop))
-            merged[-1].keepers.append(keeper)
+        if merged and start < merged[-1][1]:
+            first, last, keepers = merged.pop()
+            keepers.append(keeper)
+            merged.append((first, max(stop, last), keepers))
         else:
-            merged.append(_Older(start, stop, [keeper]))
+            merged.append((start, stop, [keeper]))
     return merged
 
 

@@ -2,7 +2,7 @@
 
 entries      what the scheduler calls; it installs the rest once the user has imported Numba
 catching     `kernel[grid, block](...)` in a region goes to the queue, with `host_arrays` copied in and out
-launches     a launch becomes a command, by way of `arguments`, or of `binding` once its types are known
+launches     a launch becomes a command, by way of `arguments`
 fallback     what kfuse cannot take runs through Numba
 arrays       Numba's device arrays are watched, and `streams` orders its own work with the queues'
 private      every use of Numba's private run time

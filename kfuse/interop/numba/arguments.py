@@ -17,32 +17,15 @@ from kfuse.errors import LaunchError
 from kfuse.frontends.numba import Untakeable
 from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, RecordForm, TupleForm
 from kfuse.scheduler.array import Array
-from kfuse.scheduler.commands import Value
+from kfuse.scheduler.launch.binder import Slot
+from kfuse.scheduler.launch.commands import Value
+from kfuse.scheduler.memory.allocation import Allocation
 
-PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
-pack_shared_bytes = struct.Struct("<I").pack
+_PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+_CODES = {np.dtype(code): code for code in "?bBhHiIqQefd"}
+_WORD = 8
 _pack_count = struct.Struct("<q").pack
 _array_form = functools.cache(ArrayForm)  # equal forms are then one object, which is quick to recognise
-
-
-Nesting = tuple[type[tuple[Any, ...]], list["Nesting"]] | None
-"""The class of a tuple and the nesting of its items, or None for anything else."""
-
-
-def take_apart(value: Any, leaves: list[Any]) -> Nesting:
-    """Add what nested tuples hold to `leaves`, where a recording can see the arrays and `Param`s among them."""
-    if isinstance(value, tuple):
-        return type(value), [take_apart(item, leaves) for item in value]
-    leaves.append(value)
-    return None
-
-
-def put_together(nesting: Nesting, leaves: Iterator[Any]) -> Any:
-    """Undo `take_apart`."""
-    if nesting is None:
-        return next(leaves)
-    kind, items = nesting
-    return tuple.__new__(kind, [put_together(item, leaves) for item in items])
 
 
 def form_of(value: Any, kernel: str) -> Form:
@@ -65,7 +48,7 @@ def form_of(value: Any, kernel: str) -> Form:
         if value >> 64:
             raise LaunchError(f"{kernel} was given an integer that does not fit in 64 bits")
         return NumberForm(np.dtype(np.uint64), np.dtype(np.uint64))
-    if (dtype := PYTHON_NUMBERS.get(type(value))) is not None:
+    if (dtype := _PYTHON_NUMBERS.get(type(value))) is not None:
         return NumberForm(dtype, dtype)
     if isinstance(value, np.ndarray):
         raise LaunchError(f"{kernel} was given a NumPy array, which is on the host: pass queue.array(...) of it")
@@ -76,7 +59,7 @@ def form_of(value: Any, kernel: str) -> Form:
 def geometry(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
     """Return an array's form, followed by its size, extents and strides as the bytes that are passed.
 
-    If its strides are misaligned, the form is None. The tuple is flat so that a binder can unpack it in one step.
+    If its strides are misaligned, the form is None.
     """
     if dtype.names and not shape:
         return (RecordForm(dtype, by_value=False),)
@@ -114,6 +97,50 @@ def values_of(form: Form, value: Any) -> Iterator[Value]:
         case TupleForm(_, items):
             for item, part in zip(items, value, strict=True):
                 yield from values_of(item, part)
+
+
+def slots_of(form: Form, value: Any, offsets: Iterator[int]) -> Iterator[Slot]:
+    """Yield a slot for each leaf of an argument. `offsets` are those of the parameters from its first on."""
+    if isinstance(form, TupleForm):
+        for item, part in zip(form.items, value, strict=True):
+            yield from slots_of(item, part, offsets)
+        return
+    values = list(values_of(form, value))
+    offset, *_ = (next(offsets) for _ in values)
+    size = sum(len(each) if isinstance(each, bytes) else _WORD for each in values)
+    if isinstance(form, ArrayForm):
+        yield Slot(offset, size, code=f"{size}s", read=_reader_of(form), address=_WORD)
+    elif isinstance(form, NumberForm) and form.given.kind not in "mM" and form.given == _dtype_of(type(value)):
+        code = _CODES.get(form.passed, "") if form.given == form.passed else ""
+        yield Slot(offset, size, functools.partial(_number, form, type(value)), code)
+    else:  # its class does not tell its form
+        yield Slot(offset, size)
+
+
+def _dtype_of(kind: type) -> np.dtype[Any]:
+    return _PYTHON_NUMBERS.get(kind) or np.dtype(kind)
+
+
+def _number(form: NumberForm, kind: type, value: Any) -> bytes:
+    if (isinstance(value, int) and not -(1 << 63) <= value < 1 << 63) or type(value) is not kind:
+        raise ValueError("it needs another kernel")
+    return b"".join([pack(value) for pack in packers(form.passed)])
+
+
+@functools.cache
+def _reader_of(form: ArrayForm) -> Callable[[Array], tuple[bytes, Allocation]]:
+    def read(array: Array) -> tuple[bytes, Allocation]:
+        try:
+            own, data = array._descriptor
+        except AttributeError:
+            view, own = array._view, form_of(array, "")
+            _, size, *axes = geometry(view.shape, view.strides, view.dtype)
+            array._descriptor = own, (data := b"".join([size, _pack_count(view.start.offset), *axes]))
+        if own is not form:
+            raise ValueError("it needs another kernel")
+        return data, array._view.start.allocation
+
+    return read
 
 
 @functools.cache

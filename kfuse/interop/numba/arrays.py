@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from kfuse.backends.cuda.driver import gpu_count
+from kfuse.backends.cuda.driver import LEGACY_DEFAULT_STREAM, gpu_count
 from kfuse.interop.numba import private, streams
-from kfuse.scheduler import hooks, imports
+from kfuse.scheduler import regions
 from kfuse.scheduler.array import Array
-from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM
-from kfuse.scheduler.loans import require_reachable
-from kfuse.scheduler.protocols import Description
-from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.memory import imports
+from kfuse.scheduler.memory.allocation import Owner
+from kfuse.scheduler.memory.foreign_arrays import require_reachable
+from kfuse.scheduler.memory.protocols import Description
 
 NOTE = "_kfuse"
 """The attribute in which a Numba array keeps a `Note`, and an allocation its `Watch`."""
@@ -41,7 +41,7 @@ class Note(NamedTuple):
     watch: Watch
 
 
-def watch(scheduler: Scheduler, array: Any) -> Array | Description | None:
+def watch(scheduler: Owner, array: Any) -> Array | Description | None:
     """Return a kfuse array if launches on a Numba array may be deferred, and otherwise its description.
 
     Numba's own array interface would garble that. Return None for what is no device array.
@@ -49,7 +49,7 @@ def watch(scheduler: Scheduler, array: Any) -> Array | Description | None:
     if not private.is_device_array(array):
         return None
     note: Note | None = vars(array).get(NOTE)
-    if note and not note.watch.is_exported and note.array._view.start.allocation.owner.peers is scheduler.peers:
+    if note and not note.watch.is_exported and note.array._view.start.allocation.owner.device is scheduler.device:
         return note.array
     memory, stream = private.memory_of(array), private.handle_of(array.stream)
     address, allocation = private.address_of(memory), private.allocation_of(memory)
@@ -112,7 +112,7 @@ def _in_order(access: str, find_stream: Callable[..., int], original: Any, /, *g
 
 def _synchronize(original: Any) -> None:
     """Code that was written for a GPU calls this in a region on the CPU too."""
-    if (scheduler := hooks.innermost()) is not None and scheduler.device.ordinal is None:
+    if (scheduler := regions.innermost()) is not None and scheduler.device.ordinal is None:
         scheduler.flush(streams.WAIT)
         scheduler.stream.synchronize()
         if not gpu_count():

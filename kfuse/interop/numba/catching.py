@@ -12,10 +12,10 @@ from kfuse.interop.numba import launches, private, streams
 from kfuse.interop.numba.arrays import NOTE
 from kfuse.interop.numba.fallback import run_through_numba, without_a_gpu
 from kfuse.interop.numba.host_arrays import HostArrays
-from kfuse.scheduler import hooks
+from kfuse.scheduler import regions
 from kfuse.scheduler.array import Array
-from kfuse.scheduler.loans import Loans
-from kfuse.scheduler.param import defaults
+from kfuse.scheduler.graphs.param import defaults
+from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
 _FOR_ALL_THREADS = 256
@@ -34,10 +34,10 @@ def install() -> None:
 
 def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
     """Return whether a launch was taken. If not, Numba runs it."""
-    if (scheduler := hooks.innermost()) is None or streams.THREAD.is_unwatched:
+    if (scheduler := regions.innermost()) is None or streams.THREAD.is_unwatched:
         return False
     stream = configuration.stream_handle
-    if stream == (scheduler.stream.handle or 0) or scheduler.device.ordinal is None or scheduler.peers.recording:
+    if stream == (scheduler.stream.handle or 0) or scheduler.device.ordinal is None or scheduler.recorder:
         # There is no second stream to keep in order: it is the queue's own, or there is no GPU, or nothing runs yet.
         _launch(scheduler, dispatcher, args, configuration)
         return True
@@ -52,7 +52,7 @@ def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
 
 def _for_all(original: Any, tasks: Any, *args: Any) -> None:
     """Choose the block size for `forall`. Numba would compile the kernel, to ask the GPU for one."""
-    if hooks.innermost() is None or streams.THREAD.is_unwatched or not tasks.ntasks:
+    if regions.innermost() is None or streams.THREAD.is_unwatched or not tasks.ntasks:
         original(tasks, *args)
         return
     dispatcher = private.for_any_types(tasks.dispatcher)
@@ -95,7 +95,7 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
 
 def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
     try:
-        launches.specialization_for(dispatcher, Loans(scheduler).take(tuple(defaults(args))))
+        launches.specialization_for(dispatcher, ForeignArrays(scheduler).take(tuple(defaults(args))))
     except CompileError:
         return False
     return True

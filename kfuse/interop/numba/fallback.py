@@ -14,10 +14,10 @@ from kfuse.frontends.numba.internals import supply_row_stack
 from kfuse.interop.numba import launches, private, streams
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.launcher import dimensions
-from kfuse.scheduler.loans import order
-from kfuse.scheduler.outside import Outsider, run_outside
-from kfuse.scheduler.param import Param
+from kfuse.scheduler.graphs.param import Param
+from kfuse.scheduler.launch.foreign import ForeignKernel, run_foreign
+from kfuse.scheduler.launch.launcher import dimensions
+from kfuse.scheduler.memory.foreign_arrays import order
 from kfuse.scheduler.scheduler import Scheduler
 
 
@@ -62,7 +62,7 @@ def run_through_numba(
     `args` are what the user gave, and `plain` the same without hints such as `cuda.In`, so that the scheduler sees
     their arrays.
     """
-    ordinal, is_recorded = scheduler.device.ordinal, scheduler.peers.recording is not None
+    ordinal, is_recorded = scheduler.device.ordinal, scheduler.recorder is not None
 
     def for_numba(given: Any, taken: Any) -> Any:
         """Return the user's argument, or a Numba array on the memory of the kfuse array that was made of it."""
@@ -89,5 +89,5 @@ def run_through_numba(
                 order(scheduler, own, stream)
 
     supply_row_stack()
-    outsider = Outsider(name_of(configuration.dispatcher), configuration.griddim, configuration.blockdim, why, run)
-    return run_outside(scheduler, outsider, plain, after)
+    foreign = ForeignKernel(name_of(configuration.dispatcher), configuration.griddim, configuration.blockdim, why, run)
+    return run_foreign(scheduler, foreign, plain, after)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from kfuse.errors import LaunchError
 from kfuse.interop.numba import private
-from kfuse.scheduler import transfers
 from kfuse.scheduler.array import Array, element_type
-from kfuse.scheduler.memory import View, allocate
+from kfuse.scheduler.launch import transfers
+from kfuse.scheduler.memory.views import View, allocate
 from kfuse.scheduler.scheduler import Scheduler
 
 

@@ -1,22 +1,21 @@
 """Launches Numba's `@cuda.jit` functions on a queue."""
 
-import functools
+import struct
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, name_of, on_recompiling, specialize
 from kfuse.frontends.numba.forms import Form
-from kfuse.interop.numba.arguments import Nesting, form_of, pack_shared_bytes, put_together, take_apart, values_of
-from kfuse.interop.numba.binding import binder_for
-from kfuse.scheduler.commands import Command
+from kfuse.interop.numba.arguments import form_of, slots_of, values_of
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.launcher import Shape, launcher_for
+from kfuse.scheduler.launch.binder import LaunchBuilder, Layout, Slot, take_apart
+from kfuse.scheduler.launch.commands import Arguments
+from kfuse.scheduler.launch.launcher import dimensions, launcher_for
+from kfuse.scheduler.memory.allocation import Owner
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
-_MOST_SPELLINGS = 4096
-_MOST_RECENT = 8
+_SHARED_BYTES = struct.Struct("<I")
 
 
 class _Known:
@@ -25,18 +24,12 @@ class _Known:
     def __init__(self) -> None:
         self.specializations: dict[tuple[Form, ...], Specialization | str] = {}
         """For each choice of arguments, the kernel or why there is none."""
-        self.recent: dict[tuple[Any, ...], tuple[Shape, ...]] = {}
-        """For each device and spelling of a grid and a block, the shapes that it had with the latest arguments."""
-
-    def remember(self, spelling: tuple[Any, ...], shape: Shape) -> None:
-        if len(self.recent) >= _MOST_SPELLINGS:
-            self.recent.clear()
-        others = (each for each in self.recent.get(spelling, ()) if each is not shape)
-        self.recent[spelling] = (shape, *others)[:_MOST_RECENT]
+        self.binders: dict[object, dict[Any, Any]] = {}
+        """For each device."""
 
     def forget(self) -> None:
         self.specializations.clear()
-        self.recent.clear()
+        self.binders.clear()
 
 
 _KNOWN: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
@@ -53,16 +46,16 @@ def launch(
 ) -> Event | None:
     """Return None if this is no Numba kernel. Raise `Untakeable`, with nothing recorded, if only Numba can run it."""
     try:
-        shapes = _KNOWN[dispatcher].recent[scheduler.device, grid, block, shared_bytes, type(grid), type(block)]
+        binder = _KNOWN[dispatcher].binders[scheduler.device][type(grid), type(block), *map(type, args)]
     except (KeyError, TypeError):
-        shapes = ()
-    for shape in shapes if after is NO_EVENTS else ():
-        if (event := scheduler.launch(shape, args)) is not None:
+        pass
+    else:
+        if after is NO_EVENTS and (event := scheduler.launch(binder, grid, block, shared_bytes, args)) is not None:
             return event
     if not is_dispatcher(dispatcher):
         return None
     leaves: list[Any] = []
-    build = functools.partial(_build, take_apart(tuple(args), leaves))
+    build = LaunchBuilder(_lay_out, take_apart(tuple(args), leaves))
     return scheduler.submit(build, (dispatcher, grid, block, shared_bytes, *leaves), after)
 
 
@@ -89,15 +82,12 @@ def _known_about(dispatcher: Any) -> _Known:
     return known
 
 
-def _build(
-    nesting: Nesting, scheduler: Scheduler, dispatcher: Any, grid: Any, block: Any, shared: Any, *leaves: Any
-) -> list[Command]:
-    """The slow way to a command, which also leaves the shape for the next launch to find."""
-    args = put_together(nesting, iter(leaves))
+def _lay_out(scheduler: Owner, dispatcher: Any, args: Sequence[Any], shared_bytes: Any) -> Layout:
     kernel, forms = specialization_for(dispatcher, args)
-    shape = launcher_for(kernel, scheduler, functools.partial(binder_for, forms)).shape(grid, block, shared)
-    if isinstance(grid, int | tuple) and isinstance(block, int | tuple):
-        with suppress(TypeError):  # an extent may be an array without dimensions, which has no hash
-            _known_about(dispatcher).remember((scheduler.device, grid, block, shared, type(grid), type(block)), shape)
-    values = [value for pair in zip(forms, args, strict=True) for value in values_of(*pair)]
-    return shape.commands([*values, pack_shared_bytes(shape.shared_bytes)])
+    launcher, pairs = launcher_for(kernel, scheduler), list(zip(forms, args, strict=True))
+    nbytes = min(dimensions(shared_bytes, "shared_bytes", 1)[0], 2**32 - 1)  # the launcher refuses far less
+    arguments = Arguments.of(launcher, [*(x for pair in pairs for x in values_of(*pair)), _SHARED_BYTES.pack(nbytes)])
+    offsets = iter(launcher.offsets)
+    slots = [slot for pair in pairs for slot in slots_of(*pair, offsets)]
+    slots.append(Slot(next(offsets), _SHARED_BYTES.size, _SHARED_BYTES.pack, "I"))
+    return Layout(arguments, slots, _known_about(dispatcher).binders.setdefault(scheduler.device, {}))

@@ -14,13 +14,12 @@ from dataclasses import dataclass, field
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda.driver import current_gpu
+from kfuse.backends.cuda.driver import LEGACY_DEFAULT_STREAM, current_gpu
 from kfuse.backends.device import Marker
 from kfuse.errors import LaunchError
-from kfuse.scheduler.exports import LEGACY_DEFAULT_STREAM
-from kfuse.scheduler.loans import order
-from kfuse.scheduler.peers import Peers, peers_on_gpus
-from kfuse.scheduler.scheduler import Scheduler
+from kfuse.scheduler.device_state import DeviceState, gpu_states
+from kfuse.scheduler.memory.allocation import Owner
+from kfuse.scheduler.memory.foreign_arrays import order
 
 # The kinds of access, as a report gives them for the cause of an early submission.
 READ = "Numba's read"
@@ -54,7 +53,7 @@ class _Progress:
     """The streams that the queue has followed since."""
 
 
-_PROGRESS: weakref.WeakKeyDictionary[Scheduler, _Progress] = weakref.WeakKeyDictionary()
+_PROGRESS: weakref.WeakKeyDictionary[Owner, _Progress] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -69,10 +68,10 @@ def unwatched() -> Iterator[None]:
 
 def before(access: str, stream: int) -> None:
     """Submit what is pending, and make the stream that Numba is about to use wait for it."""
-    for peers in peers_on_gpus():
-        if peers.recording is not None and access in _UNRECORDABLE:
+    for state in gpu_states():
+        if state.recording is not None and access in _UNRECORDABLE:
             raise LaunchError(_UNRECORDABLE[access])
-        for scheduler in _schedulers(peers):
+        for scheduler in _schedulers(state):
             scheduler.flush(access)
             lead(scheduler, stream)
 
@@ -98,28 +97,28 @@ def finish(access: str) -> None:
 
 def release_memory() -> None:
     """Give Numba back the memory of dropped arrays that the GPU is done with."""
-    for peers in peers_on_gpus():
-        with peers.lock:
-            peers.addresses.collect()
+    for state in gpu_states():
+        with state.lock:
+            state.addresses.collect()
 
 
 def is_recording() -> bool:
-    return any(peers.recording is not None for peers in peers_on_gpus())
+    return any(state.recording is not None for state in gpu_states())
 
 
-def lead(scheduler: Scheduler, stream: int) -> None:
+def lead(scheduler: Owner, stream: int) -> None:
     """Make a stream wait for what a queue has submitted, but not for streams that the queue has followed since."""
     if scheduler.submitted and _needs_event(scheduler, stream) and not (marker := _marker(scheduler)).done:
         scheduler.device.stream(stream).follow(marker)
 
 
-def follow(scheduler: Scheduler, stream: int) -> None:
+def follow(scheduler: Owner, stream: int) -> None:
     """Make a queue wait for what a stream has so far."""
     if _needs_event(scheduler, stream):
         order(scheduler, stream, scheduler.stream.handle)
 
 
-def join(scheduler: Scheduler, stream: int) -> None:
+def join(scheduler: Owner, stream: int) -> None:
     """Follow a stream once in each batch of launches."""
     if stream not in (joined := _progress(scheduler).joined):
         follow(scheduler, stream)
@@ -131,7 +130,7 @@ def is_capturing(stream: int) -> bool:
     return stream > LEGACY_DEFAULT_STREAM and bool(cu.cuStreamIsCapturing(stream)[1])
 
 
-def _needs_event(scheduler: Scheduler, stream: int) -> bool:
+def _needs_event(scheduler: Owner, stream: int) -> bool:
     """Whether ordering a stream with a queue's takes an event, and can have one."""
     lower, higher = sorted((scheduler.stream.handle or LEGACY_DEFAULT_STREAM, stream or LEGACY_DEFAULT_STREAM))
     if lower == higher or scheduler.device.ordinal is None or scheduler.device.ordinal != current_gpu():
@@ -142,24 +141,24 @@ def _needs_event(scheduler: Scheduler, stream: int) -> bool:
     return not (lower == LEGACY_DEFAULT_STREAM and is_blocking)
 
 
-def _progress(scheduler: Scheduler) -> _Progress:
+def _progress(scheduler: Owner) -> _Progress:
     progress = _PROGRESS.get(scheduler)
     if progress is None or progress.submitted != scheduler.submitted:
         progress = _PROGRESS[scheduler] = _Progress(scheduler.submitted)
     return progress
 
 
-def _marker(scheduler: Scheduler) -> Marker:
+def _marker(scheduler: Owner) -> Marker:
     with scheduler.lock:
         progress = _progress(scheduler)
         progress.marker = progress.marker or scheduler.stream.mark()
         return progress.marker
 
 
-def _all_schedulers() -> list[Scheduler]:
-    return [scheduler for peers in peers_on_gpus() for scheduler in _schedulers(peers)]
+def _all_schedulers() -> list[Owner]:
+    return [scheduler for state in gpu_states() for scheduler in _schedulers(state)]
 
 
-def _schedulers(peers: Peers) -> list[Scheduler]:
-    with peers.lock:
-        return list(peers.schedulers)
+def _schedulers(state: DeviceState) -> list[Owner]:
+    with state.lock:
+        return list(state.schedulers)

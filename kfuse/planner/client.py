@@ -1,0 +1,60 @@
+"""The caller's side of the planner: the disk cache first, and then a worker, under a deadline."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, TypeVar, TypeVarTuple
+
+from kfuse import workers
+from kfuse.backends.cache import compile_ahead
+from kfuse.backends.device import Device
+from kfuse.backends.nvptx import codegen
+from kfuse.frontends.listing import Listing
+from kfuse.planner import work
+from kfuse.planner.jobs import ANSWERS, Answer, Job
+
+R = TypeVar("R")
+Arguments = TypeVarTuple("Arguments")
+
+DEADLINE_SECONDS = 120.0
+"""The planner's budgets count steps, and end it long before this. But isl can take minutes over one step."""
+
+
+class Request(NamedTuple):
+    job: Job
+    name: str
+    device: Device
+    uncompiled: Sequence[Listing | None]
+    """For each launch, its kernel's own code if that is still to be compiled."""
+
+    @classmethod
+    def of(cls, job: Job, device: Device, uncompiled: Sequence[Listing | None]) -> "Request":
+        return cls(job, job.name(device.architecture and codegen.toolchain(device.architecture)), device, uncompiled)
+
+
+def warm_up() -> None:
+    """Start the worker, which takes as long as a small plan does."""
+    workers.warm_up(work.get_ready)
+
+
+def ask(question: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
+    """Call a function of `work`."""
+    return workers.call(question, *arguments, deadline=DEADLINE_SECONDS)
+
+
+def fulfil(request: Request, future: Future[Answer]) -> None:
+    """Give a future its plan, with the kernels compiled as far as that needs no driver. Any thread may call this."""
+    try:
+        future.set_result(_answer_to(request))
+    except Exception as error:
+        future.set_exception(error)
+
+
+def _answer_to(request: Request) -> Answer:
+    job, name, device, uncompiled = request
+    if (answer := ANSWERS.get(name)) is None:
+        answer, cubins = ask(work.plan, job, name)
+        for listing, cubin in zip(answer.plan.listings, cubins, strict=False):
+            codegen.remember(listing, job.architecture or "", cubin)
+    alone = (uncompiled[positions[0]] for positions, fused in answer.plan.steps if not fused)
+    compile_ahead(device, [*answer.plan.listings, *filter(None, alone)])
+    return answer

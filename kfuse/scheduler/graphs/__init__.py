@@ -1,0 +1,1 @@
+"""Recorded graphs: writing commands down, and replaying them."""

@@ -1,0 +1,213 @@
+"""Runs a recording: plans it for the values at hand, and keeps what the device needs to run it again."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cachetools
+
+from kfuse.counters import COUNTERS
+from kfuse.errors import LaunchError
+from kfuse.report import Submission
+from kfuse.scheduler.event import Event
+from kfuse.scheduler.graphs.recording import Recording
+from kfuse.scheduler.graphs.schedules import Schedule, feeds_itself
+from kfuse.scheduler.launch.commands import allocations_of
+from kfuse.scheduler.launch.pending import Pending
+from kfuse.scheduler.memory.allocation import Allocation
+from kfuse.scheduler.plans import overruns
+from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.index import RUNS_BETWEEN_SAMPLES
+from kfuse.scheduler.plans.keys import Part, parts_of
+from kfuse.scheduler.plans.planning import Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
+from kfuse.scheduler.plans.policy import EAGER_VARIANTS
+from kfuse.scheduler.plans.ready import ReadyPlan
+from kfuse.scheduler.plans.trace import Trace
+from kfuse.scheduler.scheduler import Scheduler
+
+_RECORDED_VARIANTS = 128  # what was recorded is meant to run often, so more of it is worth a plan
+_MOST_SCHEDULES = 8
+
+
+@dataclass(eq=False)
+class _Binding:
+    """The commands for some values, and their plans."""
+
+    pending: Pending
+    parts: list[Part]
+    schedule: Schedule
+    allocations: list[Allocation]
+    fates: list[object]
+    """What its keys rely on in each allocation."""
+    overrun: Exception | None
+    epoch: int = -1
+    """The last time at which the arguments were packed, and the allocations found to be this queue's."""
+    arguments: bytes = b""
+
+    @functools.cached_property
+    def tape(self) -> bytes:
+        return b"".join([command.record for command in self.pending.commands])
+
+    @functools.cached_property
+    def feeds_itself(self) -> bool:
+        return feeds_itself(self.parts, self.schedule.plans)
+
+
+class Replays:
+    """The caller holds the device's lock."""
+
+    def __init__(self, recording: Recording, scheduler: Scheduler) -> None:
+        self.recording, self._scheduler = recording, scheduler
+        self._planning = Planning(scheduler.device)
+        self._patches = recording.patches()
+        self._default: _Binding | None = None
+        self._latest: Schedule | None = None
+        """What the last replay ran, unless that had no values."""
+        self._schedules: cachetools.LRUCache[object, Schedule] = cachetools.LRUCache(_MOST_SCHEDULES)
+        self._for_numbers: collections.deque[Schedule] = collections.deque(maxlen=_MOST_SCHEDULES)
+        """Those that have served the default arrays with other numbers, since their fates last changed."""
+        self._general_runs = 0
+
+    def run(self, values: Mapping[str, Any], times: int) -> Event:
+        scheduler = self._scheduler
+        if scheduler.regions or scheduler.has_pending:
+            scheduler.flush("a replay")
+        if not times:
+            return scheduler.count_one()
+        binding = self._default
+        if values and not self._planning.verifies and (patched := self._patched(values)):
+            schedule, arguments = patched
+        else:
+            if values or binding is None or binding.epoch != Allocation.epoch:
+                binding = self._ready(values)
+            schedule, arguments = binding.schedule, binding.arguments
+        self._latest = schedule if values else None
+        for _ in range(times):
+            if self._planning.verifies and binding:
+                self._verify(binding)
+            else:
+                schedule.run(arguments)
+            for submission in schedule.submissions if scheduler.regions else ():
+                scheduler.dispatcher.report(submission)
+        return scheduler.count_one()
+
+    def check(self, values: Mapping[str, Any]) -> None:
+        """Raise what a replay with these values would, as far as that needs no plan."""
+        try:
+            for name, value in values.items():
+                for patch in self._patches[name]:
+                    patch.convert(value)
+        except (KeyError, ValueError):
+            self.recording.try_out(values)
+
+    def record_into(self, outer: Recording, every: Iterable[Mapping[str, Any]]) -> Event:
+        if outer.scheduler is not self._scheduler:
+            raise LaunchError("a graph cannot be replayed while another queue on its device is recording")
+        outer.catch_up()
+        outer.keepers.append(self.recording.keepers)
+        start = outer.length
+        for values in every:
+            pending = self.recording.bind(values)
+            self._scheduler.adopt(allocations_of(pending.commands))
+            outer.splice(pending)
+        return outer.event_for_all(start)
+
+    def submissions(self) -> list[Submission]:
+        return (self._latest or self._bind({}).schedule).submissions
+
+    def feeds_itself(self, values: Mapping[str, Any]) -> bool:
+        """Whether a replay may read what the one before it wrote."""
+        steer = (name not in self._patches or any(each.steers for each in self._patches[name]) for name in values)
+        return self._bind(values if any(steer) else {}).feeds_itself
+
+    def _patched(self, values: Mapping[str, Any]) -> tuple[Schedule, bytes] | None:
+        """The quick way for new numbers, which only replaces their bytes. The usual way says what is wrong with one."""
+        if not values.keys() <= self._patches.keys():
+            return None
+        if (default := self._default) is None or default.epoch != Allocation.epoch:
+            if self._bind({}).overrun:
+                return None
+            default = self._ready({})
+        data, steers = bytearray(default.tape), False
+        try:
+            for name, value in values.items():
+                for start, stop, convert, is_index in self._patches[name]:
+                    data[start:stop] = convert(value)
+                    steers |= is_index
+        except ValueError:
+            return None
+        tape, schedule = bytes(data), default.schedule
+        if steers:
+            for schedule in (default.schedule, *self._for_numbers):
+                if schedule.matcher.matches(tape):
+                    break
+            else:
+                return None
+            self._general_runs += schedule.is_general
+            if schedule.is_general and self._general_runs % RUNS_BETWEEN_SAMPLES == 0:
+                return None
+            COUNTERS.plan_hits += len(schedule.plans)
+        return schedule, schedule.arguments(default.pending.commands, tape)
+
+    def _ready(self, values: Mapping[str, Any]) -> _Binding:
+        binding = self._bind(values)
+        if binding.overrun:
+            raise binding.overrun
+        self._scheduler.adopt(binding.allocations)
+        self._scheduler.adopt_unnamed(binding.pending.commands)
+        binding.arguments = binding.schedule.arguments(binding.pending.commands, binding.tape)
+        binding.epoch = Allocation.epoch
+        is_for_numbers = values and values.keys() <= self._patches.keys() and binding.schedule.is_planned
+        if is_for_numbers and binding.schedule not in self._for_numbers:
+            self._for_numbers.appendleft(binding.schedule)
+        return binding
+
+    def _bind(self, values: Mapping[str, Any]) -> _Binding:
+        if values:
+            return self._plan(self.recording.bind(values), is_default=False)
+        default = self._default
+        if default is None or default.fates != self._fates(default.allocations):
+            self._for_numbers.clear()
+            pending = default.pending if default else self.recording.bind({})
+            self._default = default = self._plan(pending, is_default=True)
+        return default
+
+    def _fates(self, allocations: Iterable[Allocation]) -> list[object]:
+        return [each.state.whole or self.recording.fate(each.state) for each in allocations]
+
+    def _plan(self, pending: Pending, *, is_default: bool) -> _Binding:
+        collect_garbage_for(pending)
+        planning, parts = self._planning, parts_of(Trace.of(pending), self.recording.fate, repeats=True)
+        allocations = list(dict.fromkeys(allocations_of(pending.commands)))
+        fates, found = (
+            self._fates(allocations),
+            planning.order(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS),
+        )
+        wait_for(each for each in dict.fromkeys(found) if isinstance(each, Order))
+        received, failure = planning.receive(found)
+        plans, errors = [], dict[int, overruns.OverrunError]()
+        for part, plan in zip(parts, received, strict=True):
+            objection = why_unplanned(part) if plan is None else overruns.WRONG_GUESS
+            if plan and not overruns.fits(part, plan):
+                errors |= overruns.find_overruns(part, plan)
+                plan = None
+            plans.append(plan or ReadyPlan.as_written(part.key, planning.device, *objection))
+        if (schedule := self._schedules.get(tuple(plans))) is None:
+            schedule = Schedule(plans, planning.device, self._scheduler.stream, is_lasting=is_default)
+            for plan in set(plans):
+                plan.note_kept()
+                let_go_of_dropped(plan)
+            if schedule.is_planned:
+                self._schedules[tuple(plans)] = schedule
+        if failure:
+            planning.warn_of(failure)
+        return _Binding(pending, parts, schedule, allocations, fates, errors[min(errors)] if errors else None)
+
+    def _verify(self, binding: _Binding) -> None:
+        for (_, (start, stop, horizon, _), _, _), plan in zip(binding.parts, binding.schedule.plans, strict=True):
+            tape = binding.pending.tape(start, stop, horizon)
+            plan.verified.run(self._scheduler.stream, binding.pending.commands[start:stop], tape)

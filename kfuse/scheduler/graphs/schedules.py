@@ -1,0 +1,117 @@
+"""All plans of one replay as one chain, which on a GPU is a CUDA graph."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kfuse.backends.device import Device, Replayer, Stream
+from kfuse.cache import Shelf
+from kfuse.executor.library import AllocationState
+from kfuse.executor.tables import Matcher
+from kfuse.fusion.schedule.dependencies import without_shortcuts
+from kfuse.report import Submission
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.plans.keys import Part
+from kfuse.scheduler.plans.loaded import LoadedPlan, packer_for
+from kfuse.scheduler.plans.ready import ReadyPlan
+from kfuse.scheduler.plans.trials import Trial, fastest
+from kfuse.scheduler.plans.tuning import geometry_rivals
+
+_FASTEST: Shelf[int] = Shelf("rival")
+
+
+class _Rival(NamedTuple):
+    replayer: Replayer
+    submissions: list[Submission]
+
+
+class Schedule:
+    """Its kernels are timed as a whole, since those of a graph overlap: each rival has other block sizes.
+
+    One that is not planned becomes a CUDA graph only if it `is_lasting`.
+    """
+
+    def __init__(self, plans: Sequence[ReadyPlan], device: Device, stream: Stream, *, is_lasting: bool) -> None:
+        self.plans, self._device, self._stream, self._is_lasting = plans, device, stream, is_lasting
+        self._starts = list(itertools.accumulate((each.layout.starts[each.key.length] for each in plans), initial=0))
+        placed = zip(plans, self._starts, strict=False)
+        self._packer = packer_for((kernel, start) for plan, start in placed for kernel in plan.loaded.kernels)
+        self._key = [plan.name for plan in plans], device.description
+        self._choices = {plan: geometry_rivals(plan.loader) for plan in plans}
+        self._rivals: dict[int, _Rival] = {}
+        self.is_planned = all(plan.name for plan in plans)
+        self.is_general = any(None in facts for plan in self._choices for facts in plan.key.facts)
+        count = max(map(len, self._choices.values()), default=1) if device.is_hardware and self.is_planned else 1
+        known = _FASTEST.get(self._key) if count > 1 else 0
+        self._trial = Trial(count) if known is None else None
+        self._replayer, self.submissions = self._rival(known or 0)
+
+    @functools.cached_property
+    def matcher(self) -> Matcher:
+        """Tells whether a tape that differs only in its numbers has the indices that the plans rely on."""
+        conditions = (plan.layout.fact_conditions(start) for plan, start in zip(self.plans, self._starts, strict=False))
+        return Matcher(self._starts[-1], list(itertools.chain.from_iterable(conditions)))
+
+    def arguments(self, commands: Sequence[Command], tape: bytes) -> bytes:
+        """Return the packed arguments of all its kernels, and allocate what they need."""
+        while (arguments := self._packer.pack(tape)) is None:
+            position = 0
+            for plan in self.plans:
+                for segment in plan.loaded.segments:
+                    segment.allocate(commands[position : position + plan.key.length])
+                position += plan.key.length
+        return arguments
+
+    def run(self, arguments: bytes) -> None:
+        if trial := self._trial:
+            if seconds := trial.results(self._stream):
+                self._replayer, self.submissions = self._rival(_FASTEST.put(self._key, fastest([*map(sum, seconds)])))
+                self._trial, self._rivals = None, {}
+            elif (rival := trial.next_rival(self._stream)) is not None:
+                replayer, start = self._rival(rival).replayer, self._stream.timestamp()
+                replayer.run(arguments)
+                trial.note(rival, [start, self._stream.timestamp()])
+                return
+        self._replayer.run(arguments)
+
+    def _rival(self, rival: int) -> _Rival:
+        if rival not in self._rivals:
+            choices = self._choices.items()
+            loaded = {p: LoadedPlan(p.loader, own[rival]) if 0 < rival < len(own) else p.loaded for p, own in choices}
+            chain = self._device.chain([kernel.call for plan in self.plans for kernel in loaded[plan].kernels])
+            submissions = [loaded[plan].submission for plan in self.plans]
+            edges = without_shortcuts(_edges(submissions))
+            is_graph = (self._is_lasting or self.is_planned) and chain.calls
+            replayer = self._stream.replayer(chain, edges) if is_graph else Replayer(self._stream, chain)
+            self._rivals[rival] = _Rival(replayer, submissions)
+        return self._rivals[rival]
+
+
+def _edges(submissions: Sequence[Submission]) -> Iterator[tuple[int, int]]:
+    """Yield each stretch's own edges, and those from all its last kernels to all the first ones of the next."""
+    start, ends = 0, set[int]()
+    for submission in submissions:
+        own = [(start + before, start + after) for before, after in submission.edges]
+        kernels = set(range(start, start := start + len(submission.kernels)))
+        yield from own
+        yield from itertools.product(ends, kernels.difference(after for _, after in own))
+        ends = kernels.difference(before for before, _ in own)
+
+
+def feeds_itself(parts: Sequence[Part], plans: Sequence[ReadyPlan]) -> bool:
+    """Whether a replay may read what the one before it wrote. If not, replaying it many times is a mistake."""
+    reads: dict[AllocationState, set[tuple[int, int]]] = collections.defaultdict(set)
+    writes: dict[AllocationState, set[tuple[int, int]]] = collections.defaultdict(set)
+    for part, plan in zip(parts, plans, strict=True):
+        if plan.answer.traffic is None:  # it was not planned
+            return True
+        for found, spans in zip((reads, writes), plan.answer.traffic, strict=True):
+            for buffer, (first, last) in spans:
+                if buffer is None:  # through a pointer of unknown origin
+                    return True
+                base = part.bases[buffer.number]
+                found[part.allocations[buffer.number]].add((base + first, base + last))
+    pairs = (pair for allocation, spans in reads.items() for pair in itertools.product(spans, writes[allocation]))
+    return any(first <= other_last and other_first <= last for (first, last), (other_first, other_last) in pairs)

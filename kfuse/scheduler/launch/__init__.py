@@ -1,0 +1,1 @@
+"""From a call and its arguments to commands."""

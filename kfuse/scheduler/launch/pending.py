@@ -1,0 +1,54 @@
+"""The commands that have been accepted and not yet submitted."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import struct
+
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory.views import View
+
+_DISCARD = struct.Struct("<qqQ")
+_record_of = operator.itemgetter(1)
+
+
+@functools.lru_cache(maxsize=1024)
+def encode_layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bytes:
+    """Return how a discard's record starts. Its position, its offset and its allocation's handle follow."""
+    return struct.pack(f"<{2 + 2 * len(shape)}q", itemsize, len(shape), *shape, *strides)
+
+
+class Pending:
+    """Commands are numbered from a queue's first on, and positions count from the first that is pending."""
+
+    __slots__ = ("commands", "discards", "first", "orderings", "switches")
+
+    def __init__(self, first: int = 0) -> None:
+        self.first = first
+        """The number of the first command, and so how many have been submitted."""
+        self.commands: list[Command] = []
+        self.discards: list[tuple[int, View]] = []
+        """Each with the position of the command after it."""
+        self.orderings: list[tuple[int, int]] = []
+        self.switches: list[int] = []
+        """Fusion is on at first, and goes off or on again in front of the commands at these positions."""
+
+    def tape(self, start: int, stop: int, horizon: int) -> bytes:
+        """Return the records of a stretch and of what follows it up to `horizon`, and then those of their discards."""
+        records = list(map(_record_of, self.commands[start:horizon]))
+        for position, view in self.discards:
+            if start < position <= stop or stop < position < horizon:
+                pointer = view.start
+                records.append(encode_layout(view.shape, view.strides, view.dtype.itemsize))
+                records.append(_DISCARD.pack(position - start, pointer.offset, pointer.allocation.handle))
+        return b"".join(records)
+
+    def rest(self, count: int) -> Pending:
+        """Return what is left once the first `count` commands have been submitted."""
+        rest = Pending(self.first + count)
+        if count < len(self.commands):
+            rest.commands = self.commands[count:]
+            rest.discards = [(position - count, view) for position, view in self.discards if position > count]
+            rest.orderings = [(before - count, after - count) for before, after in self.orderings if before >= count]
+        return rest

@@ -1,0 +1,1 @@
+"""Allocations and views, the address map, and memory that crosses to and from other libraries."""

@@ -1,0 +1,85 @@
+"""A plan in memory: what tells its launches from others, and the way to run them next."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from kfuse.backends.device import Device, Stream
+from kfuse.executor.tables import Matcher
+from kfuse.fusion.plan import Plan, Step
+from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.planner.jobs import Answer
+from kfuse.report.wording import counted
+from kfuse.scheduler import hooks
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.plans.keys import PlanKey
+from kfuse.scheduler.plans.loaded import MEMBERS, LoadedPlan, Loader, Runnable
+from kfuse.scheduler.plans.log import PlanLog
+from kfuse.scheduler.plans.tapes import TapeLayout
+from kfuse.scheduler.plans.tuning import Tuner, Verdict
+from kfuse.scheduler.plans.verification import VerifiedPlan
+
+
+class ReadyPlan:
+    """Its kernels are loaded when it first runs, which a plan from the background may never do."""
+
+    def __init__(
+        self, key: PlanKey, answer: Answer, device: Device, name: str = "", log: PlanLog | None = None
+    ) -> None:
+        self.key, self.answer, self.name, self._device, self._log = key, answer, name, device, log
+        self.layout = TapeLayout(key)
+        self._tuners: dict[bool, Tuner] = {}
+        """By whether the caller waits for plans."""
+
+    @classmethod
+    def as_written(cls, key: PlanKey, device: Device, reason: Reason, detail: str) -> "ReadyPlan":
+        """Return the plan that runs launches in order, without looking into them."""
+        positions = range(key.length)
+        refusals = (Refusal(0, key.length - 1, reason, detail),) if key.length > 1 else ()
+        plan = Plan(tuple(Step((k,)) for k in positions), (), tuple(itertools.pairwise(positions)), refusals)
+        return cls(key, Answer(plan), device)
+
+    @functools.cached_property
+    def matcher(self) -> Matcher:
+        return self.layout.matcher(self.answer)
+
+    @functools.cached_property
+    def loader(self) -> Loader:
+        return Loader(self.key, self.answer.plan, self.layout, self._device)
+
+    @functools.cached_property
+    def loaded(self) -> LoadedPlan:
+        """The kernels as they were planned. Raises what loading them does."""
+        with hooks.planning():
+            return LoadedPlan(self.loader, (0,) * len(self.answer.plan.steps))
+
+    @functools.cached_property
+    def verified(self) -> Runnable:
+        return VerifiedPlan(self.loader, self.loaded)
+
+    def next_run(self, stream: Stream, commands: Sequence[Command], waits: bool) -> Runnable:
+        if (tuner := self._tuners.get(waits)) is None:
+            tuner = Tuner(self.loader, self.name, self.loaded, self._note_verdicts, compares=not waits)
+            self._tuners[waits] = tuner
+            if waits or not (self._device.is_hardware and tuner.gains):
+                self.note_kept()
+        return tuner.next_run(stream, commands)
+
+    @property
+    def gains(self) -> bool:
+        """Whether it is worth holding launches for, as far as has been seen where nobody waits."""
+        return False not in self._tuners or self._tuners[False].gains
+
+    def note_kept(self) -> None:
+        """Log it as a plan that will not be compared with its launches as written."""
+        if self._log:
+            plan = self.answer.plan
+            self._log.close(f"kept as {counted(len(plan.steps), 'kernel')}" if plan.listings else "nothing fuses")
+
+    def _note_verdicts(self, verdicts: Sequence[Verdict]) -> None:
+        compared = [each for each in verdicts if each.unfused_seconds is not None]
+        if self._log and compared:
+            fused, unfused = sum(each.seconds for each in compared), sum(each.unfused_seconds or 0 for each in compared)
+            kept = sum(each.choice != MEMBERS for each in compared)
+            outcome = f"kept {kept} of {counted(len(compared), 'fused kernel')}" if kept else "dropped"
+            self._log.close(f"{outcome}: {1e6 * fused:.1f} us, against {1e6 * unfused:.1f} us as written")

@@ -1,0 +1,145 @@
+"""Cuts a long trace into stretches that repeat, so that a loop is planned once, however long it or its step is.
+
+A *run* is one sequence of kernels, the *step*, many times over. Any cut is correct, since stretches are submitted in
+order and each is planned with only what is known of it. So everything here is a cheap guess, made without footprints.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kfuse.fusion.cost import MOST_MEMBERS
+from kfuse.scheduler.launch.commands import LaunchConfig
+from kfuse.scheduler.plans.trace import Facts, Trace
+
+SHORT = 48
+"""No more launches than these are always planned together. It is also the length of a stretch of dependent steps."""
+_SIDE_BY_SIDE = 512  # the length of a stretch of independent steps, which can all share a kernel
+_MOST_VARIANTS = 128  # independent steps of different sizes, each of which needs a proof
+_LEAST_STEPS = 8
+_LONGEST_STEP = 256  # a longer one is cut by its content
+_LONGEST_IRREGULAR = 512
+_CONTEXT = 16  # the launches that decide on a cut by content, and that the stretch before it looks at
+
+_SHORT_STEPS = [f"(.{{{period}}})\\{period}{{{SHORT // period},}}" for period in range(1, 7)]
+_RUN = re.compile("|".join([*_SHORT_STEPS, f"(.{{7,{_LONGEST_STEP}}}?)\\7{{{_LEAST_STEPS - 1},}}"]), re.DOTALL)
+"""With a character for each kernel: at least `_LEAST_STEPS` steps, which are more than `SHORT` launches."""
+
+
+class Stretch(NamedTuple):
+    start: int
+    stop: int
+    horizon: int
+    """The launches up to here are looked at, to see what they overwrite."""
+    is_irregular: bool = False
+    """Whether it is part of a long sequence in which no step was found, and so may never come again."""
+
+
+class _Run(NamedTuple):
+    start: int
+    stop: int
+    period: int
+
+    def places(self) -> list[slice]:
+        """Return the positions of each launch of the step."""
+        return [slice(first, self.stop, self.period) for first in range(self.start, self.start + self.period)]
+
+
+def cut(trace: Trace, facts: list[Facts], start: int, stop: int) -> Iterator[Stretch]:
+    """Yield the stretches between two positions. Integers that count steps are struck from `facts`."""
+    done, in_runs = start, 0
+    for first, last, period in _runs(_spelled(trace.configs[start:stop])) if stop - start > SHORT else ():
+        run = _Run(start + first, start + last, period)
+        if (steps := _steps_at_a_time(run, trace, facts)) is None:
+            in_runs += last - first
+            continue
+        yield from _between_runs(trace.configs, done, run.start, in_runs)
+        for first in range(run.start, run.stop, steps * period):
+            done, in_runs = min(first + steps * period, run.stop), 0
+            yield Stretch(first, done, min(done + period, stop))
+    yield from _between_runs(trace.configs, done, stop, in_runs)
+
+
+def _spelled(configs: Sequence[LaunchConfig]) -> str:
+    letters: dict[object, str] = {}
+    return "".join([letters.setdefault(config.launcher, chr(len(letters))) for config in configs])
+
+
+@functools.lru_cache(maxsize=16)
+def _runs(kernels: str) -> list[_Run]:
+    return [_Run(*found.span(), len(found[found.lastindex or 0])) for found in _RUN.finditer(kernels)]
+
+
+def _between_runs(configs: Sequence[LaunchConfig], start: int, stop: int, in_runs: int) -> Iterator[Stretch]:
+    """Yield one stretch, unless too many of its launches are in no run."""
+    if stop - start - in_runs > _LONGEST_IRREGULAR:
+        cuts = [start, *(start + each for each in _cuts_by_content(configs[start:stop])), stop]
+        yield from (Stretch(first, last, min(last + _CONTEXT, stop), True) for first, last in itertools.pairwise(cuts))
+    elif start < stop:
+        yield Stretch(start, stop, stop)
+
+
+def _cuts_by_content(configs: Sequence[LaunchConfig]) -> Iterator[int]:
+    """Cut where a hash of the next kernels is the largest far and wide, as content-defined chunking does.
+
+    That depends on nothing further away, so each repeat of a long step is cut at the same places.
+    """
+    numbers = [int(config.launcher.image.digest[:8], 16) for config in configs]
+    hashes = [hash(tuple(numbers[k : k + _CONTEXT])) for k in range(len(numbers) - _CONTEXT)]
+    last = 0
+    for k in range(SHORT + 1, len(hashes) - SHORT):
+        is_peak = max(hashes[k - SHORT : k]) < hashes[k] > max(hashes[k + 1 : k + 1 + SHORT])
+        if is_peak or k - last == _LONGEST_STEP:
+            yield (last := k)
+
+
+def _steps_at_a_time(run: _Run, trace: Trace, facts: list[Facts]) -> int | None:
+    """Return how many steps of a run to plan together, or None if it needs no cutting."""
+    configs, length = trace.configs, run.stop - run.start
+    if not _depends_on_the_last(run, trace):
+        if any(len(set(zip(configs[each], facts[each], strict=True))) > _MOST_VARIANTS for each in run.places()):
+            return _steps_of_one_size(run, configs)
+        return _steps_side_by_side(run, trace) if length > _SIDE_BY_SIDE else None
+    if any(len(set(configs[place])) > 1 for place in run.places()):
+        return _steps_of_one_size(run, configs)
+    struck = [_strike_counters(facts, place) for place in run.places()]
+    return max(SHORT // run.period, 1) if any(struck) or length > MOST_MEMBERS else None
+
+
+def _steps_of_one_size(run: _Run, configs: Sequence[LaunchConfig]) -> int:
+    """Return how many steps the first sizes last for. The user's own step is probably that long."""
+    later = range(run.start + run.period, min(run.start + SHORT, run.stop))
+    return next(((k - run.start) // run.period for k in later if configs[k] is not configs[k - run.period]), 1)
+
+
+def _steps_side_by_side(run: _Run, trace: Trace) -> int:
+    """If the steps come back to their first arrays, the user's own step ends there, and a stretch holds whole ones."""
+    most, first = max(_SIDE_BY_SIDE // run.period, 1), trace.pointers[run.start : run.start + run.period]
+    starts = range(run.start + run.period, min(run.start + _SIDE_BY_SIDE + 1, run.stop), run.period)
+    again = next((k - run.start for k in starts if trace.pointers[k : k + run.period] == first), 0)
+    return max(SHORT // again, 1) * again // run.period if again > run.period else most
+
+
+def _depends_on_the_last(run: _Run, trace: Trace) -> bool:
+    """Whether the second step names an array that the first, or it, writes."""
+    steps = [range(run.start + k * run.period, run.start + (k + 1) * run.period) for k in range(2)]
+    first, second = ({pointer for k in step for pointer in trace.pointers[k]} for step in steps)
+    written = {
+        pointer
+        for k in itertools.chain(*steps)
+        for index, pointer in zip(trace.configs[k].signature.addresses, trace.pointers[k], strict=True)
+        if trace.configs[k].signature.may_roam or index in trace.configs[k].launcher.traits.written
+    }
+    return not written.isdisjoint(first & second)
+
+
+def _strike_counters(facts: list[Facts], place: slice) -> bool:
+    """If one launch of a step has many different integers, make those unknown in all steps."""
+    distinct = set(facts[place])
+    if len(distinct) < _LEAST_STEPS:
+        return False
+    columns = [set(column) for column in zip(*distinct, strict=True)]
+    facts[place] = [tuple(column.pop() if len(column) == 1 else None for column in columns)] * len(facts[place])
+    return True

@@ -1,0 +1,73 @@
+"""The tape of a plan's key: where each command and buffer stands on it, and the conditions that it must meet."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kfuse.executor import tables
+from kfuse.executor.library import ABANDONED, EXPOSED, KEPT
+from kfuse.executor.tables import Matcher, Place
+from kfuse.planner.jobs import Answer
+from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.launch.launcher import WORD
+from kfuse.scheduler.launch.pending import encode_layout
+from kfuse.scheduler.memory.allocation import Allocation
+from kfuse.scheduler.plans.keys import PlanKey
+
+
+class Use(NamedTuple):
+    """One address of one command."""
+
+    position: int
+    slot: int
+    place: Place
+    offset: int
+    """As in the key."""
+
+    def allocation_in(self, commands: Sequence[Command]) -> Allocation:
+        return commands[self.position].allocations[self.slot]
+
+
+class TapeLayout:
+    def __init__(self, key: PlanKey) -> None:
+        self._key = key
+        self.starts = list(itertools.accumulate((each.signature.record_bytes for each in key.configs), initial=0))
+        """Of each record, and then of the discards."""
+        slots = (
+            (position, slot, (start + offset, start + handle))
+            for position, (config, start) in enumerate(zip(key.configs, self.starts, strict=False))
+            for slot, (offset, handle) in enumerate(config.signature.places)
+        )
+        self._uses = [Use(*slot, offset) for slot, offset in zip(slots, key.offsets, strict=True)]
+        self.first_uses = list(dict(sorted(zip(key.buffers, self._uses, strict=True), reverse=True)).values())[::-1]
+        """Of each buffer."""
+
+    def fact_conditions(self, shift: int = 0) -> Iterator[bytes]:
+        """Yield the conditions on indices, for a tape with `shift` bytes in front of this one."""
+        for config, facts, start in zip(self._key.configs, self._key.facts, self.starts, strict=False):
+            for index, fact in zip(config.signature.indices, facts, strict=True):
+                yield from tables.equals(shift + start + config.signature.fields[index][0], fact or b"")
+
+    def matcher(self, answer: Answer) -> Matcher:
+        """Return what tells whether a tape has this key, but for its orderings, and keeps within its allocations."""
+        key, firsts, end = self._key, self.first_uses, self.starts[-1]
+        layouts = zip(self.starts, (id(config).to_bytes(WORD, "little") for config in key.configs), strict=False)
+        fixed, addresses = list(layouts), list(zip(key.buffers, self._uses, strict=True))
+        for position, buffer, offset, layout in key.discards:
+            fixed.append((end, head := encode_layout(*layout) + position.to_bytes(WORD, "little")))
+            end += len(head) + 2 * WORD
+            addresses.append((buffer, Use(position, 0, (end - 2 * WORD, end - WORD), offset)))
+        conditions = [row for start, data in fixed for row in tables.equals(start, data)]  # they make the rest safe
+        conditions += self.fact_conditions()
+        for buffer, use in addresses:
+            if use is not (first := firsts[buffer]):
+                conditions.append(tables.aliases(use.place, first.place, use.offset - first.offset))
+        following = {buffer for buffer, use in zip(key.buffers, self._uses, strict=True) if use.position >= key.length}
+        for buffer, (first, fate) in enumerate(zip(firsts, key.fates, strict=True)):
+            fates = (KEPT, ABANDONED) if buffer in following and fate != EXPOSED else (fate,)
+            conditions.append(tables.is_buffer(first.place, first.offset, fates))
+        for extents, is_guess in ((answer.plan.written, False), (answer.reached, True)):
+            for buffer, start, stop in extents:
+                _, _, place, offset = firsts[buffer]
+                conditions.append(tables.stays_inside(place, start - offset, stop - offset, even_if_imported=is_guess))
+        return Matcher(end, conditions)

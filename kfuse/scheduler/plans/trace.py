@@ -1,0 +1,59 @@
+"""Commands reduced to what a plan may rely on. A trace keeps no memory alive, so it can outlast what it describes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kfuse.executor.library import AllocationState
+from kfuse.scheduler.launch.commands import Command, LaunchConfig
+from kfuse.scheduler.launch.pending import Pending
+from kfuse.scheduler.memory.views import View
+
+Facts = tuple[bytes | None, ...]
+"""The bytes of each of a launch's indices, or None for one that is taken as unknown."""
+Pointers = tuple[tuple[AllocationState, int], ...]
+"""The allocation and the offset of each of a launch's addresses."""
+
+
+class Discarded(NamedTuple):
+    position: int
+    allocation: AllocationState
+    offset: int
+    layout: tuple[tuple[int, ...], tuple[int, ...], int]
+    """The view's shape, strides and item size."""
+
+
+class Trace:
+    """Its fields are as in `Pending`, with a column for each part of a command."""
+
+    def __init__(self) -> None:
+        self.configs: list[LaunchConfig] = []
+        self.facts: list[Facts] = []
+        self.pointers: list[Pointers] = []
+        self.discards: list[Discarded] = []
+        self.orderings: list[tuple[int, int]] = []
+        self.switches: list[int] = []
+
+    @classmethod
+    def of(cls, pending: Pending) -> Trace:
+        trace = cls()
+        for command in pending.commands:
+            trace.add(command)
+        for position, view in pending.discards:
+            trace.discard(position, view)
+        trace.orderings, trace.switches = list(pending.orderings), pending.switches
+        return trace
+
+    def __len__(self) -> int:
+        return len(self.configs)
+
+    def add(self, command: Command) -> None:
+        config, record, allocations = command
+        signature, states = config.signature, [each.state for each in allocations]
+        self.facts.append(signature.read_facts(record))
+        self.pointers.append(tuple(zip(states, signature.read_offsets(record), strict=False)))
+        self.configs.append(config)
+
+    def discard(self, position: int, view: View) -> None:
+        layout = view.shape, view.strides, view.dtype.itemsize
+        self.discards.append(Discarded(position, view.start.allocation.state, view.start.offset, layout))
