@@ -1,4 +1,4 @@
-"""Memoised functions whose keys or results hold kernels, and which must let go when a program is dropped."""
+"""The memos of the planner. None may change a plan, which tests show by emptying them all."""
 
 import functools
 from collections.abc import Callable

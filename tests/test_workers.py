@@ -185,6 +185,7 @@ def dying_over(monkeypatch, text, *death):
     monkeypatch.setattr(workers, "call", sabotaged)
 
 
+@pytest.mark.usefixtures("plans_here")
 def test_a_fused_kernel_whose_compiler_dies_runs_unfused(queue, monkeypatch):
     kernel = Program.from_cuda(PRELUDE + "KERNEL doomed(float* x, int n) { ID; if (i < n) x[i] += 3; }")["doomed"]
     dying_over(monkeypatch, "@fused_doomed", os.abort)
@@ -194,6 +195,7 @@ def test_a_fused_kernel_whose_compiler_dies_runs_unfused(queue, monkeypatch):
     assert [refusal.reason for refusal in result.report.refusals] == [Reason.INTERNAL_ERROR]
 
 
+@pytest.mark.usefixtures("plans_here")
 def test_a_graph_whose_compiler_dies_replays_unfused(queue, monkeypatch):
     kernel = Program.from_cuda(PRELUDE + "KERNEL fated(float* x, int n) { ID; if (i < n) x[i] += 4; }")["fated"]
     dying_over(monkeypatch, "@fused_fated", os.abort)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import networkx as nx
@@ -49,6 +51,19 @@ class StageError(RuntimeError):
     """A stage of fusion failed, which is a bug in kfuse."""
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that live on, and collecting among them would take up to a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def plan_fusion(batch: Batch, target: Target, assemble: Assemble) -> Plan:
     """Return kernels that leave in memory what the batch's launches would, one after another.
 

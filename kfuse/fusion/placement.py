@@ -83,6 +83,11 @@ class TurnAccess:
         return None if offset is None else self.turn.function(offset, self.may)
 
     @functools.cached_property
+    def form(self) -> sets.Form | None:
+        """The offset, if it is linear."""
+        return None if self.offset is None else sets.as_linear(self.offset)
+
+    @functools.cached_property
     def bytes(self) -> isl.Map:
         """From cells to the bytes that they may touch."""
         if self.offset is not None:

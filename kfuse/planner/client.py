@@ -1,8 +1,10 @@
 """The caller's side of the planner: the disk cache first, and then a worker, under a deadline."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple
 
 from kfuse import workers
 from kfuse.backends.cache import compile_ahead
@@ -19,16 +21,17 @@ DEADLINE_SECONDS = 120.0
 """The planner's budgets count steps, and end it long before this. But isl can take minutes over one step."""
 
 
-class Request(NamedTuple):
+@dataclass(eq=False)
+class Request:
     job: Job
-    name: str
     device: Device
     uncompiled: Sequence[Listing | None]
     """For each launch, its kernel's own code if that is still to be compiled."""
 
-    @classmethod
-    def of(cls, job: Job, device: Device, uncompiled: Sequence[Listing | None]) -> "Request":
-        return cls(job, job.name(device.architecture and codegen.toolchain(device.architecture)), device, uncompiled)
+    @functools.cached_property
+    def name(self) -> str:
+        """Finding the toolchain may take a worker, so that is left to whoever fulfils it."""
+        return self.job.name(self.job.architecture and codegen.toolchain(self.job.architecture))
 
 
 def warm_up() -> None:
@@ -50,11 +53,11 @@ def fulfil(request: Request, future: Future[Answer]) -> None:
 
 
 def _answer_to(request: Request) -> Answer:
-    job, name, device, uncompiled = request
+    job, name = request.job, request.name
     if (answer := ANSWERS.get(name)) is None:
         answer, cubins = ask(work.plan, job, name)
         for listing, cubin in zip(answer.plan.listings, cubins, strict=False):
             codegen.remember(listing, job.architecture or "", cubin)
-    alone = (uncompiled[positions[0]] for positions, fused in answer.plan.steps if not fused)
-    compile_ahead(device, [*answer.plan.listings, *filter(None, alone)])
+    alone = (request.uncompiled[positions[0]] for positions, fused in answer.plan.steps if not fused)
+    compile_ahead(request.device, [*answer.plan.listings, *filter(None, alone)])
     return answer

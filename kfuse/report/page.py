@@ -13,7 +13,7 @@ from kfuse.report.markup import Child, preformatted, tag, to_html
 from kfuse.report.outline import FoldRow, KernelRow, RefusalRow, Row, Section, outline
 from kfuse.report.records import KernelReport, Temporary
 from kfuse.report.summary import NOTHING_SUBMITTED, Summary
-from kfuse.report.wording import clipped, counted, extents, plural, ranges, size
+from kfuse.report.wording import clipped, counted, extents, microseconds, plural, ranges, size
 
 _CODE_IN_A_FILE, _CODE_IN_A_NOTEBOOK = 8_000_000, 500_000  # characters of IR and PTX
 _LONGEST_NAME, _LONGEST_DETAIL = 200, 1000
@@ -152,6 +152,9 @@ def _resources(kernel: KernelReport) -> Iterator[tuple[str, str]]:
     for name, nbytes in ("shared", kernel.shared_bytes), ("local", kernel.local_bytes):
         if nbytes is not None:
             yield name, size(nbytes) if nbytes else "0"
+    for name, seconds in ("time", kernel.seconds), ("as written", kernel.unfused_seconds):
+        if seconds is not None:
+            yield name, microseconds(seconds)
 
 
 def _temporaries(temporaries: list[Temporary]) -> Element:

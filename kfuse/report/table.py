@@ -1,9 +1,11 @@
 """A report as a few lines of text."""
 
+from collections.abc import Iterator
+
 from kfuse.fusion.refusal import Refusal
 from kfuse.report.records import KernelReport
 from kfuse.report.summary import Summary
-from kfuse.report.wording import clipped, counted, extents, printable, ranges, size
+from kfuse.report.wording import clipped, counted, extents, microseconds, printable, ranges, size
 
 _MOST_ROWS = 12
 _HEADINGS = ("launches", "kernels", "grid", "block", "registers", "local")
@@ -15,6 +17,7 @@ def write_table(summary: Summary) -> str:
     lines = _shortened(_aligned([_HEADINGS, *_kernel_rows(summary)]))
     if summary.reserved_bytes:
         lines.append(f"the driver reserves {size(summary.reserved_bytes)} of local memory")
+    lines += _shortened(list(dict.fromkeys(_times(summary))))
     lines += _shortened([f"not fused: {printable(str(refusal))}" for refusal in _distinct_refusals(summary)])
     lines += [f"submitted early by {cause}: {counted(n, 'time')}" for cause, n in summary.early_submissions.items()]
     return "\n  ".join([summary.headline, *lines])
@@ -38,6 +41,13 @@ def _kernel_rows(summary: Summary) -> list[tuple[str, ...]]:
         )
         for first, count in alike.values()
     ]
+
+
+def _times(summary: Summary) -> Iterator[str]:
+    for kernel in (kernel for submission in summary.tallies for kernel in submission.kernels):
+        if kernel.seconds is not None and kernel.unfused_seconds is not None:
+            times = microseconds(kernel.seconds), microseconds(kernel.unfused_seconds)
+            yield "measured: {} takes {}, against {} as written".format(clipped(kernel.name), *times)
 
 
 def _distinct_refusals(summary: Summary) -> list[Refusal]:

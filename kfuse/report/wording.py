@@ -36,6 +36,10 @@ def size(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {_UNITS[power - 1]}"
 
 
+def microseconds(seconds: float) -> str:
+    return f"{1e6 * seconds:.1f} us"
+
+
 def extents(shape: Dim3) -> str:
     """Return a grid or a block without its trailing ones, as `32x8`."""
     return "x".join(map(str, shape)).removesuffix("x1").removesuffix("x1")

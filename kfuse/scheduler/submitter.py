@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
@@ -218,12 +218,13 @@ class Submitter:
                 raise self._give_up(error, origin, lost) from None
             raise
 
-    def _give_up(self, error: DeviceError, origin: Pending, lost: Iterable[int]) -> DeviceError:
+    def _give_up(self, error: DeviceError, origin: Pending, lost: Collection[int]) -> DeviceError:
         """Drop what is pending, which may need what was not computed, and return the error that names it."""
         self.pending = Pending(origin.first + len(origin.commands))
         if isinstance(error, AllocationError):
             return DeviceError(f"{error}. {_name_the_lost(origin, lost)}. The queue is still usable")
-        error.add_note(_name_the_lost(origin, lost))
+        if len(lost) > 1:  # the error itself names the launch that failed
+            error.add_note(_name_the_lost(origin, lost))
         return error
 
     def _conclude(self, origin: Pending, errors: Mapping[int, Exception], failure: BaseException | None) -> None:

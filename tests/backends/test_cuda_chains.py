@@ -33,7 +33,8 @@ def driver(monkeypatch):
     @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
     def launch_with(address, function, _, extra):
         config = cu.CUlaunchConfig(address)
-        (attribute,) = config.attrs
+        attributes = (ctypes.c_size_t * 6).from_address(address)[5]  # the bindings know no length for `attrs`
+        (attribute,) = [cu.CUlaunchAttribute(attributes)] * config.numAttrs
         state.attributes.append((attribute.id.name, attribute.value.cooperative))
         shape = [getattr(config, f"{part}Dim{axis}") for part in ("grid", "block") for axis in "XYZ"]
         return launch(function, *shape, config.sharedMemBytes, int(config.hStream), 0, extra)

@@ -42,7 +42,8 @@ def test_dropping_things_breaks_no_capture(flags, is_the_queues):
 PER_THREAD = """
 import sys, numpy as np, kfuse
 from concurrent.futures import ThreadPoolExecutor
-slow = kfuse.Program.from_cuda("__global__ void k(int* x) { for (auto t = clock64(); clock64() - t < 1e8;); ++*x; }")["k"]
+source = "__global__ void k(int* x) { for (auto t = clock64(); clock64() - t < 1e8;); ++*x; }"
+slow = kfuse.Program.from_cuda(source)["k"]
 queue, other = kfuse.Queue("cuda", stream=int(sys.argv[1])), ThreadPoolExecutor(1)
 x = queue.array(np.zeros(1, np.int32))
 other.submit(queue.launch, slow, 1, 1, x).result()

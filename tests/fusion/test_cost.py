@@ -156,6 +156,7 @@ def test_a_question_with_long_numbers_is_stopped_by_the_watchdog(queue):
 
 
 @pytest.mark.parametrize("steps", [300, 3000])
+@pytest.mark.usefixtures("plans_here")
 def test_a_proof_that_runs_out_of_budget_is_a_refusal(monkeypatch, queue, steps):
     k = cuda(f"{SOURCE}// {steps}")  # kernels of its own, since refusals are remembered
     monkeypatch.setattr(budgets, "OPERATION_BUDGET", steps)

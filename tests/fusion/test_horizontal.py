@@ -86,6 +86,7 @@ def test_independent_chains_fuse_both_ways(queue, device, k):
     assert groups(result) == ([[row, 10 + row] for row in range(10)] if device == "cpu" else [list(range(20))])
 
 
+@pytest.mark.usefixtures("plans_here")
 def test_launches_are_split_where_their_code_differs_too_often(queue, device, k, monkeypatch):
     def script(**arrays):
         for step, array in enumerate(arrays.values(), start=2):

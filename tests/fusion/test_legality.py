@@ -123,6 +123,7 @@ def test_iterations_that_depend_on_each_other_stay_in_order(queue, k):
     np.testing.assert_array_equal(result.a, ints(1024).reshape(16, 64).cumsum(0).ravel() + 1)
 
 
+@pytest.mark.usefixtures("plans_here")
 def test_sim_catches_a_check_that_always_says_yes(monkeypatch):
     queue, k = kfuse.Queue("sim"), cuda(SOURCE + "// its own kernels, so that no other test finds this plan")
     host = {"a": ints(N + 1), "b": ints(N)}

@@ -73,6 +73,7 @@ def test_races_and_reads_of_discarded_values_are_invalid():
     assert not rules.is_valid(Program(buffers, (Discard(shifted), launch("unary", y, x))))
 
 
+@pytest.mark.usefixtures("plans_here")
 def test_a_wrong_fusion_is_noticed_and_printed_as_a_test(monkeypatch):
     x, y, z = (View(number, (211,)) for number in range(3))
     program = Program((Buffer("int32"),) * 3, (launch("unary", y, x), launch("periodic", z, y)))

@@ -8,7 +8,6 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from harness import PRELUDE
-from kfuse import Reason
 from kfuse.scheduler.plans.policy import EAGER_VARIANTS
 
 SOURCE = "".join(
@@ -75,7 +74,7 @@ def irregular(queue, k, length, steps):
 def test_a_step_of_any_length_is_planned_about_once(queue, k, planned, length, steps):
     report = irregular(queue, k, length, steps)
     assert sum(planned) < length + 800
-    unplanned = [each for each in report.refusals if each.reason is Reason.BUDGET]
+    unplanned = [each for each in report.refusals if "have not come before" in each.detail]
     assert sum(each.second - each.first for each in unplanned) < length + 400
 
 

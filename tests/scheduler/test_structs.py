@@ -48,7 +48,7 @@ def record(array, shift=0):
 
 
 def test_arrays_in_tuples_fuse_and_are_eliminated(queue, run, x, y, host):
-    for factor in (3.0, 0.5, 4.0):
+    for factor in (2.0, 0.5, 4.0):
         with queue.fusion() as region:
             t = queue.empty_like(x)
             run("twice", View(x, N), (t, N))

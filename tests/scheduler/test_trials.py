@@ -78,6 +78,7 @@ def test_a_slower_kernel_is_dropped_but_never_where_the_caller_waits(timed, k):
     reports = repeat(queue, lambda: add_one(queue, k, y), False)
     (refusal,) = (each for report in reports for each in report.refusals if each.reason is Reason.SLOWER)
     assert "300.0 us, against 200.0 us" in refusal.detail
+    assert "takes 300.0 us, against 200.0 us as written" in str(reports[2])
     assert (300, 200) in {
         (round(1e6 * (x.seconds or 0)), round(1e6 * (x.unfused_seconds or 0))) for x in reports[2].kernels
     }

@@ -16,6 +16,11 @@ def version() -> tuple[int, int]:
     return workers.call(_version)
 
 
+def library_path() -> str | None:
+    """Return the file of the copy that workers load, or None if there is none."""
+    return workers.call(_library_path)
+
+
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
     """Return the cubin of `ptx`, and the assembler's account of it. `name` is for messages."""
     return workers.call(_assemble, ptx, name, architecture)
@@ -24,6 +29,12 @@ def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:
 def _version() -> tuple[int, int]:
     major, minor = nvjitlink.version()
     return major, minor
+
+
+def _library_path() -> str | None:
+    from kfuse.cache import toolkit  # slow to import, and needed once for each installation
+
+    return toolkit.load("nvJitLink")
 
 
 def _assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, str]:

@@ -32,9 +32,10 @@ _RECENT: cachetools.LRUCache[tuple[Listing, str], Cubin] = cachetools.LRUCache(2
 _LOCK = threading.Lock()
 
 
+@functools.cache
 def toolchain(architecture: str) -> object:
     """Return what a cubin depends on beside its source and kfuse itself."""
-    return architecture, toolkit.library("nvJitLink")
+    return architecture, toolkit.located("nvJitLink", assembler.library_path)
 
 
 @functools.cache

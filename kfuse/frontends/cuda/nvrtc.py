@@ -87,6 +87,11 @@ def compile_unit(unit: Unit, expressions: Sequence[str] = (), *, check_only: boo
         raise
 
 
+def is_exhausted(error: CompileError) -> bool:
+    """Whether NVRTC died or ran out of memory, as it would again on much the same source."""
+    return isinstance(error, workers.WorkerDiedError) or bool(_OUT_OF_MEMORY.search(error.log))
+
+
 def _unrolling(unit: Unit) -> list[str]:
     """Return options that keep NVRTC from unrolling loops of unknown length, which would hide them from fusion.
 

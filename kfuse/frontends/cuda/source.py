@@ -11,7 +11,7 @@ from kfuse.errors import CompileError
 from kfuse.frontends.cuda.cached_nvrtc import output_of
 from kfuse.frontends.cuda.debug_info import parameter_types
 from kfuse.frontends.cuda.declarations import Declaration, Declarations, without_comments
-from kfuse.frontends.cuda.nvrtc import Output, Unit, compile_unit
+from kfuse.frontends.cuda.nvrtc import Output, Unit, compile_unit, is_exhausted
 from kfuse.frontends.declared_types import RECORDS, DeclaredTypes
 from kfuse.frontends.names import demangle, split_call
 from kfuse.workers import WorkerKilledError
@@ -75,8 +75,9 @@ class CudaSource:
         if spotted := _PLAIN_KERNEL.findall(without_comments(self._unit.source)):
             try:
                 return self._probe(spotted, instantiate)
-            except CompileError:
-                pass  # either a guess was wrong, or the user should see the error without the probes
+            except CompileError as error:  # either a guess was wrong, or the user should see it without the probes
+                if is_exhausted(error):
+                    raise
         return compile_unit(self._unit, instantiate)
 
     @functools.cached_property

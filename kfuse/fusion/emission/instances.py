@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import islpy as isl
@@ -27,6 +28,12 @@ class Instance:
     turn: Turn
     cell: isl.PwMultiAff
     region: isl.Set
+
+    @functools.cached_property
+    def cell_forms(self) -> list[sets.Form] | None:
+        """The cell's coordinates, if all are linear."""
+        forms = [sets.as_linear(self.cell.get_at(axis)) for axis in range(self.cell.dim(sets.OUT))]
+        return list(filter(None, forms)) if all(forms) else None
 
     def threads(self, cells: isl.Set) -> isl.Set:
         """Return the threads of the region that run these cells."""
@@ -56,7 +63,7 @@ class Instance:
 
     def _threads(self, cells: isl.Set) -> isl.Set:
         threads = cells.preimage_pw_multi_aff(self.cell)
-        with one_question():
+        with one_question() if threads.involves_locals() or self.region.involves_locals() else nullcontext():
             return self.region if self.region.is_subset(threads) else threads.intersect(self.region).coalesce()
 
 
@@ -89,12 +96,19 @@ class Use:
 
     @functools.cached_property
     def offset(self) -> isl.PwAff | None:
+        if self._composed is not None:
+            return self._composed.function
         return None if self.source.offset is None else self.instance.function(self.source.offset, self.may)
 
     @functools.cached_property
     def form(self) -> sets.Form | None:
         """The offset, if it is linear."""
-        return None if self.offset is None else sets.as_linear(self.offset)
+        return self._composed or (None if self.offset is None else sets.as_linear(self.offset))
+
+    @functools.cached_property
+    def _composed(self) -> sets.Form | None:
+        form, cell = self.source.form, self.instance.cell_forms
+        return form.of(cell) if form and cell else None
 
     @functools.cached_property
     def bytes(self) -> isl.Map:

@@ -57,6 +57,8 @@ def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
     """Return where a read's value is. Later members come first, and of those the copy with the read's own offset."""
     earlier = [each for each in reversed(copies) if each.writes[0].instance.index < read.instance.index]
     earlier.sort(key=lambda each: (-each.writes[0].instance.index, not read.form or each.window.form != read.form))
+    if earlier and read.form and (write := earlier[0].writes[0]).form == read.form and read.may.is_subset(write.must):
+        return [Source(read.may, earlier[0].window, 0)]  # as for most reads in the interior
     sources, missing = [], read.may
     for source in (source for copy in earlier for source in _matches(read, copy)):
         if not missing.is_disjoint(source.threads):

@@ -82,7 +82,9 @@ def _lanes(uses: list[Use]) -> Iterator[tuple[isl.PwAff, dict[Use, int]]]:
     """Group the accesses whose offsets differ by constants. Each lane keeps its accesses in program order."""
     lanes: dict[Use, dict[Use, int]] = {}  # by their first access
     plain = [use for use in uses if use.offset is not None and not use.site.is_atomic]
-    for use in sorted(plain, key=lambda use: sets.is_singleton(use.may)):  # one thread's access would fit any lane
+    threads = {id(use.may): use.may for use in plain}  # most accesses share a few
+    is_lone = {key: sets.is_singleton(each) for key, each in threads.items()}
+    for use in sorted(plain, key=lambda use: is_lone[id(use.may)]):  # one thread's access would fit any lane
         for first, positions in lanes.items():
             if (distance := _distance(use, first)) is not None:
                 positions[use] = distance

@@ -32,6 +32,13 @@ class Form(NamedTuple):
     def function(self) -> isl.PwAff:
         return _linear(self.coefficients, self.constant)
 
+    def of(self, arguments: "Sequence[Form]") -> "Form":
+        """Return the composition with other forms, which is much quicker than isl's."""
+        terms = list(zip(self.coefficients, arguments, strict=True))
+        axes = range(len(arguments[0].coefficients))
+        coefficients = tuple(sum(weight * form.coefficients[axis] for weight, form in terms) for axis in axes)
+        return Form(coefficients, self.constant + sum(weight * form.constant for weight, form in terms))
+
 
 def text(of: Any) -> str:
     """Return the text of an isl object. Use it for `str`, since isl prints a wrong text, or none, as a budget ends."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -104,17 +105,17 @@ def _check(group: Group, index: int) -> Rejection | None:
     others = [other for other in group.placements if other is not placement]
     for rival, other in reversed(list(enumerate(others))):
         pair = (other, placement) if rival < index else (placement, other)
-        with budget(_pair_budget(*pair)):
+        with _pair_budget(*pair):
             if objection := legality.check_pair(*pair, group.order(*pair), group.private):
                 return Rejection(objection, rival)
     return None
 
 
-def _pair_budget(earlier: Placement, later: Placement) -> int:
+def _pair_budget(earlier: Placement, later: Placement) -> AbstractContextManager[None]:
     """Unrolled loops ask many easy questions, which must not be taken for one hard one."""
     pairs = itertools.product(earlier.member.accesses, later.member.accesses)
     conflicts = sum(first.may_conflict(second) for first, second in pairs)
-    return min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)
+    return budget(min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)) if conflicts else nullcontext()
 
 
 def _no_proposal(member: Member) -> Rejection:

@@ -20,7 +20,7 @@ def propose_on_row(member: Member, placed: Sequence[Placement]) -> Iterator[Plac
     """Yield placements beside those of `placed`, the most promising first."""
     for access, other in neighbours(member, placed)[:_MOST_NEIGHBOURS]:
         source = next(iter(other.in_turns), None)
-        form = None if source is None or source.offset is None else sets.as_linear(source.offset)
+        form = source and source.form
         if form and (stride := form.coefficients[0]) and access.pattern is not None:
             offset = member.offset(access)
             assert offset is not None

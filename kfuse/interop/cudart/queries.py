@@ -62,7 +62,7 @@ _HOST_FAULTS = {
 
 def capability_of(device: Device) -> int:
     """Return the compute capability that the program is compiled for."""
-    return int(getattr(device, "architecture", "sm_90").removeprefix("sm_"))
+    return int((device.architecture or "sm_90").removeprefix("sm_"))
 
 
 def status_of(fault: DeviceError) -> int:

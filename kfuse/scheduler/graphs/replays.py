@@ -12,6 +12,7 @@ import cachetools
 
 from kfuse.counters import COUNTERS
 from kfuse.errors import LaunchError
+from kfuse.fusion.refusal import Objection, Reason
 from kfuse.report import Submission
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.graphs.recording import Recording
@@ -183,18 +184,19 @@ class Replays:
         collect_garbage_for(pending)
         planning, parts = self._planning, parts_of(Trace.of(pending), self.recording.fate, repeats=True)
         allocations = list(dict.fromkeys(allocations_of(pending.commands)))
-        fates, found = (
-            self._fates(allocations),
-            planning.order(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS),
-        )
+        fates = self._fates(allocations)
+        found = planning.order(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS)
         wait_for(each for each in dict.fromkeys(found) if isinstance(each, Order))
         received, failure = planning.receive(found)
         plans, errors = [], dict[int, overruns.OverrunError]()
         for part, plan in zip(parts, received, strict=True):
             objection = why_unplanned(part) if plan is None else overruns.WRONG_GUESS
-            if plan and not overruns.fits(part, plan):
-                errors |= overruns.find_overruns(part, plan)
-                plan = None
+            try:
+                if plan and plan.loaded and not overruns.fits(part, plan):
+                    errors |= overruns.find_overruns(part, plan)
+                    plan = None
+            except Exception as error:  # if a launch itself is at fault, loading it as written raises again
+                plan, failure, objection = None, error, Objection(Reason.INTERNAL_ERROR, repr(error))
             plans.append(plan or ReadyPlan.as_written(part.key, planning.device, *objection))
         if (schedule := self._schedules.get(tuple(plans))) is None:
             schedule = Schedule(plans, planning.device, self._scheduler.stream, is_lasting=is_default)

@@ -56,7 +56,7 @@ class PlanCache:
     def __init__(self, device: Device) -> None:
         self._device = device
         self.plans: cachetools.LRUCache[PlanKey, ReadyPlan] = cachetools.LRUCache(MOST_CACHED_LAUNCHES, weight_of)
-        self._has_failed: cachetools.LRUCache[str, bool] = cachetools.LRUCache(256)
+        self._has_failed: cachetools.LRUCache[int, bool] = cachetools.LRUCache(256)
         release.HOLDERS.add(self)
 
     def get(self, key: PlanKey) -> ReadyPlan | None:
@@ -70,16 +70,16 @@ class PlanCache:
 
         A failure may be bad luck, so only the second is remembered. Running out of time is remembered at once.
         """
-        key, name, failure = order.key, order.request.name, order.answer.exception()
+        key, failure = order.key, order.answer.exception()
         if failure is None:
-            return self._add(ReadyPlan(key, order.answer.result(), self._device, name, order.log)), None
+            return self._add(ReadyPlan(key, order.answer.result(), self._device, order.request.name, order.log)), None
         order.log.close(f"failed: {str(failure).splitlines()[:1]}")
         if isinstance(failure, workers.WorkerOverranError):
             return self._add(ReadyPlan.as_written(key, self._device, Reason.BUDGET, "planning took too long")), None
         plan = ReadyPlan.as_written(key, self._device, Reason.INTERNAL_ERROR, repr(failure))
-        if name in self._has_failed:
+        if hash(key) in self._has_failed:
             self._add(plan)
-        self._has_failed[name] = True
+        self._has_failed[hash(key)] = True
         return plan, failure
 
     def forget_dropped(self) -> None:

@@ -74,7 +74,7 @@ class PlanKey(NamedTuple):
         guessed = frozenset(itertools.compress(self.buffers, are_guessed))
         images = tuple(launcher.image for launcher in launchers)
         job = Job(images, batch, guessed, self.fuses, device.target, device.architecture)
-        return Request.of(job, device, [config.launcher.still_to_compile() for config in self.configs])
+        return Request(job, device, [config.launcher.still_to_compile() for config in self.configs])
 
 
 class Part(NamedTuple):

@@ -9,7 +9,7 @@ from kfuse.executor.tables import Matcher
 from kfuse.fusion.plan import Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.planner.jobs import Answer
-from kfuse.report.wording import counted
+from kfuse.report.wording import counted, microseconds
 from kfuse.scheduler import hooks
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.plans.keys import PlanKey
@@ -82,4 +82,4 @@ class ReadyPlan:
             fused, unfused = sum(each.seconds for each in compared), sum(each.unfused_seconds or 0 for each in compared)
             kept = sum(each.choice != MEMBERS for each in compared)
             outcome = f"kept {kept} of {counted(len(compared), 'fused kernel')}" if kept else "dropped"
-            self._log.close(f"{outcome}: {1e6 * fused:.1f} us, against {1e6 * unfused:.1f} us as written")
+            self._log.close(f"{outcome}: {microseconds(fused)}, against {microseconds(unfused)} as written")

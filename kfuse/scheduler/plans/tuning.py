@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kfuse.backends.device import Stream
 from kfuse.cache import Shelf
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.report.wording import microseconds
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import AllocationError
 from kfuse.scheduler.plans.loaded import MEMBERS, Choices, LoadedPlan, Loader, Runnable
@@ -134,5 +135,5 @@ class Tuner:
 
 
 def _slower(positions: tuple[int, ...], verdict: Verdict) -> Refusal:
-    times = f"{1e6 * verdict.seconds:.1f} us, against {1e6 * (verdict.unfused_seconds or 0):.1f} us"
+    times = f"{microseconds(verdict.seconds)}, against {microseconds(verdict.unfused_seconds or 0)}"
     return Refusal(positions[0], positions[-1], Reason.SLOWER, f"as one kernel they took {times} as written")
