@@ -112,7 +112,7 @@ def slots_of(form: Form, value: Any, offsets: Iterator[int]) -> Iterator[Slot]:
         yield Slot(offset, size, code=f"{size}s", read=_reader_of(form), address=_WORD)
     elif isinstance(form, NumberForm) and form.given.kind not in "mM" and form.given == _dtype_of(type(value)):
         code = _CODES.get(form.passed, "") if form.given == form.passed else ""
-        yield Slot(offset, size, functools.partial(_number, form, type(value)), code)
+        yield Slot(offset, size, functools.partial(_number, packers(form.passed), type(value)), code)
     else:  # its class does not tell its form
         yield Slot(offset, size)
 
@@ -121,10 +121,10 @@ def _dtype_of(kind: type) -> np.dtype[Any]:
     return _PYTHON_NUMBERS.get(kind) or np.dtype(kind)
 
 
-def _number(form: NumberForm, kind: type, value: Any) -> bytes:
-    if (isinstance(value, int) and not -(1 << 63) <= value < 1 << 63) or type(value) is not kind:
+def _number(parts: tuple[Callable[[Any], bytes], ...], kind: type, value: Any) -> bytes:
+    if type(value) is not kind or (kind is int and not -(1 << 63) <= value < 1 << 63):
         raise ValueError("it needs another kernel")
-    return b"".join([pack(value) for pack in packers(form.passed)])
+    return parts[0](value) if len(parts) == 1 else b"".join([pack(value) for pack in parts])
 
 
 @functools.cache

@@ -126,13 +126,11 @@ class Graph:
             if len(each) != times:
                 raise LaunchError(f"{name!r} has {len(each)} values, and needs one for each of {times} replays")
 
-        def every() -> Iterator[Mapping[str, Any]]:
-            rows = zip(*series.values(), strict=True) if series else itertools.repeat((), times)
-            return ({**params, **dict(zip(series, row, strict=True))} for row in rows)
-
-        for values in every():
-            self._finished().check(values)
-        return every()
+        replays = self._finished()
+        once = {name: each for name, each in params.items() if name not in series}
+        replays.check(once, series, times)
+        rows = zip(*series.values(), strict=True) if series else itertools.repeat((), times)
+        return (dict(zip(series, row, strict=True), **once) for row in rows)
 
 
 def _count(times: Any) -> int:

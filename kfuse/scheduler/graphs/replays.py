@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ from kfuse.scheduler.plans.trace import Trace
 from kfuse.scheduler.scheduler import Scheduler
 
 _RECORDED_VARIANTS = 128  # what was recorded is meant to run often, so more of it is worth a plan
-_MOST_SCHEDULES = 8
+_MOST_SCHEDULES, _MOST_RECENT = 8, 256
 
 
 @dataclass(eq=False)
@@ -71,7 +72,8 @@ class Replays:
         self._schedules: cachetools.LRUCache[object, Schedule] = cachetools.LRUCache(_MOST_SCHEDULES)
         self._for_numbers: collections.deque[Schedule] = collections.deque(maxlen=_MOST_SCHEDULES)
         """Those that have served the default arrays with other numbers, since their fates last changed."""
-        self._general_runs = 0
+        self._recent_indices: set[bytes] = set()
+        self._repeats = 0
 
     def run(self, values: Mapping[str, Any], times: int) -> Event:
         scheduler = self._scheduler
@@ -96,14 +98,15 @@ class Replays:
                 scheduler.dispatcher.report(submission)
         return scheduler.count_one()
 
-    def check(self, values: Mapping[str, Any]) -> None:
-        """Raise what a replay with these values would, as far as that needs no plan."""
+    def check(self, fixed: Mapping[str, Any], series: Mapping[str, Sequence[Any]], times: int) -> None:
+        """Raise what any of some replays would, as far as that needs no plan. `series` has a value for each time."""
         try:
-            for name, value in values.items():
-                for patch in self._patches[name]:
+            for name, values in {**{name: [value] for name, value in fixed.items()}, **series}.items():
+                for patch, value in itertools.product(self._patches[name], values):
                     patch.convert(value)
         except (KeyError, ValueError):
-            self.recording.try_out(values)
+            for k in range(times):
+                self.recording.try_out({**fixed, **{name: values[k] for name, values in series.items()}})
 
     def record_into(self, outer: Recording, every: Iterable[Mapping[str, Any]]) -> Event:
         if outer.scheduler is not self._scheduler:
@@ -133,26 +136,35 @@ class Replays:
             if self._bind({}).overrun:
                 return None
             default = self._ready({})
-        data, steers = bytearray(default.tape), False
+        data, indices = bytearray(default.tape), b""
         try:
             for name, value in values.items():
                 for start, stop, convert, is_index in self._patches[name]:
-                    data[start:stop] = convert(value)
-                    steers |= is_index
+                    data[start:stop] = number = convert(value)
+                    indices += number * is_index
         except ValueError:
             return None
         tape, schedule = bytes(data), default.schedule
-        if steers:
+        if indices:
             for schedule in (default.schedule, *self._for_numbers):
                 if schedule.matcher.matches(tape):
                     break
             else:
                 return None
-            self._general_runs += schedule.is_general
-            if schedule.is_general and self._general_runs % RUNS_BETWEEN_SAMPLES == 0:
+            if schedule.is_general and self._is_sampled(indices):
                 return None
             COUNTERS.plan_hits += len(schedule.plans)
         return schedule, schedule.arguments(default.pending.commands, tape)
+
+    def _is_sampled(self, indices: bytes) -> bool:
+        """Count a run of a general plan. Now and then the policy gets to see indices that have come back."""
+        if indices in self._recent_indices:
+            self._repeats += 1
+            return self._repeats % RUNS_BETWEEN_SAMPLES == 0
+        if len(self._recent_indices) >= _MOST_RECENT:
+            self._recent_indices.clear()
+        self._recent_indices.add(indices)
+        return False
 
     def _ready(self, values: Mapping[str, Any]) -> _Binding:
         binding = self._bind(values)
