@@ -84,15 +84,15 @@ class Dispatcher(Submitter):
         number = pending.first + len(commands)
         if number >= self._next_look:
             self._look(command, number)
-        config = command[0]
-        if (prefix := self._prefix.get(config)) is not None:
+        config = command.config
+        if (prefix := self._prefix.following.get(config)) is not None:
             commands.append(command)
             self._prefix = prefix
-            if prefix.ends_a_stretch or not (self._waits or prefix):
+            if prefix.ends_a_stretch or not (self._waits or prefix.following):
                 self.is_due = True
         elif self._waits:
             commands.append(command)
-            self._prefix = prefix = self._root.get(config, self._root)
+            self._prefix = prefix = self._root.following.get(config, self._root)
             self._start = len(commands) - (prefix is not self._root)
         elif commands:
             commands.append(command)
@@ -217,14 +217,14 @@ class Dispatcher(Submitter):
             first, (prefix, count) = self.pending.first, self._walk()
             may_grow = count == len(commands) and not is_flush
             is_complete = prefix.ends_a_stretch or (not may_grow and bool(prefix.plans or count == len(commands)))
-            if (is_complete or (may_grow and not prefix)) and self._run_if_known(
+            if (is_complete or (may_grow and not prefix.following)) and self._run_if_known(
                 prefix, count, looks_further=is_complete
             ):
                 self._misses, self._pause = 0, _SHORTEST_PAUSE
                 if prefix.ends_a_stretch:
                     self._watcher.note_stretch(first, self.pending.first)
                 continue
-            if may_grow and (prefix or not is_complete):
+            if may_grow and (prefix.following or not is_complete):
                 break
             if count and not has_missed:
                 has_missed = True
@@ -251,7 +251,8 @@ class Dispatcher(Submitter):
         self.fuses, self._waits, self._start = True, first < region.waits_until, 0
         if self._waits:
             self._root = self._prefix = self.planning.index.root
-            self._next_look = min(first + MOST_PENDING - 1, region.waits_until)
+            full = first + MOST_PENDING - 1
+            self._next_look = full if full < region.waits_until else region.waits_until
         else:
             self._watcher.start_block(self.pending)
             self._resume_if_due(first)
@@ -298,7 +299,7 @@ class Dispatcher(Submitter):
         """Return how far the pending commands follow known plans, and how many do."""
         prefix = self._root
         for count, command in enumerate(self.pending.commands):
-            if (following := prefix.get(command[0])) is None:
+            if (following := prefix.following.get(command.config)) is None:
                 return prefix, count
             prefix = following
         return prefix, len(self.pending.commands)

@@ -119,11 +119,11 @@ class Queue:
         """
         scheduler = self._scheduler
         try:
-            binder = kernel._per_device[scheduler.device].binders[type(grid), type(block), *map(type, args)]
+            binders = kernel._per_device[scheduler.device].binders
         except (AttributeError, KeyError, TypeError):
             pass
         else:
-            if after is NO_EVENTS and (event := scheduler.launch(binder, grid, block, shared_bytes, args)) is not None:
+            if after is NO_EVENTS and (event := scheduler.launch(binders, grid, block, shared_bytes, args)):
                 return event
         foreign = None if type(kernel) is Kernel else hooks.find(hooks.LAUNCHES, kernel)
         if foreign and (outcome := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:

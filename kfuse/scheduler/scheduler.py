@@ -15,7 +15,7 @@ from kfuse.scheduler.dispatcher import Dispatcher, OpenRegion
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.graphs.param import defaults
 from kfuse.scheduler.graphs.recording import Build, Recording
-from kfuse.scheduler.launch.binder import Binder
+from kfuse.scheduler.launch.binder import Binder, bind
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import Allocation, Owner
 from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
@@ -59,9 +59,9 @@ class Scheduler:
 
     def open_region(self, region: OpenRegion) -> None:
         with self.lock:
-            if region in self.regions:
-                raise LaunchError("this region is open already: call queue.fusion() again to nest another")
-            if self.regions or self.has_pending:
+            if self.regions or self.dispatcher.pending.commands:
+                if region in self.regions:
+                    raise LaunchError("this region is open already: call queue.fusion() again to nest another")
                 self.flush("an inner region")
             self.dispatcher.open(region)
 
@@ -75,11 +75,11 @@ class Scheduler:
     # Commands
 
     def launch(
-        self, binder: Binder, grid: Any, block: Any, shared_bytes: Any, arguments: Sequence[Any]
+        self, binders: list[Binder], grid: Any, block: Any, shared_bytes: Any, arguments: tuple[Any, ...]
     ) -> Event | None:
         """Take a launch that a binder knows. Return None, having done nothing, for any other."""
         with self.lock:
-            if (command := binder.bind(self, grid, block, shared_bytes, arguments)) is None or self.state.recordings:
+            if (command := bind(binders, self, grid, block, shared_bytes, arguments)) is None or self.state.recordings:
                 return None
             dispatcher, event = self.dispatcher, _new(Event)  # its `__init__` would be a tenth of a launch
             event._scheduler, event._number = self, dispatcher.accept(command)

@@ -11,14 +11,15 @@ from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.interrupts import finish
 from kfuse.report import Submission
 from kfuse.report.history import History
-from kfuse.scheduler.launch.commands import allocations_of
+from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.allocation import Allocation, AllocationError, Claim
 from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans import overruns
 from kfuse.scheduler.plans.cache import Order
 from kfuse.scheduler.plans.index import Prefix
-from kfuse.scheduler.plans.keys import Part, parts_of
+from kfuse.scheduler.plans.keys import Part, PlanKey, parts_of
+from kfuse.scheduler.plans.loaded import Runnable
 from kfuse.scheduler.plans.planning import Found, Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
 from kfuse.scheduler.plans.ready import ReadyPlan
 from kfuse.scheduler.plans.trace import Trace
@@ -49,6 +50,8 @@ class Submitter:
     def __init__(self, device: Device, stream: Stream, regions: Sequence[History]) -> None:
         self.pending, self.planning = Pending(), Planning(device)
         self._stream, self._regions = stream, regions
+        self._looping: tuple[int, PlanKey] | None = None
+        """The key of the last stretch that a loop went on after, and the number of the command that follows it."""
 
     def report(self, submission: Submission) -> None:
         for region in self._regions:
@@ -63,8 +66,8 @@ class Submitter:
         pending, tape, length = self.pending, b"", 0
         if pending.orderings:
             return None
-        later = pending.commands[horizon:]  # what these name is no temporary of the plan's
-        _claims = [Claim(each.state) for each in allocations_of(later)] if later else None
+        if horizon < len(pending.commands):  # what the later ones name is no temporary of the plan's
+            _claims = [Claim(each.state) for each in allocations_of(pending.commands[horizon:])]
         for plan in prefix.plans:
             if plan.key.length != length:
                 length = plan.key.length
@@ -94,7 +97,10 @@ class Submitter:
         work = Work(pending := self.pending)
         try:
             collect_garbage_for(pending)
-            parts = parts_of(Trace.of(pending), stop=stop)
+            trace = Trace.of(pending)
+            if self._looping and self._looping[0] == pending.first:
+                trace.strike_as_in(self._looping[1].configs, self._looping[1].facts)
+            parts = parts_of(trace, stop=stop)
             parts[1:] = [each for each in parts[1:] if each.stretch.stop <= len(pending.commands) - keep]
             work.parts, work.found = parts, self.planning.order(parts)
         except Exception as failure:  # the launches are still owed
@@ -170,25 +176,27 @@ class Submitter:
                 self.pending = rest
             except BaseException as error:
                 if state.launched > before and not isinstance(error, Error):
-                    finish(lambda: self._go_on(functools.partial(runnable.run, stream, commands, tape), before, rest))
+                    finish(functools.partial(self._go_on, runnable, commands, tape, before, rest))
                 raise
         except VerificationError:
             self.pending = rest
             raise
         except DeviceError as error:
-            start, kernels = rest.first - plan.key.length - origin.first, runnable.submission.kernels
-            lost = [start + k for kernel in kernels[state.launched - before :] for k in kernel.members]
-            raise self._give_up(
-                error, origin, [*lost, *range(rest.first - origin.first, len(origin.commands))]
-            ) from None
+            stop = rest.first - origin.first
+            lost = list(range(stop, len(origin.commands)))
+            for kernel in runnable.submission.kernels[state.launched - before :]:
+                lost += map((stop - plan.key.length).__add__, kernel.members)
+            raise self._give_up(error, origin, lost) from None
         finally:
             if self.pending is rest:
                 self.report(runnable.submission)
+        if plan.key.length < len(plan.key.configs):
+            self._looping = rest.first, plan.key
         if not waits and not plan.gains:
             self.planning.index.remove(plan)
 
-    def _go_on(self, run: "functools.partial[None]", before: int, rest: Pending) -> None:
-        run(self._stream.state.launched - before)
+    def _go_on(self, runnable: Runnable, commands: list[Command], tape: bytes, before: int, rest: Pending) -> None:
+        runnable.run(self._stream, commands, tape, self._stream.state.launched - before)
         self.pending = rest
 
     def _run_one_by_one(

@@ -1,4 +1,5 @@
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -183,3 +184,40 @@ def test_a_grid_that_the_user_changes_is_read_at_each_launch(queue, program, x, 
     for extent.blocks in (1, 1, 2):
         queue.launch(program["scale"], spell(extent), 64, x, 2.0, y, y.size)
     assert_array_equal(y.numpy(), 2 * host * (np.arange(200) < 128))
+
+
+@pytest.mark.parametrize(
+    ("position", "fits", "beyond"),
+    [(0, (-128, 127), (-129, 128)), (1, (0, 65535), (-1, 65536)), (2, (-(2**63), 2**63 - 1), (-(2**63) - 1, 2**63))],
+)
+def test_a_repeated_launch_checks_its_integers_as_the_first_did(queue, program, position, fits, beyond):
+    out = queue.zeros(5, np.int64)
+
+    def launch(value):
+        queue.launch(program["scalars"], 1, 1, *(value if k == position else 1 for k in range(3)), 2**64 - 1, True, out)
+
+    for value in (1, *fits):
+        launch(value)
+        assert out.numpy()[[position, 3]].tolist() == [value, -1]
+    for value in beyond:
+        with pytest.raises(kfuse.LaunchError, match="does not fit"):
+            launch(value)
+
+
+def test_a_repeated_launch_checks_its_floats_and_its_grid_as_the_first_did(queue, program, x, y, host):
+    for factor in (2.0, -1.0, float("inf"), float("nan")):
+        queue.launch(program["scale"], (4,), 64, x, factor, y, x.size)
+        np.testing.assert_array_equal(y.numpy(), np.float32(factor) * host)
+    for grid, factor in ((4,), 1e39), ((4.0,), 1.0):
+        with pytest.raises(kfuse.LaunchError):
+            queue.launch(program["scale"], grid, 64, x, factor, y, x.size)
+
+
+def test_repeated_launches_leak_no_references(queue, launch, x, y):
+    def counts():
+        for _ in range(100):
+            launch("scale", x, factor, y)
+        return list(map(sys.getrefcount, (x, x._pointer, x._pointer.allocation, factor, queue._scheduler)))
+
+    factor = 1.25
+    assert counts() == counts()

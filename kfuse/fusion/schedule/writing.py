@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from kfuse.fusion.schedule.partition import partition
 from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.fusion.schedule.work import OutOfWorkError
+
+_MOST_COMPILERS = 4  # more would take the program's cores and memory, and longer to start than they save
 
 
 class _Options(NamedTuple):
@@ -89,7 +92,7 @@ def _assemble_ahead(unit: Unit, kernels: Iterable[FusedKernel]) -> None:
     """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
     distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
     if len(distinct) > 1:
-        workers.run_each(unit.assemble, list(distinct.values()))
+        workers.run_each(unit.assemble, list(distinct.values()), min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
 
 
 def _fit(unit: Unit, node: Node, options: _Options) -> Candidate | Objection:

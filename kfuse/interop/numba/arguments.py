@@ -17,12 +17,13 @@ from kfuse.errors import LaunchError
 from kfuse.frontends.numba import Untakeable
 from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, RecordForm, TupleForm
 from kfuse.scheduler.array import Array
-from kfuse.scheduler.launch.binder import Slot
+from kfuse.scheduler.launch.binder import Role, Slot
 from kfuse.scheduler.launch.commands import Value
 from kfuse.scheduler.memory.allocation import Allocation
 
 _PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
-_CODES = {np.dtype(code): code for code in "?bBhHiIqQefd"}
+_CODES = {Role.SIGNED: "bhiq", Role.UNSIGNED: "BHIQ", Role.REAL: "fd"}
+_ROLES = {np.dtype(code): role for role, codes in _CODES.items() for code in codes}
 _WORD = 8
 _pack_count = struct.Struct("<q").pack
 _array_form = functools.cache(ArrayForm)  # equal forms are then one object, which is quick to recognise
@@ -109,10 +110,10 @@ def slots_of(form: Form, value: Any, offsets: Iterator[int]) -> Iterator[Slot]:
     offset, *_ = (next(offsets) for _ in values)
     size = sum(len(each) if isinstance(each, bytes) else _WORD for each in values)
     if isinstance(form, ArrayForm):
-        yield Slot(offset, size, code=f"{size}s", read=_reader_of(form), address=_WORD)
+        yield Slot(offset, size, Role.ARRAY, _reader_of(form), _WORD)
     elif isinstance(form, NumberForm) and form.given.kind not in "mM" and form.given == _dtype_of(type(value)):
-        code = _CODES.get(form.passed, "") if form.given == form.passed else ""
-        yield Slot(offset, size, functools.partial(_number, packers(form.passed), type(value)), code)
+        role = _ROLES.get(form.passed, Role.BYTES) if form.given == form.passed else Role.BYTES
+        yield Slot(offset, size, role, functools.partial(_number, packers(form.passed), type(value)))
     else:  # its class does not tell its form
         yield Slot(offset, size)
 
@@ -122,7 +123,7 @@ def _dtype_of(kind: type) -> np.dtype[Any]:
 
 
 def _number(parts: tuple[Callable[[Any], bytes], ...], kind: type, value: Any) -> bytes:
-    if type(value) is not kind or (kind is int and not -(1 << 63) <= value < 1 << 63):
+    if (isinstance(value, int) and not -(1 << 63) <= value < 1 << 63) or type(value) is not kind:
         raise ValueError("it needs another kernel")
     return parts[0](value) if len(parts) == 1 else b"".join([pack(value) for pack in parts])
 

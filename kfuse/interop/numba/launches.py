@@ -9,7 +9,7 @@ from kfuse.frontends.numba import Specialization, Untakeable, is_dispatcher, nam
 from kfuse.frontends.numba.forms import Form
 from kfuse.interop.numba.arguments import form_of, slots_of, values_of
 from kfuse.scheduler.event import Event
-from kfuse.scheduler.launch.binder import LaunchBuilder, Layout, Slot, take_apart
+from kfuse.scheduler.launch.binder import Binder, LaunchBuilder, Layout, Role, Slot, take_apart
 from kfuse.scheduler.launch.commands import Arguments
 from kfuse.scheduler.launch.launcher import dimensions, launcher_for
 from kfuse.scheduler.memory.allocation import Owner
@@ -24,7 +24,7 @@ class _Known:
     def __init__(self) -> None:
         self.specializations: dict[tuple[Form, ...], Specialization | str] = {}
         """For each choice of arguments, the kernel or why there is none."""
-        self.binders: dict[object, dict[Any, Any]] = {}
+        self.binders: dict[object, list[Binder]] = {}
         """For each device."""
 
     def forget(self) -> None:
@@ -46,11 +46,11 @@ def launch(
 ) -> Event | None:
     """Return None if this is no Numba kernel. Raise `Untakeable`, with nothing recorded, if only Numba can run it."""
     try:
-        binder = _KNOWN[dispatcher].binders[scheduler.device][type(grid), type(block), *map(type, args)]
+        binders = _KNOWN[dispatcher].binders[scheduler.device]
     except (KeyError, TypeError):
         pass
     else:
-        if after is NO_EVENTS and (event := scheduler.launch(binder, grid, block, shared_bytes, args)) is not None:
+        if after is NO_EVENTS and (event := scheduler.launch(binders, grid, block, shared_bytes, tuple(args))):
             return event
     if not is_dispatcher(dispatcher):
         return None
@@ -89,5 +89,5 @@ def _lay_out(scheduler: Owner, dispatcher: Any, args: Sequence[Any], shared_byte
     arguments = Arguments.of(launcher, [*(x for pair in pairs for x in values_of(*pair)), _SHARED_BYTES.pack(nbytes)])
     offsets = iter(launcher.offsets)
     slots = [slot for pair in pairs for slot in slots_of(*pair, offsets)]
-    slots.append(Slot(next(offsets), _SHARED_BYTES.size, _SHARED_BYTES.pack, "I"))
-    return Layout(arguments, slots, _known_about(dispatcher).binders.setdefault(scheduler.device, {}))
+    slots.append(Slot(next(offsets), _SHARED_BYTES.size, Role.UNSIGNED, _SHARED_BYTES.pack))
+    return Layout(arguments, slots, _known_about(dispatcher).binders.setdefault(scheduler.device, []))

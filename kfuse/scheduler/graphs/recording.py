@@ -209,7 +209,7 @@ class Recording:
         patches: list[tuple[str, Patch | None]] = []
         any_steers = False
         for k, name in params:
-            offset, size, convert, *_ = slots[k]
+            (offset, size, *_), convert = slots[k], slots[k].convert
             inputs = launcher.inputs_in(offset, size)
             any_steers |= (steers := not steering.isdisjoint(inputs))
             is_number = convert and launcher.pointers.isdisjoint(inputs)

@@ -14,7 +14,7 @@ from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Kernel, Kind, Parameter
 from kfuse.frontends.layouts import PlacedField, place_fields
 from kfuse.scheduler.array import Array, pointer_to
-from kfuse.scheduler.launch.binder import Layout, Slot, take_apart
+from kfuse.scheduler.launch.binder import Layout, Role, Slot, take_apart
 from kfuse.scheduler.launch.commands import Arguments, Value
 from kfuse.scheduler.launch.launcher import launcher_for
 from kfuse.scheduler.memory.allocation import Owner, Pointer
@@ -24,10 +24,9 @@ Converter = Callable[[Any], Value]
 
 _REAL = (float, int, np.floating, np.integer, np.bool_)
 _UNTYPED = ("b16", "b32", "b64")
-_PACKABLE = frozenset({float, int, np.float32, np.float64})  # an array of one element would also convert, by a read
-_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
+_PLAIN_REALS = (float, int, np.float32, np.float64)  # an array of one element would also convert, by a read
+_INTEGERS = (int, np.integer)
 _FLOAT_CODES = {2: "e", 4: "f", 8: "d"}
-_read_pointer = operator.attrgetter("_pointer.offset", "_pointer.allocation")
 
 
 def lay_out(scheduler: Owner, kernel: Any, given: Sequence[Any], shared_bytes: object = 0) -> Layout:
@@ -64,20 +63,15 @@ def _pointer_at(scheduler: Owner, address: int) -> Pointer | None:
 def _slot(offset: int, parameter: Parameter, leaf: object, *, is_field: bool) -> Slot:
     kind, size = parameter.kind, parameter.size
     if isinstance(leaf, Array):
-        return Slot(offset, size, code="q", read=_read_pointer)
+        return Slot(offset, size, Role.POINTER)
     if is_field and isinstance(leaf, np.ndarray | np.void):  # another of its class may have another size
         return Slot(offset, size)
-    code = ""
-    if kind is Kind.FLOAT and type(leaf) in _PACKABLE:
-        code = _FLOAT_CODES[size]
-    elif kind in (Kind.SIGNED, Kind.UNSIGNED, Kind.INTEGER, Kind.WORD) and isinstance(leaf, int | np.integer):
-        code = _INTEGER_CODES.get(size, "")
-    return Slot(
-        offset,
-        size,
-        functools.partial(_as_bytes, converter_for(parameter)),
-        code.upper() if kind is Kind.UNSIGNED else code,
-    )
+    role = Role.BYTES
+    if kind is Kind.FLOAT and size > 2 and type(leaf) in _PLAIN_REALS:
+        role = Role.REAL
+    elif kind in (Kind.SIGNED, Kind.UNSIGNED, Kind.INTEGER, Kind.WORD) and size <= 8 and isinstance(leaf, _INTEGERS):
+        role = Role.UNSIGNED if kind is Kind.UNSIGNED else Role.SIGNED
+    return Slot(offset, size, role, functools.partial(_as_bytes, converter_for(parameter)))
 
 
 def _as_bytes(convert: Converter, value: Any) -> bytes:

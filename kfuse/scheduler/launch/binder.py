@@ -1,24 +1,34 @@
-"""From a call's arguments to a command: the checked way, and the quick way for later calls with the same types."""
+"""From a call's arguments to a command: the checked way, which leaves a table for `binder.c` to take later calls."""
 
 from __future__ import annotations
 
+import ctypes
+import enum
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kfuse.errors import LaunchError
-from kfuse.scheduler.launch.commands import Arguments, Command, LaunchConfig, Signature, layout_of, lets_escape
+from kfuse.scheduler.array import Array
+from kfuse.scheduler.launch.commands import Arguments, Command, LaunchConfig, Signature, lets_escape
 from kfuse.scheduler.launch.launcher import MOST_CONFIGS, WORD, Launcher
-from kfuse.scheduler.memory.allocation import Allocation, Owner
+from kfuse.scheduler.memory.allocation import Allocation, Owner, Pointer
 
 Nesting = tuple[type[tuple[Any, ...]], tuple["Nesting", ...]] | None
 """The class of a tuple and the nesting of its items, or None for anything else: a *leaf*."""
 
-_UNUSUAL = (AttributeError, TypeError, ValueError, OverflowError, struct.error, LaunchError)
-_new = tuple.__new__  # a named tuple's own constructor would be a tenth of a launch
+_MOST_BINDERS = 16
+_ROW = struct.Struct("2P4I")
+
+
+class Role(enum.IntEnum):
+    """How a value gets into a record. A number that is unusual for its role goes through its slot's function."""
+
+    ITEMS, SETTING, REAL, SIGNED, UNSIGNED, BYTES, POINTER, ARRAY, VARIABLE, END = range(10)
 
 
 def take_apart(value: Any, leaves: list[Any]) -> Nesting:
@@ -42,14 +52,16 @@ class Slot(NamedTuple):
 
     offset: int
     size: int
-    convert: Callable[[Any], Any] | None = None
-    """Returns a number's bytes, or raises `ValueError`."""
-    code: str = ""
-    """The `struct` code that gives the same bytes or fails, if there is one."""
-    read: Callable[[Any], tuple[Any, Allocation]] | None = None
-    """Returns what `code` packs for an array, and its allocation."""
+    role: Role = Role.END
+    """`END` if its class does not tell."""
+    function: Callable[[Any], Any] | None = None
+    """Returns a number's bytes, or an `ARRAY`'s bytes and allocation, or raises `ValueError`."""
     address: int = 0
     """Where in the slot an array's address stands."""
+
+    @property
+    def convert(self) -> Callable[[Any], bytes] | None:
+        return self.function if self.role <= Role.BYTES else None
 
 
 class Layout(NamedTuple):
@@ -58,71 +70,42 @@ class Layout(NamedTuple):
     arguments: Arguments
     slots: list[Slot]
     """One for each leaf. A further one takes the launch's shared bytes."""
-    binders: dict[Any, Any]
-    """Where later calls look, by the classes of their grid, their block and their arguments."""
+    binders: list[Binder]
+    """What later calls try."""
 
 
-class Binder:
-    """Makes the commands of calls that are spelled alike, from a table. It declines whatever needs a second look."""
+class _Configs(dict[tuple[Any, ...], LaunchConfig]):
+    """By their grid, block and shared bytes as those were spelled."""
 
-    def __init__(self, launcher: Launcher, signature: Signature, slots: list[Slot], leaves: int) -> None:
-        self.takes, self._launcher, self._signature = _what_it_takes(signature, slots), launcher, signature
-        self.otherwise: Binder | None = None
-        """The next for the same classes. Numba compiles a kernel for each dtype and rank."""
-        addresses = {launcher.fields[k][0] for k in signature.addresses}
-        numbered = list(enumerate(slots))
-        self._arrays = [(k, each.read, each.offset + each.address in addresses) for k, each in numbered if each.read]
-        self._converted = [(k, each.convert) for k, each in numbered if each.convert and not each.code]
-        self._variables = [pointer.allocation for pointer in launcher.variables.values()]
-        self._takes_shared_bytes = len(slots) > leaves
-        fields = [(0, WORD, "Q"), *((WORD + each.offset, each.size, each.code or f"{each.size}s") for each in slots)]
-        layout = layout_of(fields, WORD + launcher.argument_bytes) + f"{len(signature.addresses)}Q"
-        self._pack = struct.Struct(layout).pack
-        self._configs: dict[tuple[Any, ...], LaunchConfig] = {}
-        """By their grid, block and shared bytes as those were spelled."""
+    def __init__(self, launcher: Launcher, signature: Signature) -> None:
+        self._launcher, self._signature = launcher, signature
 
-    def bind(self, owner: Owner, grid: Any, block: Any, shared_bytes: Any, leaves: Sequence[Any]) -> Command | None:
-        """Return None, having done nothing, unless `owner` used the arrays last and the numbers fit."""
-        values, allocations = list(leaves), []
-        try:
-            for k, read, is_used in self._arrays:
-                values[k], allocation = read(values[k])
-                if is_used:
-                    allocations.append(allocation)
-            for k, convert in self._converted:
-                values[k] = convert(values[k])
-            if self._takes_shared_bytes:
-                values.append(shared_bytes)
-            allocations += self._variables
-            for allocation in allocations:
-                if allocation.owner is not owner:
-                    return None
-                values.append(allocation.handle)
-            config = self._configs.get((grid, block, shared_bytes)) or self._configure(grid, block, shared_bytes)
-            return _new(Command, (config, self._pack(id(config), *values), allocations))
-        except _UNUSUAL:
-            return self.otherwise.bind(owner, grid, block, shared_bytes, leaves) if self.otherwise else None
-
-    def _configure(self, *shape: Any) -> LaunchConfig:
+    def __missing__(self, shape: tuple[Any, ...]) -> LaunchConfig:
         if (config := LaunchConfig.of(self._launcher, self._signature, *shape)) is None:
             raise ValueError("an empty grid has no command")
-        if all(map(_is_constant, shape)):
-            if len(self._configs) >= MOST_CONFIGS:  # a cachetools cache would be a fifth of a launch
-                self._configs.clear()
-            self._configs[shape] = config
-        return config
+        if len(self) >= MOST_CONFIGS:  # a cachetools cache would be a fifth of a launch
+            self.clear()
+        return self.setdefault(shape, config)
 
 
-class _Unnester:
-    """Stands in the place of a binder for calls with tuples, whose classes say nothing of what they hold."""
+class Binder(NamedTuple):
+    """The table for calls that are spelled alike."""
 
-    def __init__(self) -> None:
-        self.binders: dict[tuple[Any, ...], Binder] = {}
+    table: bytes
+    named: list[object]
+    """The objects whose addresses the table holds."""
+    takes: object
+    """Equal for binders that take the same calls."""
 
-    def bind(self, owner: Owner, grid: Any, block: Any, shared_bytes: Any, arguments: Sequence[Any]) -> Command | None:
-        leaves: list[Any] = []
-        binder = self.binders.get((take_apart(tuple(arguments), leaves), *map(type, leaves)))
-        return binder.bind(owner, grid, block, shared_bytes, leaves) if binder else None
+
+_UNUSUAL = (AttributeError, TypeError, ValueError, OverflowError, struct.error, LaunchError)
+_SLOT_NAMES = {Array: ["_pointer"], Pointer: ["offset", "allocation"], Allocation: ["owner", "handle"]}
+_SLOTS = [vars(kind)[name] for kind, names in _SLOT_NAMES.items() for name in names]
+_LIBRARY = ctypes.PyDLL(str(Path(__file__).with_name("libbinder.so")))
+_make_bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("kfuse_make_bind", _LIBRARY))
+bind: Callable[[list[Binder], Owner, Any, Any, Any, tuple[Any, ...]], Command | None]
+bind = _make_bind((None, _UNUSUAL, tuple.__new__, Command, *_SLOTS))
+"""Takes the owner of the arrays, and a call. Returns None, having done nothing, for one that needs a second look."""
 
 
 @dataclass(frozen=True)
@@ -140,25 +123,33 @@ class LaunchBuilder:
         given = put_together(self.nesting, iter(leaves))
         arguments, slots, binders = self.lay_out(owner, kernel, given, shared)
         commands = arguments.commands(grid, block, shared)
-        if commands and _is_constant(grid) and _is_constant(block) and _can_bind(commands[0], slots, leaves):
-            key: tuple[Any, ...] = (type(grid), type(block), *map(type, given))
-            if any(isinstance(each, tuple) for each in given):
-                binders, key = binders.setdefault(key, _Unnester()).binders, (self.nesting, *map(type, leaves))
-            _add_binder(binders, key, commands[0].config, slots, len(leaves))
+        if commands and all(map(_is_constant, (grid, block, shared))) and _can_bind(commands[0], slots, leaves):
+            binder = _binder_for(commands[0].config, slots, (grid, block, shared, given))
+            if all(each.takes != binder.takes for each in binders):
+                binders[:] = [binder, *binders[: _MOST_BINDERS - 1]]
         return commands
 
 
-def _add_binder(binders: dict[Any, Any], key: object, config: LaunchConfig, slots: list[Slot], leaves: int) -> None:
-    known = binders.get(key)
-    while known is not None and known.takes != _what_it_takes(config.signature, slots):
-        known = known.otherwise
-    if known is None:
-        binder = Binder(config.launcher, config.signature, slots, leaves)
-        binder.otherwise, binders[key] = binders.get(key), binder
+def _binder_for(config: LaunchConfig, slots: list[Slot], call: tuple[Any, ...]) -> Binder:
+    launcher, signature, left = config.launcher, config.signature, iter(slots)
+    handles = dict(signature.places)
 
+    def rows_of(value: Any) -> Iterator[tuple[Any, ...]]:
+        if isinstance(value, tuple):
+            yield type(value), None, Role.ITEMS, 0, len(value), 0
+            yield from (row for item in value for row in rows_of(item))
+        else:
+            offset, size, role, function, address = next(left, Slot(0, 0, Role.SETTING))
+            yield type(value), function, role, WORD + offset, size, handles.get(WORD + offset + address, 0)
 
-def _what_it_takes(signature: Signature, slots: list[Slot]) -> object:
-    return signature, [slot.read for slot in slots]
+    rows = [row for value in reversed(call) for row in rows_of(value)]
+    takes = signature, [(kind, role is Role.ARRAY and function, size) for kind, function, role, _, size, _ in rows]
+    for offset, variable in launcher.variables.items():
+        rows.append((None, variable.allocation, Role.VARIABLE, 0, 0, handles[WORD + offset]))
+    rows.append((None, None, Role.END, 0, 0, 0))
+    head = struct.pack("PQ", id(configs := _Configs(launcher, signature)), signature.record_bytes)
+    table = head + b"".join(_ROW.pack(id(kind), id(function), *rest) for kind, function, *rest in rows)
+    return Binder(table, [configs, rows], takes)
 
 
 def _can_bind(command: Command, slots: list[Slot], leaves: Sequence[Any]) -> bool:
@@ -166,7 +157,7 @@ def _can_bind(command: Command, slots: list[Slot], leaves: Sequence[Any]) -> boo
     launcher, signature = command.config.launcher, command.config.signature
     nulls = {slot.offset for slot, leaf in zip(slots, leaves, strict=False) if leaf is None}
     return (
-        all(slot.convert or slot.read for slot in slots)
+        all(slot.role is not Role.END for slot in slots)
         and not (signature.may_roam or signature.guessed or len(command.allocations) > len(signature.addresses))
         and not any(lets_escape(launcher, k) for k in signature.addresses)
         and all(launcher.fields[k][0] in nulls for k in signature.nulls)

@@ -29,12 +29,12 @@ Value = Pointer | bytes
 _NO_PLAN = Refusal(0, 0, Reason.NO_PLAN, "no plan that gains was ready, so it ran as written; wait=True would wait")
 
 
-def layout_of(fields: Iterable[tuple[int, int, str]], size: int = 0) -> str:
-    """Return the `struct` format of some fields, each with its code, that start a record of `size` bytes or more."""
+def _reader(fields: Iterable[tuple[int, int, str]]) -> Callable[[bytes], tuple[Any, ...]]:
+    """Return what reads some fields of a record, each with its `struct` code."""
     layout, end = "<", 0
     for offset, length, code in fields:
         layout, end = f"{layout}{offset - end}x{code}", offset + length
-    return f"{layout}{max(size - end, 0)}x"
+    return struct.Struct(layout).unpack_from
 
 
 class Signature:
@@ -51,9 +51,8 @@ class Signature:
         handles = WORD + launcher.argument_bytes
         self.places: list[Place] = [(self.fields[k][0], handles + WORD * n) for n, k in enumerate(addresses)]
         self.record_bytes = handles + WORD * len(addresses)
-        self.read_offsets = struct.Struct(layout_of((*self.fields[k], "q") for k in addresses)).unpack_from
-        facts = ((*self.fields[k], f"{self.fields[k][1]}s") for k in self.indices)
-        self.read_facts = struct.Struct(layout_of(facts)).unpack_from
+        self.read_offsets = _reader((*self.fields[k], "q") for k in addresses)
+        self.read_facts = _reader((*self.fields[k], f"{self.fields[k][1]}s") for k in self.indices)
         self.may_roam = launcher.traits.roams or not launcher.pointers <= nulls.union(addresses)
         """Whether a command may reach arrays that it does not name."""
         self._launcher = launcher

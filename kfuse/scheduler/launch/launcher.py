@@ -56,7 +56,7 @@ class Launcher:
         self.serial, self.is_dropped = next(_SERIALS), False
         self.signatures: dict[Any, Any] = {}
         self.configs: cachetools.FIFOCache[Any, Any] = cachetools.FIFOCache(MOST_CONFIGS)
-        self.binders: dict[Any, Any] = {}
+        self.binders: list[Any] = []
         """What `commands` and `binder` have made for it. They live here so that they die with the kernel."""
         self.offsets: list[int] = []
         """Of the declared parameters."""

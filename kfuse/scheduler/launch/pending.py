@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import struct
 
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.memory.views import View
 
-_DISCARD = struct.Struct("<qqQ")
 _record_of = operator.itemgetter(1)
+_encode_position = struct.Struct("<q").pack
 
 
-@functools.lru_cache(maxsize=1024)
 def encode_layout(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bytes:
-    """Return how a discard's record starts. Its position, its offset and its allocation's handle follow."""
+    """A discard's record is its position, this, its offset and its allocation's handle."""
     return struct.pack(f"<{2 + 2 * len(shape)}q", itemsize, len(shape), *shape, *strides)
+
+
+def _encode_view(view: View) -> bytes:
+    place = struct.pack("<qQ", view.start.offset, view.start.allocation.handle)
+    view.encoded = encode_layout(view.shape, view.strides, view.dtype.itemsize) + place
+    return view.encoded
 
 
 class Pending:
@@ -39,9 +43,7 @@ class Pending:
         records = list(map(_record_of, self.commands[start:horizon]))
         for position, view in self.discards:
             if start < position <= stop or stop < position < horizon:
-                pointer = view.start
-                records.append(encode_layout(view.shape, view.strides, view.dtype.itemsize))
-                records.append(_DISCARD.pack(position - start, pointer.offset, pointer.allocation.handle))
+                records += _encode_position(position - start), view.encoded or _encode_view(view)
         return b"".join(records)
 
     def rest(self, count: int) -> Pending:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ class View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
+    encoded: bytes = field(default=b"", init=False, compare=False)
+    """Its bytes on a tape, once it has been discarded."""
 
     @property
     def size(self) -> int:

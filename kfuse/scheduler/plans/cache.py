@@ -41,13 +41,12 @@ def _note_arrival(log: PlanLog, _: object) -> None:
 
 
 def wait_for(orders: Iterable[Order]) -> None:
-    """Have the planner answer some orders, side by side. The caller need not hold the device's lock."""
+    """Have one planner answer some orders, which share its memos. The caller need not hold the device's lock."""
     if orders := [order for order in orders if not order.answer.done()]:
-        with (
-            hooks.planning(),
-            workers.waiting(f"planning {counted(sum(each.key.length for each in orders), 'launch')}"),
-        ):
-            workers.run_each(lambda order: client.fulfil(order.request, order.answer), orders)
+        launches = counted(sum(order.key.length for order in orders), "launch")
+        with hooks.planning(), workers.waiting(f"planning {launches}"):
+            for order in orders:
+                client.fulfil(order.request, order.answer)
 
 
 class PlanCache:

@@ -10,13 +10,17 @@ _MOST_ALIKE = 8
 RUNS_BETWEEN_SAMPLES = 64
 
 
-class Prefix(dict[LaunchConfig, "Prefix"]):
-    """A node of a trie: some launches in a row, and what may come next."""
+class Prefix:
+    """A node of a trie: some launches in a row."""
 
-    plans: tuple[ReadyPlan, ...] = ()
-    """Those whose keys have just these launches. The exact ones come first."""
-    ends_a_stretch = False
-    """Whether one of them is part of a long loop, and so goes out without waiting for a flush."""
+    __slots__ = ("ends_a_stretch", "following", "plans")
+
+    def __init__(self) -> None:
+        self.following: dict[LaunchConfig, Prefix] = {}
+        self.plans: tuple[ReadyPlan, ...] = ()
+        """Those whose keys have just these launches. The exact ones come first."""
+        self.ends_a_stretch = False
+        """Whether one of them is part of a long loop, and so goes out without waiting for a flush."""
 
 
 class PlanIndex:
@@ -32,7 +36,7 @@ class PlanIndex:
             self.clear()
         prefix, key = self.root, plan.key
         for config in key.configs:
-            prefix = prefix[config] if config in prefix else prefix.setdefault(config, Prefix())
+            prefix = prefix.following.get(config) or prefix.following.setdefault(config, Prefix())
         if is_general:
             self._general_runs.setdefault(plan, 0)
         if plan not in prefix.plans:
@@ -55,7 +59,7 @@ class PlanIndex:
         return (runs + 1) % RUNS_BETWEEN_SAMPLES == 0
 
     def clear(self) -> None:
-        self.root.clear()
+        self.root.following.clear()
         self._weights, self._weight, self._general_runs = {}, 0, {}
 
     def forget_dropped(self) -> None:

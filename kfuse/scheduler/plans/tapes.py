@@ -54,7 +54,7 @@ class TapeLayout:
         layouts = zip(self.starts, (id(config).to_bytes(WORD, "little") for config in key.configs), strict=False)
         fixed, addresses = list(layouts), list(zip(key.buffers, self._uses, strict=True))
         for position, buffer, offset, layout in key.discards:
-            fixed.append((end, head := encode_layout(*layout) + position.to_bytes(WORD, "little")))
+            fixed.append((end, head := position.to_bytes(WORD, "little") + encode_layout(*layout)))
             end += len(head) + 2 * WORD
             addresses.append((buffer, Use(position, 0, (end - 2 * WORD, end - WORD), offset)))
         conditions = [row for start, data in fixed for row in tables.equals(start, data)]  # they make the rest safe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfuse.executor.library import AllocationState
@@ -53,6 +54,13 @@ class Trace:
         self.facts.append(signature.read_facts(record))
         self.pointers.append(tuple(zip(states, signature.read_offsets(record), strict=False)))
         self.configs.append(config)
+
+    def strike_as_in(self, configs: Sequence[LaunchConfig], facts: Sequence[Facts]) -> None:
+        """Make unknown what is so in a stretch, for as long as the trace goes on with its loop."""
+        for position, (config, known) in enumerate(zip(configs, facts, strict=True)):
+            if position == len(self) or self.configs[position] is not config:
+                break
+            self.facts[position] = tuple(model and own for model, own in zip(known, self.facts[position], strict=True))
 
     def discard(self, position: int, view: View) -> None:
         layout = view.shape, view.strides, view.dtype.itemsize

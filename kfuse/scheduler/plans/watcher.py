@@ -124,15 +124,15 @@ class Watcher:
         self.charge(begun)
 
     def _collect(self) -> None:
-        for key, (order, is_general) in list(self._orders.items()):
-            if order.answer.done():
-                begun = time.perf_counter()
-                del self._orders[key]
-                plan, failure = self._planning.cache.receive(order)
-                self._offer(plan, is_general=is_general)
-                self.charge(begun)
-                if failure:
-                    self._planning.warn_of(failure)
+        """Take the plans that have come. The planner answers in order."""
+        while self._orders and next(iter(self._orders.values()))[0].answer.done():
+            begun = time.perf_counter()
+            order, is_general = self._orders.pop(next(iter(self._orders)))
+            plan, failure = self._planning.cache.receive(order)
+            self._offer(plan, is_general=is_general)
+            self.charge(begun)
+            if failure:
+                self._planning.warn_of(failure)
 
     def _offer(self, plan: ReadyPlan, *, is_general: bool) -> bool:
         """A plan that fuses nothing still runs once, so that the report has its reasons."""
