@@ -54,7 +54,7 @@ def audited(most_accesses=50_000):
                 return run(command, stream)
             for allocation in command.allocations:
                 allocation.address()
-            listing, arguments = launch.kernel.body.listing, config.signature.packer.pack(command.record)
+            listing, arguments = launch.kernel.body.listing, config.signature.pack(command.record)
             trace = stream.trace(listing, config.grid, config.block, config.shared_bytes, arguments, most_accesses)
             if trace is None:
                 audit.skipped += 1

@@ -103,7 +103,8 @@ def first_failure(fault: Fault) -> str | None:
         source = Path(folder, "kfuse", fault.file)
         source.write_text(source.read_text().replace(fault.right, fault.wrong))
         if source.suffix == ".c":
-            subprocess.run(["cc", "-shared", "-fPIC", source, "-o", source.with_name("libexecutor.so")], check=True)
+            (library,) = source.parent.glob("*.so")
+            subprocess.run(["cc", "-shared", "-fPIC", *source.parent.glob("*.c"), "-o", library], check=True)
         tests = [f"tests/{name}" for name in fault.tests.split()]
         run = pytest_in(folder, *tests)
     failure = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)

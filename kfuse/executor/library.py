@@ -7,10 +7,8 @@ _PATH = Path(__file__).with_name("libexecutor.so")
 if not _PATH.exists():
     raise ImportError(f"{_PATH} has not been built: install kfuse with pip, which compiles it")
 
-# ctypes takes bytes, small integers and references as they are, in half the time that checking them would take.
-_holding_the_gil, _releasing_the_gil = ctypes.PyDLL(str(_PATH)), ctypes.CDLL(str(_PATH))
-match, pack, launch = _holding_the_gil.kfuse_match, _holding_the_gil.kfuse_pack, _releasing_the_gil.kfuse_launch
-match.restype = pack.restype = ctypes.c_bool
+_PROTOTYPE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
+match, pack, launch = map(_PROTOTYPE(("kfuse_function", ctypes.PyDLL(str(_PATH)))), range(3), [None] * 3)
 
 OTHER_CONTEXT = -1
 

@@ -1,8 +1,8 @@
 """The executor's tables, row by row. `executor.h` says what each row means."""
 
-import ctypes
+import functools
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kfuse.executor import library
@@ -33,15 +33,12 @@ def stays_inside(place: Place, start: int, stop: int, *, even_if_imported: bool)
     return _CONDITION.pack(3 + even_if_imported, *place, 0, 0, start, stop)
 
 
-class Matcher:
-    """The conditions under which a plan is right for a tape of `size` bytes."""
+Matcher = Callable[[bytes], bool]
 
-    def __init__(self, size: int, conditions: Sequence[bytes]) -> None:
-        self._table = b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions])
 
-    def matches(self, tape: bytes) -> bool:
-        is_right: bool = library.match(self._table, tape, len(tape))
-        return is_right
+def matcher(size: int, conditions: Sequence[bytes]) -> Matcher:
+    """Return what tells whether a tape has `size` bytes, and meets the conditions under which a plan is right."""
+    return functools.partial(library.match, b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions]))
 
 
 class Move(NamedTuple):
@@ -60,16 +57,13 @@ class Move(NamedTuple):
 CONSTANT, BYTES, ADDRESS = range(3)
 
 
-class Packer:
-    """Makes `size` bytes of packed arguments from a tape. The caller holds the device's lock."""
+Packer = Callable[[bytes], bytes | None]
 
-    def __init__(self, size: int, moves: Iterable[Move]) -> None:
-        rows = [_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves]
-        self._table, self._arguments = b"".join([_COUNT.pack(len(rows)), *rows]), ctypes.create_string_buffer(size)
 
-    def pack(self, tape: bytes) -> bytes | None:
-        """Return None if an allocation has no memory yet."""
-        return self._arguments.raw if library.pack(self._table, tape, self._arguments) else None
+def packer(size: int, moves: Iterable[Move]) -> Packer:
+    """Return what makes `size` bytes of packed arguments from a tape, or None if an allocation has no memory yet."""
+    rows = [_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves]
+    return functools.partial(library.pack, b"".join([_COUNT.pack(len(rows)), *rows]), size)
 
 
 def call(function: int, extents: Iterable[int], shared_bytes: int, is_cooperative: bool, arguments: range) -> bytes:

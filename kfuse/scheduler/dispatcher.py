@@ -45,6 +45,8 @@ class OpenRegion(History):
 class Dispatcher(Submitter):
     """The caller holds the device's lock, except for the methods that are given it: they free it while they wait."""
 
+    __slots__ = ("_next_look", "_prefix", "_waits", "is_due")  # `repeat` reads these
+
     def __init__(self, device: Device, stream: Stream) -> None:
         self.regions: list[OpenRegion] = []
         """Those that are open, innermost last."""

@@ -27,6 +27,7 @@ from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
 from kfuse.scheduler.memory.views import allocate
 from kfuse.scheduler.regions import Region, why_unfused
+from kfuse.scheduler.repeat import launch_again
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
 Extents = int | Sequence[int]
@@ -123,7 +124,7 @@ class Queue:
         except (AttributeError, KeyError, TypeError):
             pass
         else:
-            if after is NO_EVENTS and (event := scheduler.launch(binders, grid, block, shared_bytes, args)):
+            if after is NO_EVENTS and (event := launch_again(scheduler, binders, grid, block, shared_bytes, args)):
                 return event
         foreign = None if type(kernel) is Kernel else hooks.find(hooks.LAUNCHES, kernel)
         if foreign and (outcome := foreign(scheduler, kernel, grid, block, shared_bytes, args, after)) is not None:

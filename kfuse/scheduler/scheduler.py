@@ -15,20 +15,20 @@ from kfuse.scheduler.dispatcher import Dispatcher, OpenRegion
 from kfuse.scheduler.event import Event, sort_events
 from kfuse.scheduler.graphs.param import defaults
 from kfuse.scheduler.graphs.recording import Build, Recording
-from kfuse.scheduler.launch.binder import Binder, bind
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import Allocation, Owner
 from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
 from kfuse.scheduler.memory.views import View
 
 NO_EVENTS: Iterable[Event] = ()
-_new = object.__new__
 
 
 class Scheduler:
+    __slots__ = ("__dict__", "__weakref__", "dispatcher", "lock", "recordings")  # `repeat` reads these
+
     def __init__(self, device: Device, stream: Stream) -> None:
         self.device, self.stream, self.state = device, stream, state_of(device)
-        self.lock, self.addresses = self.state.lock, self.state.addresses
+        self.lock, self.addresses, self.recordings = self.state.lock, self.state.addresses, self.state.recordings
         self.dispatcher = Dispatcher(device, stream)
         self.regions = self.dispatcher.regions
         with self.lock:
@@ -73,19 +73,6 @@ class Scheduler:
                 self.dispatcher.close(region)
 
     # Commands
-
-    def launch(
-        self, binders: list[Binder], grid: Any, block: Any, shared_bytes: Any, arguments: tuple[Any, ...]
-    ) -> Event | None:
-        """Take a launch that a binder knows. Return None, having done nothing, for any other."""
-        with self.lock:
-            if (command := bind(binders, self, grid, block, shared_bytes, arguments)) is None or self.state.recordings:
-                return None
-            dispatcher, event = self.dispatcher, _new(Event)  # its `__init__` would be a tenth of a launch
-            event._scheduler, event._number = self, dispatcher.accept(command)
-        if dispatcher.is_due:
-            dispatcher.advance(self.lock)
-        return event
 
     def accept(self, command: Command) -> None:
         """Take a finished command whose arrays are this queue's."""
@@ -133,7 +120,7 @@ class Scheduler:
             for view in views:
                 if view.start.allocation.owner is not self:
                     self.adopt([view.start.allocation])
-            if self.state.recordings and (recording := self.recording):
+            if self.recordings and (recording := self.recording):
                 recording.discard(views, given)
             else:
                 self.dispatcher.discard(self.lock, views)

@@ -47,6 +47,8 @@ class Work:
 class Submitter:
     """The caller holds the device's lock."""
 
+    __slots__ = ("__dict__", "pending")  # `repeat` reads it
+
     def __init__(self, device: Device, stream: Stream, regions: Sequence[History]) -> None:
         self.pending, self.planning = Pending(), Planning(device)
         self._stream, self._regions = stream, regions
@@ -72,7 +74,7 @@ class Submitter:
             if plan.key.length != length:
                 length = plan.key.length
                 tape = pending.tape(start, start + length, horizon)
-            if plan.matcher.matches(tape) and (not is_flush or start + length == horizon):
+            if plan.matches(tape) and (not is_flush or start + length == horizon):
                 return None if is_flush and self.planning.index.is_sampled(plan) else (plan, tape)
         return None
 

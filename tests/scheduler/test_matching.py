@@ -55,7 +55,7 @@ def test_the_matcher_agrees_with_the_key(queue, program):
         one = {name: chance.choice(values) for name, values in CHOICES.items()}
         other = one | {name: chance.choice(CHOICES[name]) for name in chance.sample(list(CHOICES), 2)}
         (key, _, _), (other_key, tape, _keepers) = (block(queue, program, **each) for each in (one, other))
-        outcomes.append(TapeLayout(key).matcher(Answer(Plan(()))).matches(tape))
+        outcomes.append(TapeLayout(key).matcher(Answer(Plan(())))(tape))
         assert outcomes[-1] == (key == other_key), (one, other)
     assert 300 < sum(outcomes) < 1200
 
@@ -67,4 +67,4 @@ def test_the_matcher_compares_extents_with_allocations(queue, program, offset, l
     _, tape, _keepers = block(queue, program, **values | {"offset": offset, "other_offset": offset}, length=length)
     extents = (Written(0, -16, 40),)
     for answer in (Answer(Plan((), written=extents)), Answer(Plan(()), reached=extents)):
-        assert TapeLayout(key).matcher(answer).matches(tape) == fits
+        assert TapeLayout(key).matcher(answer)(tape) == fits

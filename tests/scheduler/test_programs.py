@@ -33,8 +33,8 @@ def test_dropping_a_program_frees_its_plans_code_and_variables(queue):
         with queue.fusion() as region:
             for _ in range(2):
                 each(queue, program["add"], N, x, 0.0)
-    (first,) = queue._scheduler.dispatcher.planning.index.root.values()
-    ((plan,),) = (second.plans for second in first.values())
+    (first,) = queue._scheduler.dispatcher.planning.index.root.following.values()
+    ((plan,),) = (second.plans for second in first.following.values())
     traces = [*traces_of(queue, program), weakref.ref(plan.loaded.kernels[0].call.executable)]
     del program, first, plan
     for _ in range(2):

@@ -54,14 +54,14 @@ class ChainLauncher:
 
     def __init__(self, context: Context, stream: int) -> None:
         self.state = library.StreamState(0, context.address, stream, *driver_functions())
-        self._context, self._reference = context, ctypes.byref(self.state)
+        self._context, self._address = context, ctypes.addressof(self.state)
 
     def launch(self, chain: CudaChain, arguments: bytes) -> None:
         before = self.state.launched
-        error = library.launch(chain.table, self._reference, arguments)
+        error = library.launch(chain.table, self._address, arguments)
         if error == library.OTHER_CONTEXT:
-            error = self._context.call("launch", lambda: (0, library.launch(chain.table, self._reference, arguments)))
-        COUNTERS.device_launches += (launched := self.state.launched - before)
+            error = self._context.call("launch", lambda: (0, library.launch(chain.table, self._address, arguments)))
+        COUNTERS.device_launches += (launched := self.state.launched - before if error else len(chain.calls))
         if error:
             checked((cu.CUresult(error),), f"launch {chain.calls[launched].executable.name}")
 

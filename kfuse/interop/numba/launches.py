@@ -13,6 +13,7 @@ from kfuse.scheduler.launch.binder import Binder, LaunchBuilder, Layout, Role, S
 from kfuse.scheduler.launch.commands import Arguments
 from kfuse.scheduler.launch.launcher import dimensions, launcher_for
 from kfuse.scheduler.memory.allocation import Owner
+from kfuse.scheduler.repeat import launch_again
 from kfuse.scheduler.scheduler import NO_EVENTS, Scheduler
 
 _SHARED_BYTES = struct.Struct("<I")
@@ -50,7 +51,7 @@ def launch(
     except (KeyError, TypeError):
         pass
     else:
-        if after is NO_EVENTS and (event := scheduler.launch(binders, grid, block, shared_bytes, tuple(args))):
+        if after is NO_EVENTS and (event := launch_again(scheduler, binders, grid, block, shared_bytes, tuple(args))):
             return event
     if not is_dispatcher(dispatcher):
         return None

@@ -147,7 +147,7 @@ class Replays:
         tape, schedule = bytes(data), default.schedule
         if indices:
             for schedule in (default.schedule, *self._for_numbers):
-                if schedule.matcher.matches(tape):
+                if schedule.matches(tape):
                     break
             else:
                 return None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kfuse.backends.device import Device, Replayer, Stream
 from kfuse.cache import Shelf
+from kfuse.executor import tables
 from kfuse.executor.library import AllocationState
 from kfuse.executor.tables import Matcher
 from kfuse.fusion.schedule.dependencies import without_shortcuts
@@ -37,7 +38,7 @@ class Schedule:
         self.plans, self._device, self._stream, self._is_lasting = plans, device, stream, is_lasting
         self._starts = list(itertools.accumulate((each.layout.starts[each.key.length] for each in plans), initial=0))
         placed = zip(plans, self._starts, strict=False)
-        self._packer = packer_for((kernel, start) for plan, start in placed for kernel in plan.loaded.kernels)
+        self._pack = packer_for((kernel, start) for plan, start in placed for kernel in plan.loaded.kernels)
         self._key = [plan.name for plan in plans], device.description
         self._choices = {plan: geometry_rivals(plan.loader) for plan in plans}
         self._rivals: dict[int, _Rival] = {}
@@ -49,14 +50,14 @@ class Schedule:
         self._replayer, self.submissions = self._rival(known or 0)
 
     @functools.cached_property
-    def matcher(self) -> Matcher:
+    def matches(self) -> Matcher:
         """Tells whether a tape that differs only in its numbers has the indices that the plans rely on."""
         conditions = (plan.layout.fact_conditions(start) for plan, start in zip(self.plans, self._starts, strict=False))
-        return Matcher(self._starts[-1], list(itertools.chain.from_iterable(conditions)))
+        return tables.matcher(self._starts[-1], list(itertools.chain.from_iterable(conditions)))
 
     def arguments(self, commands: Sequence[Command], tape: bytes) -> bytes:
         """Return the packed arguments of all its kernels, and allocate what they need."""
-        while (arguments := self._packer.pack(tape)) is None:
+        while (arguments := self._pack(tape)) is None:
             position = 0
             for plan in self.plans:
                 for segment in plan.loaded.segments:

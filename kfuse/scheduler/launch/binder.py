@@ -1,22 +1,18 @@
-"""From a call's arguments to a command: the checked way, which leaves a table for `binder.c` to take later calls."""
+"""From a call's arguments to a command: the checked way, which leaves a table for `repeat` to take later calls."""
 
 from __future__ import annotations
 
-import ctypes
 import enum
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kfuse.errors import LaunchError
-from kfuse.scheduler.array import Array
 from kfuse.scheduler.launch.commands import Arguments, Command, LaunchConfig, Signature, lets_escape
 from kfuse.scheduler.launch.launcher import MOST_CONFIGS, WORD, Launcher
-from kfuse.scheduler.memory.allocation import Allocation, Owner, Pointer
+from kfuse.scheduler.memory.allocation import Owner
 
 Nesting = tuple[type[tuple[Any, ...]], tuple["Nesting", ...]] | None
 """The class of a tuple and the nesting of its items, or None for anything else: a *leaf*."""
@@ -96,16 +92,6 @@ class Binder(NamedTuple):
     """The objects whose addresses the table holds."""
     takes: object
     """Equal for binders that take the same calls."""
-
-
-_UNUSUAL = (AttributeError, TypeError, ValueError, OverflowError, struct.error, LaunchError)
-_SLOT_NAMES = {Array: ["_pointer"], Pointer: ["offset", "allocation"], Allocation: ["owner", "handle"]}
-_SLOTS = [vars(kind)[name] for kind, names in _SLOT_NAMES.items() for name in names]
-_LIBRARY = ctypes.PyDLL(str(Path(__file__).with_name("libbinder.so")))
-_make_bind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("kfuse_make_bind", _LIBRARY))
-bind: Callable[[list[Binder], Owner, Any, Any, Any, tuple[Any, ...]], Command | None]
-bind = _make_bind((None, _UNUSUAL, tuple.__new__, Command, *_SLOTS))
-"""Takes the owner of the arrays, and a call. Returns None, having done nothing, for one that needs a second look."""
 
 
 @dataclass(frozen=True)

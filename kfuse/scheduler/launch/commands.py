@@ -68,8 +68,8 @@ class Signature:
         ]
 
     @functools.cached_property
-    def packer(self) -> Packer:
-        return Packer(self._launcher.compiled_for(1).argument_bytes, self.moves)
+    def pack(self) -> Packer:
+        return tables.packer(self._launcher.compiled_for(1).argument_bytes, self.moves)
 
 
 @dataclass(eq=False)
@@ -134,7 +134,7 @@ class Command(NamedTuple):
         """Run it as written."""
         config, record, allocations = self
         chain = config.chain
-        while (arguments := config.signature.packer.pack(record)) is None:
+        while (arguments := config.signature.pack(record)) is None:
             for allocation in allocations:
                 allocation.address()
         stream.run(chain, arguments)

@@ -46,7 +46,7 @@ def packer_for(kernels: Iterable[tuple[LoadedKernel, int]]) -> Packer:
     for kernel, start in kernels:
         moves += [move.shifted(size, start) for move in kernel.moves]
         size += kernel.call.argument_bytes
-    return Packer(size, moves)
+    return tables.packer(size, moves)
 
 
 class Loader:
@@ -94,7 +94,7 @@ class Segment:
     def __init__(self, kernels: Sequence[LoadedKernel], releases: Iterable[int], loader: Loader) -> None:
         self.kernels, self._device, uses = kernels, loader.device, loader.layout.first_uses
         self._chain = loader.device.chain([kernel.call for kernel in kernels])
-        self._packer = packer_for((kernel, 0) for kernel in kernels)
+        self._pack = packer_for((kernel, 0) for kernel in kernels)
         self._needs = [uses[buffer] for buffer in sorted(frozenset().union(*(each.buffers for each in kernels)))]
         self._releases = [uses[buffer] for buffer in releases]
 
@@ -103,7 +103,7 @@ class Segment:
             use.allocation_in(commands).address()
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
-        while (arguments := self._packer.pack(tape)) is None:
+        while (arguments := self._pack(tape)) is None:
             self.allocate(commands)
         chain = self._chain
         if done:
@@ -132,6 +132,8 @@ class LoadedPlan:
             Segment([kernel for step in steps[before + 1 : last + 1] for kernel in step], releases[last], loader)
             for before, last in itertools.pairwise([-1, *sorted(releases)])
         ]
+        if len(self.segments) == 1:
+            self.run = self.segments[0].run  # type: ignore[method-assign]
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
         for segment in self.segments:

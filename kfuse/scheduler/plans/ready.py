@@ -40,7 +40,7 @@ class ReadyPlan:
         return cls(key, Answer(plan), device)
 
     @functools.cached_property
-    def matcher(self) -> Matcher:
+    def matches(self) -> Matcher:
         return self.layout.matcher(self.answer)
 
     @functools.cached_property

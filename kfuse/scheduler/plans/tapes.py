@@ -70,4 +70,4 @@ class TapeLayout:
             for buffer, start, stop in extents:
                 _, _, place, offset = firsts[buffer]
                 conditions.append(tables.stays_inside(place, start - offset, stop - offset, even_if_imported=is_guess))
-        return Matcher(end, conditions)
+        return tables.matcher(end, conditions)

@@ -1,37 +1,11 @@
-/* Makes the command of a call from the table of an earlier one that was spelled alike. binder.py writes the tables.
- *
- * It needs only these functions of Python's stable ABI, so it builds without Python's headers and for any version.
- */
+/* Makes the command of a call from the table of an earlier one that was spelled alike. launch/binder.py writes those. */
 
 #include <math.h>
 #include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-typedef struct object object;
-typedef struct {
-    const char *name;
-    object *(*function)(object *self, object *const *arguments, ptrdiff_t count);
-    int flags;
-    const char *doc;
-} method;
-enum { FAST_CALL = 0x80, DESCRIPTOR_GET = 54 };
-
-void Py_IncRef(object *), Py_DecRef(object *), PyErr_Clear(void);
-int PyErr_ExceptionMatches(object *), PyList_Append(object *, object *);
-int PyBytes_AsStringAndSize(object *, char **, ptrdiff_t *);
-char *PyBytes_AsString(object *);
-void *PyType_GetSlot(object *, int);
-double PyFloat_AsDouble(object *);
-long long PyLong_AsLongLong(object *);
-ptrdiff_t PyList_Size(object *), PyTuple_Size(object *);
-object *PyCFunction_NewEx(method *, object *, object *), *PyErr_Occurred(void);
-object *PyBytes_FromStringAndSize(const char *, ptrdiff_t);
-object *PyList_New(ptrdiff_t), *PyList_GetItem(object *, ptrdiff_t);
-object *PyTuple_Pack(ptrdiff_t, ...), *PyTuple_GetItem(object *, ptrdiff_t);
-object *PyObject_Type(object *), *PyObject_GetItem(object *, object *);
-object *PyObject_CallFunctionObjArgs(object *, ...);
+#include "objects.h"
 
 /* What one value of a call must be, and where it goes in the record. The rows of a tuple's items follow its own. */
 typedef struct {
@@ -52,19 +26,6 @@ typedef struct {
     object *owner, *allocations;
     char *record;
 } binding;
-
-static struct {
-    object *none, *unusual_errors, *new_tuple, *command, *pointer, *offset, *allocation, *owner, *handle;
-} python;
-
-static object *(*read_slot)(object *descriptor, object *of, object *class);
-
-/* Return one of an object's `__slots__`, which it keeps alive. A look-up by name would take twice as long. */
-static object *slot(object *of, object *descriptor) {
-    object *value = of ? read_slot(descriptor, of, NULL) : NULL;
-    Py_DecRef(value);
-    return value;
-}
 
 static bool put_integer(char *target, object *number, uint32_t size, bool is_signed) {
     if (!number) return false;
@@ -91,8 +52,8 @@ static bool put_bytes(char *target, object *bytes, uint32_t size) {
 
 /* The owner must have been the last to use it. */
 static bool put_allocation(binding *into, const row *own, object *allocation) {
-    return !own->handle || (slot(allocation, python.owner) == into->owner &&
-                            put_integer(into->record + own->handle, slot(allocation, python.handle), 8, true) &&
+    return !own->handle || (slot(allocation, known.owner) == into->owner &&
+                            put_integer(into->record + own->handle, slot(allocation, known.handle), 8, true) &&
                             !PyList_Append(into->allocations, allocation));
 }
 
@@ -111,15 +72,15 @@ static bool put(binding *into, object *value) {
         return true;
     }
     if (own->role == POINTER) {
-        object *pointer = slot(value, python.pointer);
-        return put_integer(target, slot(pointer, python.offset), 8, true) &&
-               put_allocation(into, own, slot(pointer, python.allocation));
+        object *pointer = slot(value, known.pointer);
+        return put_integer(target, slot(pointer, known.offset), 8, true) &&
+               put_allocation(into, own, slot(pointer, known.allocation));
     }
     if (own->role < BYTES) {
         if (own->role == REAL ? put_real(target, value, own->size)
                               : put_integer(target, value, own->size, own->role == SIGNED))
             return true;
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(python.unusual_errors)) return false;
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(known.unusual_errors)) return false;
         PyErr_Clear(); /* the function has the last word on unusual numbers */
     }
     object *result = PyObject_CallFunctionObjArgs(own->function, value, NULL);
@@ -130,7 +91,7 @@ static bool put(binding *into, object *value) {
     return is_done;
 }
 
-/* `call` is the grid, the block, the shared bytes and the arguments. Their rows stand in the opposite order. */
+/* The rows of the arguments come first, and those of the grid last. */
 static bool put_call(binding *into, object *const *call) {
     for (int k = 3; k >= 0; k--)
         if (!put(into, call[k])) return false;
@@ -148,7 +109,7 @@ static object *command_of(const table *binder, object *owner, object *const *cal
             (config = PyObject_GetItem(binder->configs, shape)) &&
             (fields = PyTuple_Pack(3, config, record, allocations))) {
             memcpy(into.record, &config, sizeof config);
-            command = PyObject_CallFunctionObjArgs(python.new_tuple, python.command, fields, NULL);
+            command = PyObject_CallFunctionObjArgs(known.new_tuple, known.command, fields, NULL);
         }
     }
     object *made[] = {record, allocations, shape, config, fields};
@@ -156,29 +117,14 @@ static object *command_of(const table *binder, object *owner, object *const *cal
     return command;
 }
 
-/* bind(binders, owner, grid, block, shared_bytes, arguments) */
-static object *bind(object *self, object *const *given, ptrdiff_t count) {
-    (void)self;
-    for (ptrdiff_t k = 0; count == 6 && k < PyList_Size(given[0]); k++) {
-        object *binder = PyList_GetItem(given[0], k);
+object *kfuse_bind(object *binders, object *owner, object *const *call) {
+    for (ptrdiff_t k = 0; k < PyList_Size(binders); k++) {
+        object *binder = PyList_GetItem(binders, k);
         Py_IncRef(binder); /* what it calls may change the list */
-        object *command = command_of((const table *)PyBytes_AsString(PyTuple_GetItem(binder, 0)), given[1], given + 2);
+        object *command = command_of((const table *)PyBytes_AsString(PyTuple_GetItem(binder, 0)), owner, call);
         Py_DecRef(binder);
-        if (command) return command;
-        if (PyErr_Occurred() && !PyErr_ExceptionMatches(python.unusual_errors)) return NULL;
+        if (command || (PyErr_Occurred() && !PyErr_ExceptionMatches(known.unusual_errors))) return command;
         PyErr_Clear();
     }
-    Py_IncRef(python.none);
-    return python.none;
-}
-
-/* Return `bind` as a function of Python's, which is several times quicker to call than one of ctypes. */
-object *kfuse_make_bind(object *constants) {
-    static method definition = {"bind", bind, FAST_CALL, NULL};
-    object *each[sizeof python / sizeof constants];
-    for (size_t k = 0; k < sizeof each / sizeof *each; k++) each[k] = PyTuple_GetItem(constants, (ptrdiff_t)k);
-    memcpy(&python, each, sizeof python);
-    void *function = PyType_GetSlot(PyObject_Type(python.pointer), DESCRIPTOR_GET);
-    memcpy(&read_slot, &function, sizeof function);
-    return PyCFunction_NewEx(&definition, constants, NULL); /* which keeps them alive */
+    return NULL;
 }
