@@ -67,7 +67,7 @@ class WorkBudget:
     def compile(self, *modules: Module) -> None:
         """Pay for compiling a kernel, or several side by side, or raise `OutOfWorkError`."""
         kinds = {Listing.of(module): module for module in modules}
-        steps = _STEPS_PER_COMPILE + sum(map(_steps_to_compile_module, kinds.values()))
+        steps = _STEPS_PER_COMPILE + sum(map(steps_to_compile_module, kinds.values()))
         if not self.afford(tuple(map(Listing.of, modules)), steps):
             raise OutOfWorkError
 
@@ -120,7 +120,7 @@ def _steps_to_compile(footprint: Footprint, split: tuple[Loop, ...]) -> int:
 
 
 @memoized(512)
-def _steps_to_compile_module(module: Module) -> int:
+def steps_to_compile_module(module: Module) -> int:
     flow = ControlFlow(module.entry)
     return _steps_in(flow, flow.home)
 
