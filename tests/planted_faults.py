@@ -90,7 +90,7 @@ FAULTS = [
     Fault("executor", "indices are ignored", "scheduler/plans/tapes.py",
           "conditions += self.fact_conditions()", "pass", "scheduler/test_matching.py"),
     Fault("executor", "an interrupted plan starts again", "scheduler/submitter.py",
-          "run(self._stream.state.launched - before)", "run(0)", "scheduler/test_interrupts.py"),
+          "tape, self._stream.state.launched - before)", "tape, 0)", "scheduler/test_interrupts.py"),
 ]
 # fmt: on
 
