@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from kfuse.backends.device import Device, Stream
@@ -18,7 +19,7 @@ from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans import overruns
 from kfuse.scheduler.plans.cache import Order
 from kfuse.scheduler.plans.index import Prefix
-from kfuse.scheduler.plans.keys import Part, PlanKey, parts_of
+from kfuse.scheduler.plans.keys import Part, parts_of
 from kfuse.scheduler.plans.loaded import Runnable
 from kfuse.scheduler.plans.planning import Found, Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
 from kfuse.scheduler.plans.ready import ReadyPlan
@@ -52,8 +53,8 @@ class Submitter:
     def __init__(self, device: Device, stream: Stream, regions: Sequence[History]) -> None:
         self.pending, self.planning = Pending(), Planning(device)
         self._stream, self._regions = stream, regions
-        self._looping: tuple[int, PlanKey] | None = None
-        """The key of the last stretch that a loop went on after, and the number of the command that follows it."""
+        self._looping: tuple[int, weakref.ref[ReadyPlan]] | None = None
+        """The number of the command after the last stretch of a loop, and its plan, whose program may be dropped."""
 
     def report(self, submission: Submission) -> None:
         for region in self._regions:
@@ -100,8 +101,8 @@ class Submitter:
         try:
             collect_garbage_for(pending)
             trace = Trace.of(pending)
-            if self._looping and self._looping[0] == pending.first:
-                trace.strike_as_in(self._looping[1].configs, self._looping[1].facts)
+            if self._looping and self._looping[0] == pending.first and (last := self._looping[1]()):
+                trace.strike_as_in(last.key.configs, last.key.facts)
             parts = parts_of(trace, stop=stop)
             parts[1:] = [each for each in parts[1:] if each.stretch.stop <= len(pending.commands) - keep]
             work.parts, work.found = parts, self.planning.order(parts)
@@ -193,7 +194,7 @@ class Submitter:
             if self.pending is rest:
                 self.report(runnable.submission)
         if plan.key.length < len(plan.key.configs):
-            self._looping = rest.first, plan.key
+            self._looping = rest.first, weakref.ref(plan)
         if not waits and not plan.gains:
             self.planning.index.remove(plan)
 

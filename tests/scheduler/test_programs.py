@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from harness import PRELUDE, each
+from scheduler.background import settle
 
 N, REPEATS = 300, 17
 
@@ -42,6 +43,20 @@ def test_dropping_a_program_frees_its_plans_code_and_variables(queue):
     assert len(traces) == 5 and [trace() for trace in traces] == [None] * 5
     assert_array_equal(x.numpy(), 3 + 6 * REPEATS)
     assert len(region.report.kernels) == 1
+
+
+@pytest.mark.parametrize(("count", "wait"), [(300, True), (2, False)], ids=["a loop", "a plan that was never fetched"])
+def test_a_queue_keeps_nothing_of_a_dropped_program(queue, count, wait):
+    program, x = adding(4), queue.zeros(N, np.int32)
+    with queue.fusion(wait=wait):
+        for _ in range(count):
+            each(queue, program["add"], N, x, 0.0)
+    settle()
+    traces = traces_of(queue, program)
+    del program
+    for _ in range(2):
+        gc.collect()
+    assert [trace() for trace in traces] == [None] * len(traces)
 
 
 @pytest.mark.parametrize("replayed", [False, True])

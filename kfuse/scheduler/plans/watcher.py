@@ -11,6 +11,7 @@ from kfuse.planner import background
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.views import View
+from kfuse.scheduler.plans import release
 from kfuse.scheduler.plans.cache import Order
 from kfuse.scheduler.plans.keys import PlanKey, parts_of
 from kfuse.scheduler.plans.planning import Planning
@@ -39,6 +40,7 @@ class Watcher:
         self._is_whole = False
         """Whether the trace starts at a flush."""
         self._rests_until, self._unseen, self._streamed_until = 0.0, 0, -1
+        release.HOLDERS.add(self)
 
     @property
     def has_time(self) -> bool:
@@ -97,13 +99,18 @@ class Watcher:
         found = self._planning.find(key, at_first_sight=at_first_sight and self._unseen < _MOST_UNSEEN)
         if isinstance(found, ReadyPlan):
             return found if self._offer(found, is_general=found.key.facts != key.facts) else None
-        if found and found not in self._orders and background.has_room():
+        if found and found not in self._orders and background.has_room() and not found.has_dropped_kernels:
             order = Order(found, self._planning.device)
             with contextlib.suppress(RuntimeError):  # no thread can start, as at exit
                 background.submit(order.request, order.answer)
                 self._orders[found] = order, found is not key
                 self._unseen += at_first_sight
         return None
+
+    def forget_dropped(self) -> None:
+        for key in list(self._orders):
+            if key.has_dropped_kernels:
+                self._orders.pop(key, None)
 
     def charge(self, begun: float) -> None:
         """Count the time since then as spent on watching."""
@@ -125,9 +132,11 @@ class Watcher:
 
     def _collect(self) -> None:
         """Take the plans that have come. The planner answers in order."""
-        while self._orders and next(iter(self._orders.values()))[0].answer.done():
+        for order, is_general in list(self._orders.values()):  # a finaliser may remove some meanwhile
+            if not order.answer.done():
+                return
             begun = time.perf_counter()
-            order, is_general = self._orders.pop(next(iter(self._orders)))
+            self._orders.pop(order.key, None)
             plan, failure = self._planning.cache.receive(order)
             self._offer(plan, is_general=is_general)
             self.charge(begun)
