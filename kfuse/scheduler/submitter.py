@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from kfuse.backends.device import Device, Stream
 from kfuse.counters import COUNTERS
 from kfuse.errors import CompileError, DeviceError, Error, LocalMemoryError, VerificationError
+from kfuse.executor.library import ABANDONED
 from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.interrupts import finish
 from kfuse.report import Submission
@@ -124,11 +125,12 @@ class Submitter:
         if work.failure or refused:
             self.run_as_written(work.failure, refused)
             return
+        last_uses = {} if all(plans) and all(are_fit) else origin.last_uses()
         for part, plan, fits in zip(work.parts, plans, are_fit, strict=True):
             start, stop, horizon, _ = part.stretch
             if plan is None or not fits:
                 self._report_refusal(stop - start, why_unplanned(part) if plan is None else overruns.WRONG_GUESS)
-                self._run_one_by_one(stop - start, origin, refused)
+                self._run_one_by_one(stop - start, origin, last_uses, refused)
                 continue
             if plan is self.planning.cache.get(plan.key) and (waits or plan.gains):
                 self.planning.index.add(plan, is_general=plan.key.facts != part.key.facts)
@@ -148,13 +150,13 @@ class Submitter:
         origin, errors = self.pending, dict(refused)
         if failure is not None:
             self._report_refusal(len(origin.commands), Objection(Reason.INTERNAL_ERROR, repr(failure)))
-        self._run_one_by_one(len(origin.commands), origin, errors)
+        self._run_one_by_one(len(origin.commands), origin, origin.last_uses(), errors)
         self._conclude(origin, errors, failure)
 
     def run_without_a_plan(self, count: int) -> None:
         """Run the first commands as written. After an `AllocationError`, those that did not run are pending."""
         origin, errors = self.pending, dict[int, Exception]()
-        self._run_one_by_one(count, origin, errors, may_wait=True)
+        self._run_one_by_one(count, origin, origin.last_uses(), errors, may_wait=True)
         self._conclude(origin, errors, None)
 
     def forget(self, views: Iterable[View]) -> None:
@@ -203,7 +205,13 @@ class Submitter:
         self.pending = rest
 
     def _run_one_by_one(
-        self, count: int, origin: Pending, errors: dict[int, Exception], *, may_wait: bool = False
+        self,
+        count: int,
+        origin: Pending,
+        last_uses: Mapping[Allocation, int],
+        errors: dict[int, Exception],
+        *,
+        may_wait: bool = False,
     ) -> None:
         """Run the first commands, but for those in `errors`. Those that fail join them, by position in `origin`."""
         pending, stream = self.pending, self._stream
@@ -221,6 +229,9 @@ class Submitter:
                         self.report(command.config.without_a_plan if may_wait else command.config.as_written)
                 except (CompileError, LocalMemoryError) as error:
                     errors[position] = error
+                for each in command.allocations:  # without fusion, a dropped array would be gone by now
+                    if last_uses[each] == position and each.state.fate() == ABANDONED:
+                        each.release()
             self.pending = pending.rest(count)
         except BaseException as error:
             finish(retire_what_ran)
@@ -252,8 +263,7 @@ class Submitter:
             self.report(_refusal_of_the_next(count, objection))
 
     def _forget_final_discards(self, origin: Pending) -> None:
-        count = self.pending.first - origin.first
-        last_uses = {each: k for k, command in enumerate(origin.commands) for each in command.allocations}
+        count, last_uses = self.pending.first - origin.first, origin.last_uses()
         self.forget(view for k, view in origin.discards if last_uses.get(view.start.allocation, -1) < k <= count)
 
 

@@ -40,6 +40,33 @@ def test_exactly_the_launches_that_are_not_named_have_run(queue, launch, x, host
     np.testing.assert_array_equal(outputs[0].numpy(), 3 * host)
 
 
+@pytest.mark.parametrize("why", ["cancelled", "changing", "no plan"])
+def test_launches_that_run_as_written_give_back_each_dropped_array(queue, launch, x, monkeypatch, why):
+    def loop(steps):
+        for step in range(steps):
+            size = x.size - step * (why == "changing")
+            launch("mirror", x, temporary := queue.empty_like(x))
+            launch("mirror", temporary[x.size - size :], x, size=size)
+
+    with queue.fusion():
+        loop(24)  # a plan that launches are held for
+    stream, live, counts = queue._scheduler.stream, set(), []
+    allocate, free = stream.allocate, stream.free
+
+    def counting(nbytes):
+        live.add(address := allocate(nbytes))
+        counts.append(len(live))
+        return address
+
+    monkeypatch.setattr(stream, "allocate", counting)
+    monkeypatch.setattr(stream, "free", lambda address: (live.discard(address), free(address)))
+    with queue.fusion(wait=why != "no plan") as region:
+        loop(20 if why == "no plan" else 100)
+        if why == "cancelled":
+            region.cancel()
+    assert max(counts) <= 2
+
+
 def test_a_replay_that_runs_out_has_run_nothing(queue, launch, x, y, host):
     with queue.record() as graph:
         launch("scale", x, 2, y)

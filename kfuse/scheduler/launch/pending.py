@@ -6,6 +6,7 @@ import operator
 import struct
 
 from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory.allocation import Allocation
 from kfuse.scheduler.memory.views import View
 
 _record_of = operator.itemgetter(1)
@@ -45,6 +46,10 @@ class Pending:
             if start < position <= stop or stop < position < horizon:
                 records += _encode_position(position - start), view.encoded or _encode_view(view)
         return b"".join(records)
+
+    def last_uses(self) -> dict[Allocation, int]:
+        """Return the position of the last command that names each allocation."""
+        return {each: position for position, command in enumerate(self.commands) for each in command.allocations}
 
     def rest(self, count: int) -> Pending:
         """Return what is left once the first `count` commands have been submitted."""
