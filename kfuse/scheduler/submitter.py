@@ -18,7 +18,7 @@ from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.allocation import Allocation, AllocationError, Claim
 from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans import overruns
-from kfuse.scheduler.plans.cache import Order
+from kfuse.scheduler.plans.cache import Order, wait_for
 from kfuse.scheduler.plans.index import Prefix
 from kfuse.scheduler.plans.keys import Part, parts_of
 from kfuse.scheduler.plans.loaded import Runnable
@@ -122,6 +122,10 @@ class Submitter:
                     refused |= overruns.find_overruns(part, plan)
         except Exception as error:
             work.failure = error
+        if refused and work.parts[-1].stretch.horizon < len(origin.commands):  # the rest goes too, so it is checked
+            wait_for((work := self.prepare()).orders)
+            self.run(work, waits=waits)
+            return
         if work.failure or refused:
             self.run_as_written(work.failure, refused)
             return

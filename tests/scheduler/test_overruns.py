@@ -8,6 +8,7 @@ import pytest
 
 import kfuse
 from harness import cuda, each, environment_with_kfuse
+from kfuse.scheduler.dispatcher import MOST_PENDING
 from kfuse.scheduler.memory.imports import wrap
 
 SOURCE = """
@@ -35,6 +36,15 @@ def test_the_launch_is_refused_and_the_others_run(queue, k):
     with queue.fusion():
         each(queue, k["bump"], 100, x)
     assert (x.numpy().tolist(), short.numpy().tolist()) == ([3] * 100, [0] * 99)
+
+
+def test_a_full_batch_refuses_its_last_launches_too(queue, k):
+    x, short = queue.zeros(100, np.int32), queue.zeros(99, np.int32)
+    with pytest.raises(kfuse.LaunchError, match="thread 99 of put"), queue.fusion():
+        for _ in range(MOST_PENDING // 2):
+            each(queue, k["bump"], 100, x)
+            each(queue, k["put"], 100, short, 0)
+    assert (x[0].item(), short[0].item()) == (MOST_PENDING // 2, 0)
 
 
 def test_a_view_may_be_left_but_not_its_allocation(queue, k):
