@@ -243,3 +243,14 @@ def test_a_kernel_with_a_disk_cache_runs_anywhere(queue, monkeypatch, tmp_path):
     with queue.fusion():
         cached[1, 4](np.ones(4), 3.0, y)
     assert_array_equal(y, 3)
+
+
+def test_a_launch_that_forces_out_a_refused_one_is_not_left_to_numba(queue, monkeypatch):
+    put = kfuse.Program.from_cuda("__global__ void put(int* x) { x[threadIdx.x] = 1; }")["put"]
+    first, second, short = (queue.zeros(1, np.int32) for _ in range(3))
+    monkeypatch.setattr("kfuse.scheduler.dispatcher.MOST_PENDING", 2)
+    monkeypatch.setattr(queue._scheduler.device, "ordinal", 0)  # only on a GPU can Numba take over
+    with pytest.raises(kfuse.DeviceError, match=r"^thread 1 of put"), queue.fusion():
+        queue.launch(put, 1, 2, short)
+        bump_both[1, 1](first, second)
+    assert (first.item(), second.item()) == (1, 10)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kfuse.errors import CompileError, LaunchError
+from kfuse.errors import CompileError, DeviceError, LaunchError
 from kfuse.frontends.numba import Untakeable, name_of
 from kfuse.interop.numba import launches, private, streams
 from kfuse.interop.numba.arrays import NOTE
@@ -78,7 +78,7 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
         grid, block, shared_bytes = configuration.griddim, configuration.blockdim, configuration.sharedmem
         launches.launch(scheduler, dispatcher, grid, block, shared_bytes, plain, NO_EVENTS)
     except (CompileError, LaunchError) as error:
-        if type(error) is CompileError and _compiles(scheduler, dispatcher, plain):
+        if isinstance(error, DeviceError) or (type(error) is CompileError and _compiles(scheduler, dispatcher, plain)):
             raise  # it belongs to an earlier launch, which this one has forced out
         failure = error
     else:
