@@ -24,7 +24,8 @@ def traces_of(queue, program):
     """Return weak references to a program, the memory of its variable, and its loaded code."""
     launcher = program["add"]._per_device[queue._scheduler.device]
     variable = queue.variable(program, "amount", np.int32)._view.start.allocation
-    return [weakref.ref(each) for each in (program, program["add"].body, variable, *launcher.executables())]
+    code = [] if launcher.still_to_compile() else [launcher.compiled_for(1).executable]
+    return [weakref.ref(each) for each in (program, program["add"].body, variable, *code)]
 
 
 def test_dropping_a_program_frees_its_plans_code_and_variables(queue):

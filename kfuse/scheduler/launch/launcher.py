@@ -118,10 +118,6 @@ class Launcher:
         bounded.entry.attributes = (*others, f'"nvvm.maxntid"="{threads}"')
         return compile_listing(self.device, Listing.of(bounded))
 
-    def executables(self) -> list[Executable]:
-        """Return the code that has been loaded to run it as written."""
-        return [self._compiled.executable] if "_compiled" in vars(self) else []
-
     def drop(self) -> None:
         """Make the caches let go of it. Pending commands and graphs still hold what they need."""
         self.is_dropped = True
