@@ -352,7 +352,6 @@ def test_a_worker_runs_its_own_calls_except_in_a_batch(stages):
     inside = """
         import os
         from kfuse import workers
-        workers.warm_up(os.getpid)
         assert workers.call(os.getpid) == os.getpid()
         assert not workers.pool._pools
         assert workers.run_each(lambda _: workers.call(os.getppid), [0, 1]) == [os.getpid()] * 2

@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kfuse.backends.nvptx.resources import Resources
-from kfuse.errors import CompileError
+from kfuse.errors import CompileError, Error
 from kfuse.executor.library import StreamState
 from kfuse.frontends.kernel import Dim3, Kernel
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.target import Target
+from kfuse.interrupts import finish
 
 ALLOCATION_ALIGNMENT = 256
 _MOST_MEMBERS_NAMED = 8
@@ -85,10 +86,20 @@ class Replayer:
     """Runs a chain again and again."""
 
     def __init__(self, stream: "Stream", chain: Chain) -> None:
-        self._stream, self._chain = stream, chain
+        self._stream, self._chain, self._state = stream, chain, stream.state
 
     def run(self, arguments: bytes) -> None:
-        self._stream.run(self._chain, arguments)
+        before = self._state.launched
+        try:
+            self._stream.run(self._chain, arguments)
+        except BaseException as error:  # a store may have been dropped for the sake of a later kernel
+            if self._state.launched > before and not isinstance(error, Error):
+                finish(functools.partial(self._go_on, arguments, before))
+            raise
+
+    def _go_on(self, arguments: bytes, before: int) -> None:
+        if (done := self._state.launched - before) < len(self._chain.calls):
+            self._stream.run(Chain(self._chain.calls[done:]), arguments[self._chain.starts[done] :])
 
 
 class Marker:

@@ -28,6 +28,7 @@ long long PyLong_AsLongLong(object *);
 object *PyLong_FromLongLong(long long), *PyBytes_FromStringAndSize(const char *, ptrdiff_t);
 char *PyBytes_AsString(object *);
 int PyBytes_AsStringAndSize(object *, char **, ptrdiff_t *), PyList_Append(object *, object *);
+int PyTuple_SetItem(object *, ptrdiff_t, object *);
 ptrdiff_t PyList_Size(object *), PyTuple_Size(object *), PyDict_Size(object *), PyBytes_Size(object *);
 object *PyList_New(ptrdiff_t), *PyList_GetItem(object *, ptrdiff_t), *PyDict_GetItemWithError(object *, object *);
 object *PyTuple_Pack(ptrdiff_t, ...), *PyTuple_GetItem(object *, ptrdiff_t);

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import cachetools
 
-from kfuse.backends.nvptx import codegen
+from kfuse.backends.nvptx import assembler, codegen
 from kfuse.backends.nvptx.resources import Resources
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.listing import Listing
@@ -17,7 +17,7 @@ from kfuse.fusion.bounds import Written, explain_overrun
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import reads_from_before
-from kfuse.ir import native
+from kfuse.ir import llvm, native
 from kfuse.ir.model import Module
 from kfuse.planner.jobs import ANSWERS, Answer, Job, Traffic, with_kernels
 
@@ -32,6 +32,9 @@ def get_ready() -> None:
 
 def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
     """Plan a job and store it. Return its answer, and on a GPU the machine code of each of the plan's listings."""
+    if job.architecture and job.fuses:  # several kernels are compiled side by side, and these start meanwhile
+        llvm.warm_up()
+        assembler.warm_up()
     with sets.LOCK:
         batch = _batch_of(job)
         if job.fuses:

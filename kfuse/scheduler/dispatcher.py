@@ -5,6 +5,7 @@ a launch is held only while it follows a known plan, and a `Watcher` looks for m
 loop goes out as soon as it is complete, so that the device works while the host goes on.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -125,8 +126,7 @@ class Dispatcher(Submitter):
             self._watcher.note_discards(views)
         if position := len(self.pending.commands):
             discards = self.pending.discards
-            for view in views:
-                discards.append((position, view))
+            discards += zip(itertools.repeat(position), views)
             if len(discards) >= MOST_PENDING * 16:
                 self.flush(lock, "a full batch")
         elif self._stream.heeds_discards:
@@ -134,16 +134,16 @@ class Dispatcher(Submitter):
 
     # Submitting
 
-    def flush(self, lock: Lock, cause: str | None, *, fuse: bool = True, but: History | None = None) -> None:
-        """Submit what is pending. `cause` says what forced that, to every region `but` one that is ending."""
+    def flush(self, lock: Lock, cause: str | None, *, fuse: bool = True, ending: OpenRegion | None = None) -> None:
+        """Submit what is pending. `cause` says what forced that, to every region but one that is `ending`."""
         with lock:
             if self.fuses and not self._waits:
-                self._watcher.end_block()
+                self._watcher.end_block(is_last=ending is not None)
             elif not self.pending.commands:
                 return
             if count := len(self.pending.commands):
                 for region in self.regions:
-                    if cause and region is not but:
+                    if cause and region is not ending:
                         region.blame(cause)
                 if not fuse:
                     self.run_as_written()
@@ -152,8 +152,10 @@ class Dispatcher(Submitter):
                 elif not self._waits:
                     self._run_unless_known(is_flush=True)
             if not self.pending.commands:
-                if but is None:
+                if ending is None:
                     self._start_block()
+                else:
+                    self.close(ending)
                 return
             work = self.prepare()
         self._wait_and_run(lock, work)
@@ -262,7 +264,7 @@ class Dispatcher(Submitter):
 
     def _look(self, command: Command, number: int) -> None:
         """Do what is not worth a test at every launch."""
-        if self._waits and number < (waits_until := self.regions[-1].waits_until):
+        if self._waits and self.regions and number < (waits_until := self.regions[-1].waits_until):
             full = self.pending.first + MOST_PENDING - 1
             self.is_due |= number >= full
             self._next_look = min(full, waits_until)

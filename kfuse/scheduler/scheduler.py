@@ -67,10 +67,11 @@ class Scheduler:
 
     def close_region(self, region: OpenRegion) -> None:
         try:
-            self.dispatcher.flush(self.lock, "the end of an inner region", but=region)
+            self.dispatcher.flush(self.lock, "the end of an inner region", ending=region)
         finally:
-            with self.lock:
-                self.dispatcher.close(region)
+            if region in self.regions:  # a flush that did not have to wait has closed it
+                with self.lock:
+                    self.dispatcher.close(region)
 
     # Commands
 

@@ -176,7 +176,8 @@ class Submitter:
     def _run_plan(self, plan: ReadyPlan, tape: bytes, origin: Pending, waits: bool) -> None:
         """Run a plan whole or not at all, since a store may have been dropped for the sake of a later kernel."""
         stream, commands, rest = self._stream, self.pending.commands, self.pending.rest(plan.key.length)
-        runnable = plan.verified if self.planning.verifies else plan.next_run(stream, commands, waits)
+        runnable = plan.verified if self.planning.verifies else plan.settled[waits]
+        runnable = runnable or plan.next_run(stream, commands, waits)
         state = stream.state
         before = state.launched
         try:
@@ -197,8 +198,8 @@ class Submitter:
                 lost += map((stop - plan.key.length).__add__, kernel.members)
             raise self._give_up(error, origin, lost) from None
         finally:
-            if self.pending is rest:
-                self.report(runnable.submission)
+            for region in self._regions if self.pending is rest else ():
+                region.add(runnable.submission)
         if plan.key.length < len(plan.key.configs):
             self._looping = rest.first, weakref.ref(plan)
         if not waits and not plan.gains:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverranError, in_worker
+from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverranError
 
 MOST_IDLE = 4
 """Of each stage."""
@@ -157,9 +157,8 @@ def reserving(count: int) -> Iterator[None]:
 
 def warm_up(function: Callable[[], object]) -> None:
     """If `function`'s stage has no worker, start one that runs it, without waiting. The stage's next call gets it."""
-    if not in_worker():
-        with suppress(NoWorkerError):
-            pool_for(function).warm_up(function)
+    with suppress(NoWorkerError):
+        pool_for(function).warm_up(function)
 
 
 def _for_all(action: Callable[[Pool], None]) -> None:

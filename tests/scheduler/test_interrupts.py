@@ -88,3 +88,26 @@ def test_an_interrupt_while_waiting_for_the_planner_loses_nothing(queue, monkeyp
         for name, *arrays in [("next", y, t), ("keep", t, y)] * 300:
             queue.launch(k[name], 1, 32, *arrays)
     assert (t[0].item(), y[0].item()) == (300, 300)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_an_interrupted_replay_runs_whole_or_not_at_all(queue):
+    k, (y, count) = cuda(SOURCE), (queue.array(np.zeros(32, np.int32)) for _ in range(2))
+    with queue.record() as graph:
+        queue.launch(k["next"], 1, 32, y, y)
+        queue.launch(k["turn"], 1, 32, count, y)
+    graph.replay()
+    assert len(graph.report.kernels) == 2
+    for moment in range(120):
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, KeyboardInterrupt):
+            graph.replay()
+        assert y[0].item() == count[0].item()
+    assert y[0].item() > 1
+
+
+def test_an_interrupted_allocation_leaves_sim_sound():
+    queue, arrays = kfuse.Queue("sim"), []
+    for moment in range(80):
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(moment, KeyboardInterrupt):
+            arrays.append(queue.array(np.ones(32 + moment, np.int32)))
+    assert arrays and all(each.numpy().all() for each in arrays)

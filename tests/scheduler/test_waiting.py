@@ -113,7 +113,7 @@ def test_launches_that_leave_a_known_plan_run_as_written_and_in_order(queue, k, 
     assert (y[0].item(), other[0].item()) == (4, 1)
 
 
-def test_launches_that_never_repeat_order_few_plans(queue, k, planned):
+def test_launches_that_never_repeat_order_no_plan(queue, k, planned):
     chance, arrays = random.Random(0), [queue.zeros(64, np.int32) for _ in range(5)]
     with queue.fusion(wait=False) as region:
         for _ in range(60):
@@ -122,7 +122,7 @@ def test_launches_that_never_repeat_order_few_plans(queue, k, planned):
             arrays[0].numpy()
     settle()
     assert len(region.report.kernels) == 1200
-    assert 0 < len(planned) <= 8
+    assert not planned
 
 
 def test_a_plan_that_fuses_nothing_gives_its_reasons_and_then_holds_nothing(queue, k, y, counted):

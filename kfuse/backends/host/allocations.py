@@ -29,9 +29,9 @@ class Allocations:
         self._extents = array("Q", [0] * _EXTENT_WORDS)
 
     def add(self, address: int, nbytes: int) -> None:
-        index = bisect.bisect(self._starts, address)
-        self._starts.insert(index, address)
-        self._extents[index * _EXTENT_WORDS : index * _EXTENT_WORDS] = array("Q", bytes(Extent(address, nbytes)))
+        index, extent = bisect.bisect(self._starts, address), array("Q", bytes(Extent(address, nbytes)))
+        word = index * _EXTENT_WORDS
+        self._starts[index:index], self._extents[word:word] = [address], extent  # no interrupt comes between these
 
     def remove(self, address: int) -> None:
         index = bisect.bisect_left(self._starts, address)

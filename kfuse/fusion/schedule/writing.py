@@ -26,7 +26,7 @@ from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.fusion.schedule.work import OutOfWorkError, steps_to_compile_module
 
-_STEPS_TO_START_COMPILERS = 2500
+_STEPS_WORTH_A_HANDOVER = 1000
 _MOST_COMPILERS = 4  # more would take the program's cores and memory, and longer to start than they save
 
 
@@ -93,7 +93,7 @@ def _assemble_ahead(unit: Unit, kernels: Iterable[FusedKernel]) -> None:
     """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
     distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
     steps = sorted(map(steps_to_compile_module, distinct.values()))
-    if sum(steps[:-1]) > _STEPS_TO_START_COMPILERS:
+    if sum(steps[:-1]) > _STEPS_WORTH_A_HANDOVER:
         workers.run_each(unit.assemble, list(distinct.values()), min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
 
 

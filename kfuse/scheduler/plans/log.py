@@ -19,9 +19,7 @@ class PlanLog:
         names = dict.fromkeys(config.launcher.kernel.name for config in key.configs)
         what = f"plan for {counted(key.length, 'launch')} ({clipped(printable(', '.join(names)))})"
         self._parts = [f"{what}: asked for at {self._asked - _START:.2f} s", "not ready at exit"]
-        self._print = weakref.finalize(self, _print, self._parts)
-        if not is_on("KFUSE_LOG"):
-            self._print.detach()
+        self._print = weakref.finalize(self, _print, self._parts) if is_on("KFUSE_LOG") else lambda: None
 
     def note_arrival(self) -> None:
         self._parts[1:] = [f"took {time.monotonic() - self._asked:.2f} s", "kept, but never measured"]

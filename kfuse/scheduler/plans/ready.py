@@ -29,7 +29,8 @@ class ReadyPlan:
         self.key, self.answer, self.name, self._device, self._log = key, answer, name, device, log
         self.layout = TapeLayout(key)
         self._tuners: dict[bool, Tuner] = {}
-        """By whether the caller waits for plans."""
+        self.settled: list[Runnable | None] = [None, None]
+        """Both by whether the caller waits for plans. The second has what `next_run` will always return."""
 
     @classmethod
     def as_written(cls, key: PlanKey, device: Device, reason: Reason, detail: str) -> "ReadyPlan":
@@ -63,7 +64,9 @@ class ReadyPlan:
             self._tuners[waits] = tuner
             if waits or not (self._device.is_hardware and tuner.gains):
                 self.note_kept()
-        return tuner.next_run(stream, commands)
+        runnable = tuner.next_run(stream, commands)
+        self.settled[waits] = runnable if tuner.is_settled else None
+        return runnable
 
     @property
     def gains(self) -> bool:

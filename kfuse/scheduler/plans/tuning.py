@@ -92,6 +92,10 @@ class Tuner:
                 self._trial, self._timed = Trial(len(self._rivals)), {}
         return self._fused if self._runs_members and not self._has_room(commands) else self._best
 
+    @property
+    def is_settled(self) -> bool:
+        return self._trial is None and not self._runs_members
+
     def _counts(self) -> list[int]:
         return [len(step.fused.geometries) if step.fused else 0 for step in self._loader.plan.steps]
 

@@ -54,10 +54,12 @@ class Watcher:
         self._first, self._is_whole = pending.first, True
         self.due = pending.first + _LAUNCHES_BETWEEN_LOOKS * (self._trace is None)
 
-    def end_block(self) -> None:
+    def end_block(self, *, is_last: bool) -> None:
+        """Only a region's last block is planned at first sight. A busy planner slows the program a little, and a loop
+        that reads at every step soon shows whether its blocks repeat."""
         if trace := self._trace:
             self._trace = None
-            self._study(trace, is_block=self._is_whole)
+            self._study(trace, is_block=self._is_whole, at_first_sight=is_last)
 
     def note(self, command: Command, number: int) -> None:
         if self._orders and (self._trace is None or number % _LAUNCHES_BETWEEN_LOOKS == 0):
@@ -118,14 +120,14 @@ class Watcher:
         rests_until = max(self._rests_until, now - _MOST_SAVED / SHARE) + (now - begun) / SHARE
         self._rests_until = min(rests_until, now + _MOST_OWED / SHARE)
 
-    def _study(self, trace: Trace, *, is_block: bool) -> None:
+    def _study(self, trace: Trace, *, is_block: bool, at_first_sight: bool = False) -> None:
         """Ask for the stretches that repeat, or for a whole block. What the ends of a trace cut off is neither."""
         begun = time.perf_counter()
         try:
             parts = parts_of(trace)
             for key, (_, stop, horizon, _), _, _ in parts:
                 if is_block or stop < horizon:
-                    self.ask_for(key, at_first_sight=len(parts) == 1)
+                    self.ask_for(key, at_first_sight=at_first_sight and len(parts) == 1)
         except Exception as failure:
             self._planning.warn_of(failure)
         self.charge(begun)

@@ -37,7 +37,7 @@ def _load() -> Any:
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("kfuse_make_launch", library))
     slots = [vars(kind)[name] for kind, names in _SLOTS.items() for name in names.split()]
     methods = "__enter__", "release", "accept", "advance"
-    return make((None, True, _UNUSUAL, tuple.__new__, Command, Event, *methods, *slots))
+    return make((None, True, _UNUSUAL, Command, Event, *methods, *slots))
 
 
 launch_again: Callable[[Scheduler, list[Binder], Any, Any, Any, tuple[Any, ...]], Event | None] = _load()

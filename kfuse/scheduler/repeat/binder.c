@@ -102,18 +102,23 @@ static bool put_call(binding *into, object *const *call) {
 
 static object *command_of(const table *binder, object *owner, object *const *call) {
     object *record = PyBytes_FromStringAndSize(NULL, (ptrdiff_t)binder->record_size), *allocations = PyList_New(0);
-    object *shape = NULL, *config = NULL, *fields = NULL, *command = NULL;
+    object *shape = NULL, *config = NULL, *command = NULL;
     if (record && allocations) {
         binding into = {binder->rows, owner, allocations, memset(PyBytes_AsString(record), 0, binder->record_size)};
         if (put_call(&into, call) && (shape = PyTuple_Pack(3, call[0], call[1], call[2])) &&
-            (config = PyObject_GetItem(binder->configs, shape)) &&
-            (fields = PyTuple_Pack(3, config, record, allocations))) {
+            (config = PyObject_GetItem(binder->configs, shape))) {
             memcpy(into.record, &config, sizeof config);
-            command = PyObject_CallFunctionObjArgs(known.new_tuple, known.command, fields, NULL);
+            command = PyType_GenericAlloc(known.command, 3);
         }
     }
-    object *made[] = {record, allocations, shape, config, fields};
-    for (size_t k = 0; k < sizeof made / sizeof *made; k++) Py_DecRef(made[k]);
+    object *fields[] = {config, record, allocations};
+    for (int k = 0; k < 3; k++) {
+        if (command)
+            PyTuple_SetItem(command, k, fields[k]); /* which takes the reference */
+        else
+            Py_DecRef(fields[k]);
+    }
+    Py_DecRef(shape);
     return command;
 }
 

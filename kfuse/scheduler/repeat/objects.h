@@ -7,7 +7,7 @@
 
 /* In the order of `_load` in __init__.py. From `pointer` on, they are the descriptors of `__slots__`. */
 extern struct known {
-    object *none, *yes, *unusual_errors, *new_tuple, *command, *event, *enter, *release, *accept, *advance;
+    object *none, *yes, *unusual_errors, *command, *event, *enter, *release, *accept, *advance;
     object *pointer, *offset, *allocation, *owner, *handle;
     object *scheduler, *number, *first, *commands, *following, *ends_a_stretch;
     object *pending, *is_due, *next_look, *prefix, *waits, *lock, *recordings, *dispatcher;
