@@ -100,7 +100,7 @@ def test_planning_has_a_bound_in_seconds():
     assert [(each.bound, each.holds) for each in verdicts] == [(12, True), (5, False)]
 
 
-@pytest.mark.parametrize("run", ["h200", "cpu"])
+@pytest.mark.parametrize("run", ["h100", "cpu"])
 def test_the_manuals_tables_are_those_of_the_saved_runs(run):
     results = json.loads((ROOT / f"benchmarks/results/{run}.json").read_text())
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
