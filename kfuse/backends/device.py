@@ -1,5 +1,6 @@
 """The interface that every device implements."""
 
+import contextlib
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kfuse.backends.nvptx.resources import Resources
-from kfuse.errors import CompileError, Error
+from kfuse.errors import CompileError, DeviceError, Error
 from kfuse.executor.library import StreamState
 from kfuse.frontends.kernel import Dim3, Kernel
 from kfuse.frontends.listing import Listing
@@ -126,6 +127,8 @@ class Stream(ABC):
     """The user's stream object, which would destroy the CUDA stream if it died."""
     heeds_discards = False
     """Whether `discard` does anything. If not, the scheduler saves itself the calls."""
+    scratch = 0
+    """The address of the memory that the running plan has borrowed, if any."""
 
     @functools.cached_property
     def state(self) -> StreamState:
@@ -164,6 +167,18 @@ class Stream(ABC):
     def replayer(self, chain: Chain, edges: Iterable[tuple[int, int]]) -> Replayer:
         """Return what runs a chain most cheaply. Calls that no path of `edges` joins may run side by side."""
         return Replayer(self, chain)
+
+    def borrow_scratch(self, nbytes: int) -> bool:
+        """Return whether `scratch` now has so many bytes."""
+        self.return_scratch()
+        with contextlib.suppress(DeviceError, MemoryError):
+            self.scratch = self.allocate(nbytes)
+        return bool(self.scratch)
+
+    def return_scratch(self) -> None:
+        address, self.scratch = self.scratch, 0
+        if address:
+            self.free(address)
 
     def discard(self, address: int, nbytes: int) -> None:  # noqa: B027
         """Learn that nobody will read what these bytes hold."""

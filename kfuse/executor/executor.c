@@ -67,9 +67,9 @@ bool kfuse_match(const kfuse_key *key, const char *tape, uint32_t tape_size) {
     return true;
 }
 
-bool kfuse_pack(const kfuse_moves *moves, const char *tape, char *arguments) {
+bool kfuse_pack(const kfuse_moves *moves, const char *tape, uint64_t scratch, char *arguments) {
     for (const kfuse_move *move = moves->moves; move < moves->moves + moves->count; move++) {
-        uint64_t value = (uint64_t)move->value;
+        uint64_t value = (uint64_t)move->value + (move->kind == KFUSE_SCRATCH ? scratch : 0);
         if (move->kind == KFUSE_ADDRESS) {
             uint64_t start = allocation_at(tape, move->source)->address;
             if (!start) return false;

@@ -52,6 +52,7 @@ typedef struct {
         KFUSE_CONSTANT, /* the low bytes of `value` */
         KFUSE_BYTES,    /* the tape, at `source.offset` */
         KFUSE_ADDRESS,  /* the address at `source`, plus `value` */
+        KFUSE_SCRATCH,  /* the address of the plan's scratch memory, plus `value` */
     } kind;
     uint32_t target, size;
     kfuse_place source;
@@ -90,7 +91,7 @@ enum { KFUSE_OTHER_CONTEXT = -1 };
 bool kfuse_match(const kfuse_key *key, const char *tape, uint32_t tape_size);
 
 /* Fill in `arguments`. Return false if an allocation has no memory yet. */
-bool kfuse_pack(const kfuse_moves *moves, const char *tape, char *arguments);
+bool kfuse_pack(const kfuse_moves *moves, const char *tape, uint64_t scratch, char *arguments);
 
 /* Launch each call. Return 0, the driver's first error, or KFUSE_OTHER_CONTEXT with nothing launched. */
 int kfuse_launch(const kfuse_chain *chain, kfuse_stream *stream, const char *arguments);

@@ -17,12 +17,12 @@ static object *match(object *none, object *const *given, ptrdiff_t count) {
     return PyBool_FromLong(kfuse_match(DATA(given[0]), DATA(given[1]), (uint32_t)PyBytes_Size(given[1])));
 }
 
-/* pack(moves, size, tape): the arguments, or None if an allocation has no memory yet. */
+/* pack(moves, size, tape[, scratch]): the arguments, or None if an allocation has no memory yet. */
 static object *pack(object *none, object *const *given, ptrdiff_t count) {
-    (void)count;
-    long long size = PyLong_AsLongLong(given[1]);
+    long long size = PyLong_AsLongLong(given[1]), scratch = count > 3 ? PyLong_AsLongLong(given[3]) : 0;
     object *arguments = PyBytes_FromStringAndSize(NULL, size);
-    if (!arguments || kfuse_pack(DATA(given[0]), DATA(given[2]), memset(DATA(arguments), 0, (size_t)size)))
+    if (!arguments) return NULL;
+    if (kfuse_pack(DATA(given[0]), DATA(given[2]), (uint64_t)scratch, memset(DATA(arguments), 0, (size_t)size)))
         return arguments;
     Py_DecRef(arguments);
     Py_IncRef(none);

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kfuse.executor import library
 
@@ -54,10 +54,11 @@ class Move(NamedTuple):
         return Move(self.kind, self.target + target, self.size, (offset + source, allocation + source), self.value)
 
 
-CONSTANT, BYTES, ADDRESS = range(3)
+CONSTANT, BYTES, ADDRESS, SCRATCH = range(4)
 
 
-Packer = Callable[[bytes], bytes | None]
+class Packer(Protocol):
+    def __call__(self, tape: bytes, scratch: int = 0, /) -> bytes | None: ...
 
 
 def packer(size: int, moves: Iterable[Move]) -> Packer:

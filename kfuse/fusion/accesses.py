@@ -11,6 +11,7 @@ import islpy as isl
 from kfuse.fusion.analysis.footprint import Access, Footprint
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.memos import memoized
 
@@ -46,7 +47,8 @@ class _Bytes:
 
     @functools.cached_property
     def possible_bytes(self) -> isl.Set:
-        return sets.box([self.span]) if self.offset is None else sets.tidy(self.relation.range())
+        exact = None if self.offset is None else _range_of(self.relation)
+        return sets.box([self.span]) if exact is None else exact
 
     @functools.cached_property
     def certain_relation(self) -> isl.Map:
@@ -55,7 +57,14 @@ class _Bytes:
 
     @functools.cached_property
     def certain_bytes(self) -> isl.Set:
-        return sets.tidy(self.certain_relation.range())
+        exact = _range_of(self.certain_relation)
+        return sets.empty(1) if exact is None else exact
+
+
+@bounded(otherwise=None)
+def _range_of(relation: isl.Map) -> isl.Set | None:
+    """Giving up is an answer here, which is remembered, since every launch of a loop would ask again."""
+    return sets.tidy(relation.range())
 
 
 _shared_bytes = memoized(16384)(_Bytes)

@@ -6,6 +6,7 @@ stretched if it has too few threads or blocks to fill the device. Recomputation 
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from kfuse.fusion.accesses import BufferAccess, accesses_of, spanned_bytes
 from kfuse.fusion.analysis.footprint import Footprint
@@ -24,6 +25,7 @@ SECTOR_BYTES = 32
 
 _BOUNDS_PER_MEMBER = 4
 _UNKNOWN_TRIPS = 8
+_SECONDS_IN_A_GRAPH = 1.3e-6
 _FREE = frozenset({"phi", "br", "ret", "unreachable", "alloca", "getelementptr", "bitcast", "addrspacecast", "freeze"})
 _SLOW = 8  # a precise division or square root
 _REGISTERS_PER_SM, _THREADS_PER_SM = 65_536, 2048
@@ -58,13 +60,13 @@ def check_size(group: Group, target: Target) -> Objection | None:
 
 
 def instruction_count(group: Group) -> int:
-    return sum(_code_size(each.member.footprint) * len(each.turns) for each in group.placements)
+    return sum(code_size(each.member.footprint) * len(each.turns) for each in group.placements)
 
 
 def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None] | None = None) -> float:
     """Estimate a group's time. By default, whatever one member writes and a later one reads is taken as a temporary."""
     accesses, space = [access for each in group.placements for access in each.member.accesses], group.space
-    work = sum(_work(each.member) * sets.volume(box) for each in group.placements for box in each.bounds)
+    work = sum(work_of(each.member) * sets.volume(box) for each in group.placements for box in each.bounds)
     threads = sets.volume(group.bounds[:-1] if space.threads else group.bounds)
     blocks = sets.volume(group.bounds[: space.block_rank]) if space.threads else threads
     traffic = _traffic(accesses, _handed_on(accesses) if temporaries is None else temporaries)
@@ -74,7 +76,12 @@ def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None]
 def seconds_as_written(member: Member, target: Target) -> float:
     blocks = math.prod(member.launch.grid)
     threads = min(blocks * math.prod(member.launch.block), max(member.size, 1))
-    return _seconds(target.rates, _traffic(member.accesses, ()), _work(member) * member.size, threads, blocks)
+    return _seconds(target.rates, _traffic(member.accesses, ()), work_of(member) * member.size, threads, blocks)
+
+
+def in_a_graph(target: Target) -> Target:
+    """Return the target as a replay finds it, which starts kernels much more cheaply."""
+    return replace(target, rates=replace(target.rates, launch_seconds=_SECONDS_IN_A_GRAPH))
 
 
 def most_saved(launches: Sequence[Launch], target: Target) -> float:
@@ -124,7 +131,7 @@ def _traffic(accesses: Sequence[BufferAccess], temporaries: Collection[Buffer | 
 
 
 @memoized(4096)
-def _work(member: Member) -> int:
+def work_of(member: Member) -> int:
     """Return about how many instructions one point takes. Index arithmetic mostly folds away."""
     footprint = member.footprint
     flow, evaluation = footprint.code.flow, footprint.evaluation
@@ -137,7 +144,7 @@ def _work(member: Member) -> int:
 
 
 @memoized(4096)
-def _code_size(footprint: Footprint) -> int:
+def code_size(footprint: Footprint) -> int:
     return sum(min(_weight(instruction, footprint), 2) for instruction in footprint.code.flow.home)
 
 

@@ -53,3 +53,5 @@ class Batch(NamedTuple):
     """Launches that certainly come next. They are not planned, but what they overwrite need not be stored."""
     repeats: bool = False
     """Whether the batch may run again on the same buffers, as a recorded graph does."""
+    only_loops: bool = False
+    """Whether the plan is wanted only if it has a time loop. If not, it has no steps."""

@@ -69,7 +69,7 @@ def reads_from_before(batch: Batch) -> list[BufferAccess]:
     """Return the reads that may see what a buffer held before the batch."""
     writes: dict[Buffer | None, list[BufferAccess]] = collections.defaultdict(list)
     reads: dict[BufferAccess, None] = {}
-    for accesses in map(accesses_of, batch.launches):
+    for accesses in map(accesses_of, dict.fromkeys(batch.launches)):  # a repeat reads nothing that its first did not
         reads |= {each: None for each in accesses if each.reads and not _is_covered(each, writes[each.buffer])}
         for access in accesses:
             if access.writes:

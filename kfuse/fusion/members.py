@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import islpy as isl
@@ -17,6 +17,7 @@ from kfuse.fusion.analysis.summary import Freedom
 from kfuse.fusion.analysis.unrolling import unroll_short_loops
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Launch
+from kfuse.ir import edit
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
 from kfuse.memos import memoized
@@ -97,6 +98,15 @@ class Member:
         if access not in self._offsets:
             self._offsets[access] = sets.keep_arguments(access.offset, self.rank)
         return self._offsets[access]
+
+    def reads_behind(self, writes: Iterable[BufferAccess]) -> list[BufferAccess]:
+        """Return the reads that these writes, or any branch, may depend on."""
+        code = self.footprint.code
+        roots = [each.pattern.site.instruction for each in writes if each.pattern]
+        needed = edit.needed_by([*roots, *(block.terminator for block in code.flow.blocks.values())], code.function)
+        return [
+            each for each in self.accesses if each.reads and each.pattern and each.pattern.site.instruction in needed
+        ]
 
     @functools.cached_property
     def counters(self) -> dict[Instruction, isl.PwAff]:

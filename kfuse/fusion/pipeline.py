@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import networkx as nx
@@ -16,12 +17,14 @@ from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import Liveness
-from kfuse.fusion.plan import FusedCall, Geometry, Plan, Step, plan_text
+from kfuse.fusion.plan import FusedCall, Plan, Step, plan_text
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.fusion.schedule.candidates import Assemble
 from kfuse.fusion.schedule.dependencies import build_command_graph, without_shortcuts
 from kfuse.fusion.schedule.horizontal import merge_horizontally
+from kfuse.fusion.schedule.loops import tile_loops
 from kfuse.fusion.schedule.partition import partition
+from kfuse.fusion.schedule.passes import Pass
 from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.fusion.schedule.work import WorkBudget
@@ -37,6 +40,7 @@ class Stage(NamedTuple):
 
 
 PIPELINE = (
+    Stage(tile_loops, 0.0),  # it has a budget of its own
     Stage(partition, 0.4),
     Stage(pull_producers, 0.5),  # it merges whole groups
     Stage(write_kernels, 0.9),
@@ -73,10 +77,13 @@ def plan_fusion(batch: Batch, target: Target, assemble: Assemble) -> Plan:
     commands = build_command_graph(batch)
     try:
         with budget(_OVERALL_BUDGET):
-            unit = Unit(batch.launches, commands, Liveness(batch), target, assemble, WorkBudget(batch, target))
+            work = WorkBudget(batch, target)
+            unit = Unit(batch.launches, commands, Liveness(batch), target, assemble, work, batch.repeats)
         for number, stage in enumerate(PIPELINE):
             _run(stage, unit)
-            if is_dumping():
+            if batch.only_loops and not unit.loops:
+                return Plan(())
+            if is_dumping() and unit.graph.node_of:
                 _dump(f"plan.{number}-{stage.run.__name__}.txt", _plan_of(unit), batch)
         plan = _plan_of(unit)
     except OverBudgetError:
@@ -127,12 +134,28 @@ def _plan_of(unit: Unit) -> Plan:
     for refusal in unit.refusals:
         standing.setdefault(frozenset((graph.node_of[refusal.first], graph.node_of[refusal.second])), refusal)
     listings: dict[Listing, int] = {}
-    steps = tuple(Step(node.positions, _call_of(node.kernel, listings) if node.kernel else None) for node in nodes)
-    return Plan(steps, tuple(listings), tuple(edges), tuple(each for pair, each in standing.items() if len(pair) == 2))
+    steps = tuple(_step_of(node, listings) for node in nodes)
+    refusals = [each for pair, each in standing.items() if len(pair) == 2]
+    return Plan(steps, tuple(listings), tuple(edges), tuple(_with_loops(refusals, unit)))
 
 
-def _call_of(kernel: FusedKernel, listings: dict[Listing, int]) -> FusedCall:
-    listing = listings.setdefault(Listing.of(kernel.module), len(listings))
-    rivals = filter(None, map(kernel.resized, kernel.rival_block_threads))
-    geometries = tuple(Geometry(each.blocks, each.block_threads) for each in (kernel, *rivals))
-    return FusedCall(listing, geometries, kernel.shared_bytes, kernel.arguments, kernel.eliminated)
+def _step_of(node: Node, listings: dict[Listing, int]) -> Step:
+    def call_of(positions: tuple[int, ...], kernel: FusedKernel, steps: int) -> FusedCall:
+        listing = listings.setdefault(Listing.of(kernel.module), len(listings))
+        shape = kernel.blocks, kernel.block_threads, kernel.shared_bytes
+        return FusedCall(listing, positions, *shape, kernel.arguments, kernel.eliminated, steps)
+
+    rivals = node.passes
+    if kernel := node.kernel:
+        sized = (kernel, *filter(None, map(kernel.resized, kernel.rival_block_threads)))
+        rivals = tuple((Pass(node.positions, each),) for each in sized)
+    return Step(node.positions, tuple(tuple(call_of(*each) for each in rival) for rival in rivals), node.scratch_bytes)
+
+
+def _with_loops(refusals: list[Refusal], unit: Unit) -> list[Refusal]:
+    """The first refusal within a loop also says why tiles did not overcome it."""
+    for positions, (_, why) in unit.untiled:
+        inside = (k for k, each in enumerate(refusals) if each.first in positions and each.second in positions)
+        if (first := min(inside, key=lambda k: refusals[k].second, default=None)) is not None:
+            refusals[first] = replace(refusals[first], detail=f"{refusals[first].detail}; the loop is not tiled: {why}")
+    return refusals

@@ -6,37 +6,35 @@ from typing import NamedTuple
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.temporaries import Eliminated
-from kfuse.fusion.emission.writer import Argument, Scalar
+from kfuse.fusion.emission.writer import Argument, Scalar, Scratch
 from kfuse.fusion.launch import Address, Batch
 from kfuse.fusion.refusal import Refusal
 
 
-class Geometry(NamedTuple):
-    """A grid and a block of one dimension."""
-
-    blocks: int
-    block_threads: int
-
-
 class FusedCall(NamedTuple):
-    """The launch of a kernel that fusion wrote."""
+    """The launch of a kernel that fusion wrote, on a grid of one dimension."""
 
     listing: int
     """Its place in `Plan.listings`."""
-    geometries: tuple[Geometry, ...]
-    """Each gives the same bits. The first runs unless another is measured to be faster."""
+    positions: tuple[int, ...]
+    blocks: int
+    block_threads: int
     shared_bytes: int
     arguments: tuple[Argument, ...]
     """One for each scalar in the parameters."""
     eliminated: tuple[Eliminated, ...]
+    steps: int
+    """Of a time loop, or 1."""
 
 
 class Step(NamedTuple):
-    """One kernel to run."""
+    """Launches that run as one kernel, or as the passes of a time loop. Memory is as they leave it only at the end."""
 
     positions: tuple[int, ...]
-    fused: FusedCall | None = None
-    """None for a launch that runs as written."""
+    rivals: tuple[tuple[FusedCall, ...], ...] = ()
+    """Ways to run them that give the same bits, or none if a launch runs as written. The first runs unless another is
+    measured to be faster."""
+    scratch_bytes: int = 0
 
 
 class Plan(NamedTuple):
@@ -61,18 +59,23 @@ def plan_text(plan: Plan, batch: Batch) -> str:
 
 
 def _lines(plan: Plan, batch: Batch) -> Iterator[str]:
-    for number, (positions, fused) in enumerate(plan.steps):
+    for number, (positions, rivals, scratch_bytes) in enumerate(plan.steps):
         after = [str(before) for before, later in plan.edges if later == number]
-        name = plan.listings[fused.listing].name if fused else "as written" if len(positions) == 1 else "no code yet"
+        calls = rivals[0] if rivals else ()
+        name = plan.listings[calls[0].listing].name if calls else "as written" if len(positions) == 1 else "no code yet"
         yield f"kernel {number}: {name}" + (f", after {', '.join(after)}" if after else "")
         for position in positions:
             launch = batch.launches[position]
             yield f"  launch {position}: {launch.kernel.name} {launch.grid} {launch.block}"
-        if fused:
-            shapes = " or ".join(f"{blocks} x {threads}" for blocks, threads in fused.geometries)
-            yield f"  threads {shapes}, shared bytes {fused.shared_bytes}"
-            yield f"  arguments {', '.join(map(_spelling, fused.arguments))}"
-            for position, index, nbytes in fused.eliminated:
+        if scratch_bytes:
+            ways = " or ".join(" + ".join(str(call.steps) for call in rival) for rival in rivals)
+            yield f"  passes of {ways} steps, scratch bytes {scratch_bytes}"
+        for call in calls:
+            alike = [call] if scratch_bytes else [rival[0] for rival in rivals]
+            shapes = " or ".join(f"{each.blocks} x {each.block_threads}" for each in alike)
+            yield f"  threads {shapes}, shared bytes {call.shared_bytes}"
+            yield f"  arguments {', '.join(map(_spelling, call.arguments))}"
+            for position, index, nbytes in call.eliminated:
                 yield f"  eliminates {nbytes} bytes of launch{position}.{index}"
     yield from (f"refused {refusal}" for refusal in plan.refusals)
     yield from (f"writes buffer{buffer}[{start}:{stop}]" for buffer, start, stop in plan.written)
@@ -81,4 +84,6 @@ def _lines(plan: Plan, batch: Batch) -> Iterator[str]:
 def _spelling(argument: Argument) -> str:
     if isinstance(argument, Address):
         return f"buffer{argument.buffer.number}{argument.offset:+}"
-    return f"launch{argument.launch}.{argument.input}" if isinstance(argument, Scalar) else str(argument.value)
+    if isinstance(argument, Scratch):
+        return f"scratch{argument.offset:+}"
+    return f"launch{argument.launch}.{argument.input}" if isinstance(argument, Scalar) else str(argument[-1])

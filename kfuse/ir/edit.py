@@ -1,6 +1,6 @@
 """Edits of whole functions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from kfuse.ir.builder import Builder
@@ -29,16 +29,21 @@ def remove_unreachable_blocks(function: Function) -> None:
 
 def remove_dead_code(function: Function) -> None:
     """Drop the instructions that no effect depends on. Every call counts as an effect."""
-    definitions = function.definitions()
-    pending = list(filter(_has_effects, function.instructions()))
-    live = set(pending)
-    while pending:
-        for value in pending.pop().uses():
-            if isinstance(value, Local) and (source := definitions.get(value.name)) and source not in live:
-                live.add(source)
-                pending.append(source)
+    live = needed_by(filter(_has_effects, function.instructions()), function)
     for block in function.blocks:
         block.instructions = [instruction for instruction in block.instructions if instruction in live]
+
+
+def needed_by(roots: Iterable[Instruction], function: Function) -> set[Instruction]:
+    """Return some instructions, and all that their operands are computed from."""
+    definitions, pending = function.definitions(), list(roots)
+    needed = set(pending)
+    while pending:
+        for value in pending.pop().uses():
+            if isinstance(value, Local) and (source := definitions.get(value.name)) and source not in needed:
+                needed.add(source)
+                pending.append(source)
+    return needed
 
 
 def _has_effects(instruction: Instruction) -> bool:

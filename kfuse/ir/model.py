@@ -6,10 +6,10 @@ states facts about one kernel that would be false of a fused one.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from kfuse.ir.types import GENERIC, PTR, VOID, Pointer, Type
+from kfuse.ir.types import GENERIC, PTR, VOID, Pointer, Type, round_up
 from kfuse.ir.values import Assembly, Local, Symbol, Value, leaves, map_leaves
 
 NVPTX_TRIPLE = "nvptx64-nvidia-cuda"
@@ -174,6 +174,14 @@ class Parameter:
         if self.byval is None:
             return self.type.align
         return stated_alignment(self.attributes) or self.byval.align
+
+
+def argument_offsets(parameters: Iterable[Parameter]) -> Iterator[int]:
+    """Yield where each parameter stands among a kernel's packed arguments."""
+    end = 0
+    for parameter in parameters:
+        yield (start := round_up(end, parameter.passed_align))
+        end = start + parameter.passed_type.stride
 
 
 @dataclass(eq=False)

@@ -58,6 +58,6 @@ def _answer_to(request: Request) -> Answer:
         answer, cubins = ask(work.plan, job, name)
         for listing, cubin in zip(answer.plan.listings, cubins, strict=False):
             codegen.remember(listing, job.architecture or "", cubin)
-    alone = (request.uncompiled[positions[0]] for positions, fused in answer.plan.steps if not fused)
+    alone = (request.uncompiled[positions[0]] for positions, rivals, _ in answer.plan.steps if not rivals)
     compile_ahead(request.device, [*answer.plan.listings, *filter(None, alone)])
     return answer

@@ -8,9 +8,9 @@ from kfuse.frontends.kernel import Body, Field, Kernel, Variable, interface_of
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.emission.temporaries import Eliminated
-from kfuse.fusion.emission.writer import Constant, Scalar
+from kfuse.fusion.emission.writer import Constant, Scalar, Scratch
 from kfuse.fusion.launch import Address, Batch, Buffer, Launch
-from kfuse.fusion.plan import FusedCall, Geometry, Plan, Step
+from kfuse.fusion.plan import FusedCall, Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.fusion.target import Target
 from kfuse.ir.types import Int
@@ -87,5 +87,5 @@ class Answer(NamedTuple):
     """Only for a batch that repeats."""
 
 
-_RECORDS = Plan, Step, FusedCall, Geometry, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason
+_RECORDS = Plan, Step, FusedCall, Scratch, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason
 ANSWERS: Shelf[Answer] = Shelf("plan", Answer, Traffic, Written, *_RECORDS)

@@ -28,6 +28,8 @@ class KernelReport:
     """Its time, if that was measured on a GPU."""
     unfused_seconds: float | None = None
     """The time of its members as written, if they were measured beside it."""
+    steps: int = 1
+    """How many steps of a time loop it runs."""
 
     @classmethod
     def of(cls, call: Call, llvm_ir: str | None, members: tuple[int, ...]) -> KernelReport:
@@ -65,6 +67,7 @@ class Submission:
     temporaries: tuple[Temporary, ...] = ()
     dependencies: tuple[tuple[int, int], ...] = ()
     """Pairs of positions. Launches that were not planned were not analysed, and have none."""
+    scratch_bytes: int = 0
 
     @property
     def eliminated_bytes(self) -> int:

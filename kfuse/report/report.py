@@ -67,6 +67,11 @@ class Report:
         return self._summary().reserved_bytes
 
     @property
+    def scratch_bytes(self) -> int:
+        """The most memory that was borrowed at a time, for second copies of a time loop's arrays."""
+        return self._summary().scratch_bytes
+
+    @property
     def early_submissions(self) -> dict[str, int]:
         """What forced launches to be submitted before the region ended, and how often."""
         return dict(self._history.early_submissions)
@@ -81,6 +86,7 @@ class Report:
             "temporaries": [_plain(temporary) for temporary in self.temporaries],
             "eliminated_bytes": self.eliminated_bytes,
             "reserved_bytes": self.reserved_bytes,
+            "scratch_bytes": self.scratch_bytes,
             "refusals": [_plain(refusal) | {"reason": refusal.reason.name} for refusal in self.refusals],
             "early_submissions": self.early_submissions,
         }

@@ -24,6 +24,7 @@ class Summary:
             self.eliminated_bytes += submission.eliminated_bytes * times
             for refusal in submission.refusals:
                 self.reasons[refusal.reason] += times
+        self.scratch_bytes = max((submission.scratch_bytes for submission in self.tallies), default=0)
         frames = (kernel.local_bytes or 0 for submission in self.tallies for kernel in submission.kernels)
         self.reserved_bytes = max(frames, default=0) * resident_threads
 

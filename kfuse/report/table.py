@@ -15,6 +15,8 @@ def write_table(summary: Summary) -> str:
     if not summary.launches:
         return summary.headline
     lines = _shortened(_aligned([_HEADINGS, *_kernel_rows(summary)]))
+    if summary.scratch_bytes:
+        lines.append(f"time loops borrow {size(summary.scratch_bytes)} for second copies")
     if summary.reserved_bytes:
         lines.append(f"the driver reserves {size(summary.reserved_bytes)} of local memory")
     lines += _shortened(list(dict.fromkeys(_times(summary))))
@@ -34,13 +36,18 @@ def _kernel_rows(summary: Summary) -> list[tuple[str, ...]]:
     return [
         (
             ranges(first.members) + (f" and {count - 1} alike" if count > 1 else ""),
-            clipped(" + ".join(first.member_names)),
+            clipped(_members(first)),
             extents(first.grid),
             extents(first.block),
             *("-" if figure is None else str(figure) for figure in (first.registers, first.local_bytes)),
         )
         for first, count in alike.values()
     ]
+
+
+def _members(kernel: KernelReport) -> str:
+    names = " + ".join(kernel.member_names[: len(kernel.members) // kernel.steps])
+    return f"{kernel.steps} steps of {names}" if kernel.steps > 1 else names
 
 
 def _times(summary: Summary) -> Iterator[str]:

@@ -53,8 +53,8 @@ def queue():
 )
 def test_flat_cells_offer_the_block_sizes_that_registers_allow(k, name, n, sizes):
     (step,) = plan_of(Batch((launch_of(k[name], n, buffers=(0, 1)),))).steps
-    assert [geometry.block_threads for geometry in step.fused.geometries] == sizes
-    threads = [blocks * size for blocks, size in step.fused.geometries]
+    assert [call.block_threads for (call,) in step.rivals] == sizes
+    threads = [call.blocks * call.block_threads for (call,) in step.rivals]
     assert all(0 <= count - threads[0] + 127 < size + 127 for count, size in zip(threads, sizes, strict=True))
 
 
@@ -79,7 +79,7 @@ def test_every_block_size_runs_one_code_and_gives_the_same_bits(monkeypatch, n, 
 
 def test_kernels_side_by_side_have_one_block_size(k):
     (step,) = plan_of(Batch(tuple(launch_of(k["halve"], 1000 + at, buffers=(at,)) for at in range(3)))).steps
-    assert len(step.fused.geometries) == 1
+    assert len(step.rivals) == 1
 
 
 def test_a_guarded_member_does_not_delay_the_loads_before_it(queue, k):

@@ -20,10 +20,10 @@ def test_the_plan_is_dumped_after_each_stage(monkeypatch, tmp_path, batch):
     plan_of(batch)
     texts = {path.name: path.read_text() for path in tmp_path.glob("twice.plan*")}
     assert {name: (text.count("kernel "), text.count("no code yet")) for name, text in texts.items()} == {
-        "twice.plan.0-partition.txt": (2, 2),
-        "twice.plan.1-pull_producers.txt": (2, 2),
-        "twice.plan.2-write_kernels.txt": (2, 0),
-        "twice.plan.3-merge_horizontally.txt": (1, 0),
+        "twice.plan.1-partition.txt": (2, 2),
+        "twice.plan.2-pull_producers.txt": (2, 2),
+        "twice.plan.3-write_kernels.txt": (2, 0),
+        "twice.plan.4-merge_horizontally.txt": (1, 0),
         "twice.plan": (1, 0),
     }
 

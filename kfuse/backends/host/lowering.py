@@ -17,9 +17,9 @@ from kfuse.backends.host.intrinsics import lower_intrinsics
 from kfuse.backends.host.records import MAX_THREADS, THREAD, WORKER, Record, Thread, Worker, launch_of, worker_of
 from kfuse.backends.host.shared_memory import lower_shared_pointers, place_shared_variables
 from kfuse.errors import CompileError
-from kfuse.ir.model import Function, Module, Parameter
+from kfuse.ir.model import Function, Module, Parameter, argument_offsets
 from kfuse.ir.rewriting import prologue
-from kfuse.ir.types import I8, PTR, VOID, Array, lay_out
+from kfuse.ir.types import I8, PTR, VOID, Array
 from kfuse.ir.values import Value
 
 ENTRY = "kfuse.entry"
@@ -89,8 +89,7 @@ def _worker_parameter() -> Parameter:
 def _load_arguments(code: Code, parameters: list[Parameter]) -> list[Value]:
     """Take the kernel's arguments from the launch's packed bytes. A struct stays there, and is passed by address."""
     buffer = launch_of(worker_of(code)).fixed("arguments")
-    offsets, _ = lay_out(parameter.byval or parameter.type for parameter in parameters)
-    pairs = zip(parameters, offsets, strict=True)
+    pairs = zip(parameters, argument_offsets(parameters), strict=True)
     return [
         (buffer + offset).value
         if parameter.byval

@@ -8,8 +8,7 @@ from kfuse.backends.host.checks import checked_accesses
 from kfuse.backends.host.faults import OutOfBounds
 from kfuse.backends.host.slices import sources_of
 from kfuse.fusion.bounds import describe_room
-from kfuse.ir.model import Module
-from kfuse.ir.types import lay_out
+from kfuse.ir.model import Module, argument_offsets
 
 Locate = Callable[[int], range | None]
 """Returns the addresses of the allocation that a pointer belongs to."""
@@ -45,6 +44,6 @@ def _argument_bytes_behind(site: int, module: Module) -> set[int]:
     module = module.reachable_from(module.entry.name)
     kernel, (function, _, pointer) = module.entry, checked_accesses(module)[site]
     sources = sources_of(kernel, [pointer]) if function is kernel else ()
-    types = [each.byval or each.type for each in kernel.parameters]
-    parameters = zip(kernel.parameters, types, lay_out(types)[0], strict=True)
-    return {byte for each, of, start in parameters if each.value in sources for byte in range(start, start + of.size)}
+    parameters = zip(kernel.parameters, argument_offsets(kernel.parameters), strict=True)
+    places = (range(start, start + each.passed_type.size) for each, start in parameters if each.value in sources)
+    return {byte for place in places for byte in place}

@@ -10,6 +10,7 @@ from kfuse.fusion.emission.writer import KernelWriter
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import OverBudgetError, one_question
 from kfuse.fusion.launch import Buffer
+from kfuse.ir.builder import Builder
 from kfuse.ir.types import I32, I64
 from kfuse.ir.values import FALSE, TRUE, Integer, Value, integer
 
@@ -21,16 +22,11 @@ _COMPARISONS = {_Op.eq: "eq", _Op.le: "sle", _Op.lt: "slt", _Op.ge: "sge", _Op.g
 _DIVISIONS = {_Op.pdiv_q: "udiv", _Op.pdiv_r: "urem", _Op.div: "sdiv", _Op.zdiv_r: "srem"}
 
 
-class Indexer:
+class Evaluator:
     """Evaluates at `coordinates`, which are known to lie in the bounded set `context`."""
 
-    def __init__(self, writer: KernelWriter, coordinates: Sequence[Value], context: isl.Set) -> None:
-        self.writer, self._builder = writer, writer.builder
-        self.coordinates, self.context = coordinates, context
-
-    def within(self, context: isl.Set) -> "Indexer":
-        """Return an indexer for code that only the threads in `context` run."""
-        return Indexer(self.writer, self.coordinates, context)
+    def __init__(self, builder: Builder, coordinates: Sequence[Value], context: isl.Set) -> None:
+        self._builder, self.coordinates, self.context = builder, coordinates, context
 
     def value(self, function: isl.PwAff) -> Value:
         """Build the value of a function of the coordinates."""
@@ -47,11 +43,6 @@ class Indexer:
                 total = self._builder.binary("add", self._builder.binary("mul", coordinate, coefficient), total)
         return total
 
-    def address(self, buffer: Buffer, offset: isl.PwAff) -> Value:
-        """Build a pointer to an offset in a buffer."""
-        distance = self.value(sets.plus(offset, -self.writer.origin(buffer)))
-        return self._builder.offset(self.writer.pointer(buffer), distance)
-
     def holds(self, where: isl.Set) -> Value:
         """Build the condition that the coordinates lie in a set, which must be bounded."""
         if self.context.is_subset(where):
@@ -66,7 +57,7 @@ class Indexer:
     def _in_range(self, low: int, high: int) -> Value:
         """Spell the commonest guard the same way for every size, so that launches can share their code."""
         builder, (coordinate,), (least, _) = self._builder, self.coordinates, sets.bounds(self.context)[0]
-        below = builder.compare("sle", coordinate, self.writer.bound(high))
+        below = builder.compare("sle", coordinate, self._bound(high))
         if low <= least:
             return below
         return builder.binary("and", builder.compare("sge", coordinate, self._hoisted(integer(I64, low))), below)
@@ -128,8 +119,31 @@ class Indexer:
         return sizes[0] * sizes[1] if kind == _Op.mul else sum(sizes)
 
     def _hoisted(self, value: Value) -> Value:
-        """Turn a bound into an argument, since it usually follows the size of the problem."""
-        return self.writer.bound(value.value) if isinstance(value, Integer) and abs(value.value) > 1 else value
+        """Treat a constant as a bound, since it usually follows the size of the problem."""
+        return self._bound(value.value) if isinstance(value, Integer) and abs(value.value) > 1 else value
+
+    def _bound(self, value: int) -> Value:
+        return integer(I64, value)
+
+
+class Indexer(Evaluator):
+    """An evaluator in a kernel's own body. It takes bounds as arguments, so that other sizes share the code."""
+
+    def __init__(self, writer: KernelWriter, coordinates: Sequence[Value], context: isl.Set) -> None:
+        super().__init__(writer.builder, coordinates, context)
+        self.writer = writer
+
+    def within(self, context: isl.Set) -> "Indexer":
+        """Return an indexer for code that only the threads in `context` run."""
+        return Indexer(self.writer, self.coordinates, context)
+
+    def address(self, buffer: Buffer, offset: isl.PwAff) -> Value:
+        """Build a pointer to an offset in a buffer."""
+        distance = self.value(sets.plus(offset, -self.writer.origin(buffer)))
+        return self._builder.offset(self.writer.pointer(buffer), distance)
+
+    def _bound(self, value: int) -> Value:
+        return self.writer.bound(value)
 
 
 @functools.cache

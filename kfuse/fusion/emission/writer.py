@@ -22,7 +22,14 @@ from kfuse.memos import memoized
 BUFFER_ALIGNMENT = 16
 SHARED_ALIGNMENT = 128
 SHARED_ARENA = "kfuse_shared"
-_CLEAN_UP = ("sroa", "instruction_combine", "simplify_cfg", "aggressive_dce", "global_dead_code_eliminate")
+_CLEAN_UP = (
+    "always_inliner",
+    "sroa",
+    "instruction_combine",
+    "simplify_cfg",
+    "aggressive_dce",
+    "global_dead_code_eliminate",
+)
 
 
 class Scalar(NamedTuple):
@@ -39,7 +46,20 @@ class Constant(NamedTuple):
     value: int
 
 
-Argument = Address | Scalar | Constant
+class Scratch(NamedTuple):
+    """An address in the memory that a plan borrows while it runs."""
+
+    offset: int
+
+
+class Blank(NamedTuple):
+    """What each pass of a time loop fills in for itself. No plan holds one."""
+
+    name: str
+    of: object = None
+
+
+Argument = Address | Scalar | Constant | Scratch | Blank
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,11 +173,28 @@ class KernelWriter:
         """Return the parameter for a buffer, which all members share."""
         aligned = f"align {self._origins[buffer].alignment}"
         attributes = ("noalias", aligned) if self.is_per_thread(buffer) else (aligned,)
-        return self._parameter(Address(buffer, self.origin(buffer)), PTR, "buffer", attributes)
+        return self.parameter(Address(buffer, self.origin(buffer)), PTR, "buffer", attributes)
+
+    def parameter(
+        self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = (), byval: Type | None = None
+    ) -> Value:
+        """Return the parameter that takes an argument."""
+        key = type(argument), argument
+        if key not in self._parameters:
+            parameter = Parameter(of, self.builder.fresh(f"{hint}{len(self._parameters)}"), attributes, byval)
+            self._function.parameters.append(parameter)
+            self._parameters[key] = parameter.value
+        return self._parameters[key]
+
+    def helper(self, hint: str, returns: Type) -> Function:
+        """Return a new function, which will be inlined wherever the kernel calls it."""
+        name = f"{hint}{len(self._module.functions)}"
+        self._module.functions[name] = Function(name, returns, linkage="internal", attributes=("alwaysinline",))
+        return self._module.functions[name]
 
     def bound(self, value: int) -> Value:
         """Return a number as a parameter, so that the code does not depend on it."""
-        return self._parameter(Constant(I64, value), I64, "bound")
+        return self.parameter(Constant(I64, value), I64, "bound")
 
     def input(self, member: int, index: int, of: Type) -> Value:
         """Return the value of an input of a member's body."""
@@ -166,8 +203,8 @@ class KernelWriter:
             pointer = self.builder.offset(self.pointer(value.buffer), value.offset - self.origin(value.buffer))
             return self.builder.cast("ptrtoint", pointer, of)
         if value is None:
-            return self._parameter(Scalar(member, index), of, "scalar")
-        return Literal(of, "null") if isinstance(of, Pointer) else self._parameter(Constant(of, value), of, "index")
+            return self.parameter(Scalar(member, index), of, "scalar")
+        return Literal(of, "null") if isinstance(of, Pointer) else self.parameter(Constant(of, value), of, "index")
 
     def register(self, name: str) -> Value:
         """Read `tid`, `ntid` or `ctaid` of the fused kernel."""
@@ -202,11 +239,16 @@ class KernelWriter:
         return body
 
     def finish(
-        self, blocks: int, block_threads: int, shared_bytes: int, eliminated: Iterable[MemberAccess]
+        self,
+        blocks: int,
+        block_threads: int,
+        shared_bytes: int,
+        eliminated: Iterable[MemberAccess],
+        resident_blocks: int | None = None,
     ) -> FusedKernel:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
-        annotate(self._function, block_threads)
+        annotate(self._function, block_threads, resident_blocks)
         dump(self._function.name, "fuse.0-merge.ll", self._module)
         module = _cleaned_up(print_module(self._module))
         used = {parameter.value for parameter in module.entry.parameters}
@@ -214,11 +256,3 @@ class KernelWriter:
         dump(self._function.name, "fuse.1-clean_up.ll", module)
         names, temporaries = tuple(member.name for member in self._members), list_eliminated(eliminated)
         return FusedKernel(module, names, blocks, block_threads, shared_bytes, arguments, temporaries)
-
-    def _parameter(self, argument: Argument, of: Type, hint: str, attributes: tuple[str, ...] = ()) -> Value:
-        key = type(argument), argument
-        if key not in self._parameters:
-            parameter = Parameter(of, self.builder.fresh(f"{hint}{len(self._parameters)}"), attributes)
-            self._function.parameters.append(parameter)
-            self._parameters[key] = parameter.value
-        return self._parameters[key]

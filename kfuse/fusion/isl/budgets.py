@@ -12,6 +12,7 @@ from kfuse.fusion.isl import watchdog
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 
 OPERATION_BUDGET = 500_000
 SECONDS_PER_BUDGET = 2.5  # ten times what that many operations usually take
@@ -63,12 +64,12 @@ def _allow(operations: int) -> None:
     watchdog.allow(SECONDS_PER_BUDGET * operations / OPERATION_BUDGET)
 
 
-def bounded(otherwise: T) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def bounded(otherwise: U) -> Callable[[Callable[P, T]], Callable[P, T | U]]:
     """Give each call of a function a budget. `otherwise` is the answer that is safe when that runs out."""
 
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T | U]:
         @functools.wraps(function)
-        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T | U:
             try:
                 with budget():
                     return function(*arguments, **keywords)

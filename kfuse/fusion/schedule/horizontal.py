@@ -30,6 +30,7 @@ def merge_horizontally(unit: Unit) -> None:
     """On a GPU, merge kernels of one generation. No path joins two of them, so that makes no cycle."""
     for generation in list(nx.topological_generations(unit.graph.edges)) if unit.target.is_gpu else ():
         nodes = sorted(generation, key=lambda node: node.positions) if len(generation) > 1 else []
+        nodes = [node for node in nodes if not node.passes]
         node_of = {candidate: node for node in nodes if (candidate := node.candidate or _small_candidate(unit, node))}
         for chosen, kernel in _merge_independent(list(node_of), unit):
             positions = tuple(sorted(position for candidate in chosen for position in candidate.positions))

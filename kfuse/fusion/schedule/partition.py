@@ -31,7 +31,10 @@ def partition(unit: Unit) -> None:
     """Build the graph of kernels from that of the launches, and note each merge that was refused on the way."""
     partitioner = _Partitioner(unit)
     for position in sorted(unit.commands):
-        partitioner.add(position, sorted(unit.commands.predecessors(position)))
+        if (loop := unit.loops.get(position)) is None:
+            partitioner.add(position, sorted(unit.commands.predecessors(position)))
+        elif position == loop.positions[0]:
+            unit.graph.add(loop, unit.predecessors_of(loop))
     partitioner.catch_up(0)
 
 
@@ -86,6 +89,8 @@ class _Partitioner:
         for position in pair:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)
+        if old.passes or new.passes:
+            return Refusal(*pair, Reason.NO_PLACEMENT, "one of them runs in the tiles of a time loop")
         if between := self._graph.node_between((old, new)):
             detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
             return Refusal(*pair, Reason.CYCLE, detail)

@@ -70,7 +70,9 @@ class _Puller:
     @bounded(otherwise=False)
     def _is_maps(self, node: Node) -> bool:
         launches = (renumbered(self._launches[position]) for position in node.positions)
-        return not any(why_unplaceable(each, self._target) or members_of(each)[0].is_block for each in launches)
+        return not node.passes and not any(
+            why_unplaceable(each, self._target) or members_of(each)[0].is_block for each in launches
+        )
 
     def _numbering(self, positions: tuple[int, ...]) -> Numbering:
         return NO_BUFFERS.including(self._launches[position] for position in positions)

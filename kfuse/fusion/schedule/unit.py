@@ -12,16 +12,17 @@ from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.numbering import NO_BUFFERS, Numbering
-from kfuse.fusion.refusal import Refusal
+from kfuse.fusion.refusal import Objection, Refusal
 from kfuse.fusion.schedule.candidates import Assemble, Candidate
 from kfuse.fusion.schedule.kernel_graph import KernelGraph
+from kfuse.fusion.schedule.passes import Pass
 from kfuse.fusion.schedule.work import WorkBudget
 from kfuse.fusion.target import Target
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """Launches that run as one kernel."""
+    """Launches that run as one kernel, or as the passes of one."""
 
     positions: tuple[int, ...]
     group: Group | None = None
@@ -32,6 +33,9 @@ class Node:
     """What the kernel was written from, unless it runs several side by side."""
     kernel: FusedKernel | None = None
     """None for a launch that runs as written."""
+    passes: tuple[tuple[Pass, ...], ...] = ()
+    """Instead, for a time loop: each of some ways to run it. No other launch can join it."""
+    scratch_bytes: int = 0
 
 
 @dataclass(eq=False)
@@ -46,9 +50,18 @@ class Unit:
     target: Target
     assemble: Assemble
     work: WorkBudget
+    repeats: bool = False
+    """Whether the batch is a recorded graph."""
     graph: KernelGraph[Node] = field(default_factory=KernelGraph)
     refusals: list[Refusal] = field(default_factory=list)
     """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
+    loops: dict[int, Node] = field(default_factory=dict)
+    """The node of each launch that runs in tiles."""
+    untiled: list[tuple[range, Objection]] = field(default_factory=list)
+
+    def predecessors_of(self, node: Node) -> set[int]:
+        before = {each for position in node.positions for each in self.commands.predecessors(position)}
+        return before.difference(node.positions)
 
     def part(self, positions: tuple[int, ...]) -> Unit:
         """Return a convex part of these launches, to be planned anew from the same budget."""

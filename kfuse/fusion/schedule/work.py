@@ -4,6 +4,7 @@ Work is counted in steps, from the shape of what is proved, written and compiled
 already in the memos changes a plan. A step takes about 0.1 ms.
 """
 
+import copy
 from collections.abc import Hashable, Iterable
 
 from kfuse.frontends.listing import Listing
@@ -51,6 +52,12 @@ class WorkBudget:
         self._spent = 0
         self._paid: set[Hashable] = set()
 
+    def apart(self) -> "WorkBudget":
+        """Return a budget of the same size, for work that leaves less to do for this one."""
+        other = copy.copy(self)
+        other.share, other._spent, other._paid = 1.0, 0, set()
+        return other
+
     def afford(self, what: Hashable, steps: int) -> bool:
         """Pay for some work if it is within the budget, and return whether it is."""
         if what not in self._paid and self._spent + steps > self.share * self._total:
@@ -88,6 +95,15 @@ def launches_in(group: Group) -> tuple[Launch, ...]:
 def steps_to_place(launch: Launch, group: Group) -> int:
     """Each access of a new member is placed, and compared with those of the others."""
     return 10 + len(accesses_of(launch)) * (4 + len(group.placements) // 4)
+
+
+def steps_to_place_on_a_lattice(period: Iterable[Launch]) -> int:
+    return sum(50 + 40 * len(accesses_of(launch)) for launch in period)
+
+
+def steps_to_compile_tile(instructions: int) -> int:
+    """A tile's code is written twice, and has its loads and stores besides."""
+    return _STEPS_PER_COMPILE + 10 * instructions
 
 
 def steps_to_recompute(group: Group) -> int:

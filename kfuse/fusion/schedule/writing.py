@@ -41,8 +41,7 @@ def write_kernels(unit: Unit) -> None:
     """Give every group a kernel. One that spills, or is over budget, is cut in two, and each half is planned anew."""
     nodes, unit.graph = list(_written_nodes(unit)), KernelGraph()
     for node in nodes:
-        predecessors = {each for position in node.positions for each in unit.commands.predecessors(position)}
-        unit.graph.add(node, predecessors.difference(node.positions))
+        unit.graph.add(node, unit.predecessors_of(node))
 
 
 def _written_nodes(unit: Unit) -> Iterator[Node]:
@@ -73,6 +72,8 @@ def _cut_in_two(unit: Unit, positions: tuple[int, ...], why: Objection) -> Itera
 
 def _options(unit: Unit, node: Node) -> _Options | Objection:
     """Write a node's most ambitious kernel, which is nearly always the one."""
+    if node.passes:
+        return _Options([], iter(()))
     try:
         if node.group is not None:
             candidates = candidates_for_group(

@@ -88,9 +88,7 @@ class Graph:
                 return replays.run(params, 1)
             times = _count(times)
             if any(self._varies(name, value) for name, value in params.items()):
-                for values in self._values(times, params):
-                    replays.run(values, 1)
-                return replays.run(params, 0)
+                return replays.run_each(params, self._values(times, params), times)
             replays.recording.check(params)
             if times > 1 and not replays.feeds_itself(params):
                 advice = "Python's swaps are frozen in a graph, so update in place, or record two steps"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from kfuse.report import Submission
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.graphs.recording import Recording
 from kfuse.scheduler.graphs.schedules import Schedule, feeds_itself
+from kfuse.scheduler.graphs.unrolling import Unroller
 from kfuse.scheduler.launch.commands import allocations_of
 from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.allocation import Allocation
@@ -47,8 +48,8 @@ class _Binding:
     """What its keys rely on in each allocation."""
     overrun: Exception | None
     epoch: int = -1
-    """The last time at which the arguments were packed, and the allocations found to be this queue's."""
-    arguments: bytes = b""
+    """The last time at which the allocations were found to be this queue's."""
+    unroller: Unroller | None = None
 
     @functools.cached_property
     def tape(self) -> bytes:
@@ -83,20 +84,52 @@ class Replays:
             return scheduler.count_one()
         binding = self._default
         if values and not self._planning.verifies and (patched := self._patched(values)):
-            schedule, arguments = patched
+            binding, schedule, tape = patched
         else:
             if values or binding is None or binding.epoch != Allocation.epoch:
                 binding = self._ready(values)
-            schedule, arguments = binding.schedule, binding.arguments
+            schedule, tape = binding.schedule, binding.tape
         self._latest = schedule if values else None
+        if times > 1 and binding is self._default and schedule is binding.schedule:
+            times = self._run_unrolled(binding, times, itertools.repeat(tape))
         for _ in range(times):
-            if self._planning.verifies and binding:
+            if self._planning.verifies:
                 self._verify(binding)
             else:
-                schedule.run(arguments)
-            for submission in schedule.submissions if scheduler.regions else ():
-                scheduler.dispatcher.report(submission)
+                schedule.run(binding.pending.commands, tape)
+            if scheduler.regions:
+                self._report(schedule)
         return scheduler.count_one()
+
+    def run_each(self, names: Collection[str], every: Iterator[Mapping[str, Any]], times: int) -> Event:
+        """Replay once with each of some values for the same `Param`s, all of which have been checked."""
+        self._scheduler.flush("a replay")
+        if not self._steer(names) and not self._bind({}).overrun:
+            self._run_unrolled(self._ready({}), times, map(self._tape_for, every))
+        for values in every:
+            self.run(values, 1)
+        return self._scheduler.count_one()
+
+    def _run_unrolled(self, binding: _Binding, times: int, tapes: Iterator[bytes]) -> int:
+        """Run as many of some replays in tiles as can be, and return how many are left."""
+        if binding.schedule.is_planned and binding.schedule.has_refusals and not self._planning.verifies:
+            if binding.unroller is None:
+                binding.unroller = Unroller(
+                    binding.pending, self.recording.fate, self._planning, self._scheduler.stream
+                )
+            for count, schedule in binding.unroller.batches(times):
+                schedule.run(binding.pending.commands * count, b"".join(itertools.islice(tapes, count)))
+                self._report(schedule)
+                times -= count
+        return times
+
+    def _tape_for(self, values: Mapping[str, Any]) -> bytes:
+        patched = self._patched(values)
+        return patched[2] if patched else self._ready(values).tape
+
+    def _report(self, schedule: Schedule) -> None:
+        for submission in schedule.submissions:
+            self._scheduler.dispatcher.report(submission)
 
     def check(self, fixed: Mapping[str, Any], series: Mapping[str, Sequence[Any]], times: int) -> None:
         """Raise what any of some replays would, as far as that needs no plan. `series` has a value for each time."""
@@ -125,10 +158,13 @@ class Replays:
 
     def feeds_itself(self, values: Mapping[str, Any]) -> bool:
         """Whether a replay may read what the one before it wrote."""
-        steer = (name not in self._patches or any(each.steers for each in self._patches[name]) for name in values)
-        return self._bind(values if any(steer) else {}).feeds_itself
+        return self._bind(values if self._steer(values) else {}).feeds_itself
 
-    def _patched(self, values: Mapping[str, Any]) -> tuple[Schedule, bytes] | None:
+    def _steer(self, names: Iterable[str]) -> bool:
+        """Whether new values for some `Param`s may change which bytes a replay touches."""
+        return any(name not in self._patches or any(each.steers for each in self._patches[name]) for name in names)
+
+    def _patched(self, values: Mapping[str, Any]) -> tuple[_Binding, Schedule, bytes] | None:
         """The quick way for new numbers, which only replaces their bytes. The usual way says what is wrong with one."""
         if not values.keys() <= self._patches.keys():
             return None
@@ -154,7 +190,7 @@ class Replays:
             if schedule.is_general and self._is_sampled(indices):
                 return None
             COUNTERS.plan_hits += len(schedule.plans)
-        return schedule, schedule.arguments(default.pending.commands, tape)
+        return default, schedule, tape
 
     def _is_sampled(self, indices: bytes) -> bool:
         """Count a run of a general plan. Now and then the policy gets to see indices that have come back."""
@@ -172,7 +208,6 @@ class Replays:
             raise binding.overrun
         self._scheduler.adopt(binding.allocations)
         self._scheduler.adopt_unnamed(binding.pending.commands)
-        binding.arguments = binding.schedule.arguments(binding.pending.commands, binding.tape)
         binding.epoch = Allocation.epoch
         is_for_numbers = values and values.keys() <= self._patches.keys() and binding.schedule.is_planned
         if is_for_numbers and binding.schedule not in self._for_numbers:

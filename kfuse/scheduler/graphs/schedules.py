@@ -10,7 +10,7 @@ from kfuse.backends.device import Device, Replayer, Stream
 from kfuse.cache import Shelf
 from kfuse.executor import tables
 from kfuse.executor.library import AllocationState
-from kfuse.executor.tables import Matcher
+from kfuse.executor.tables import Matcher, Packer
 from kfuse.fusion.schedule.dependencies import without_shortcuts
 from kfuse.report import Submission
 from kfuse.scheduler.launch.commands import Command
@@ -18,14 +18,17 @@ from kfuse.scheduler.plans.keys import Part
 from kfuse.scheduler.plans.loaded import LoadedPlan, packer_for
 from kfuse.scheduler.plans.ready import ReadyPlan
 from kfuse.scheduler.plans.trials import Trial, fastest
-from kfuse.scheduler.plans.tuning import geometry_rivals
+from kfuse.scheduler.plans.tuning import rivals_of
 
 _FASTEST: Shelf[int] = Shelf("rival")
+_WITHOUT_SCRATCH = -1
 
 
 class _Rival(NamedTuple):
     replayer: Replayer
-    submissions: list[Submission]
+    pack: Packer
+    loaded: list[LoadedPlan]
+    scratch_bytes: int
 
 
 class Schedule:
@@ -37,17 +40,20 @@ class Schedule:
     def __init__(self, plans: Sequence[ReadyPlan], device: Device, stream: Stream, *, is_lasting: bool) -> None:
         self.plans, self._device, self._stream, self._is_lasting = plans, device, stream, is_lasting
         self._starts = list(itertools.accumulate((each.layout.starts[each.key.length] for each in plans), initial=0))
-        placed = zip(plans, self._starts, strict=False)
-        self._pack = packer_for((kernel, start) for plan, start in placed for kernel in plan.loaded.kernels)
         self._key = [plan.name for plan in plans], device.description
-        self._choices = {plan: geometry_rivals(plan.loader) for plan in plans}
+        self._choices = {plan: rivals_of(plan.loader) for plan in plans}
         self._rivals: dict[int, _Rival] = {}
         self.is_planned = all(plan.name for plan in plans)
+        self.has_refusals = any(plan.answer.plan.refusals for plan in plans)
         self.is_general = any(None in facts for plan in self._choices for facts in plan.key.facts)
         count = max(map(len, self._choices.values()), default=1) if device.is_hardware and self.is_planned else 1
         known = _FASTEST.get(self._key) if count > 1 else 0
         self._trial = Trial(count) if known is None else None
-        self._replayer, self.submissions = self._rival(known or 0)
+        self._best = self._latest = self._rival(known or 0)
+
+    @property
+    def submissions(self) -> list[Submission]:
+        return [each.submission for each in self._latest.loaded]
 
     @functools.cached_property
     def matches(self) -> Matcher:
@@ -55,39 +61,61 @@ class Schedule:
         conditions = (plan.layout.fact_conditions(start) for plan, start in zip(self.plans, self._starts, strict=False))
         return tables.matcher(self._starts[-1], list(itertools.chain.from_iterable(conditions)))
 
-    def arguments(self, commands: Sequence[Command], tape: bytes) -> bytes:
-        """Return the packed arguments of all its kernels, and allocate what they need."""
-        while (arguments := self._pack(tape)) is None:
-            position = 0
-            for plan in self.plans:
-                for segment in plan.loaded.segments:
-                    segment.allocate(commands[position : position + plan.key.length])
-                position += plan.key.length
-        return arguments
+    def run(self, commands: Sequence[Command], tape: bytes) -> None:
+        """Allocate what its kernels need, and only then run them."""
+        stream, trial, turn = self._stream, self._trial, None
+        if trial and (seconds := trial.results(stream)):
+            self._best = self._rival(_FASTEST.put(self._key, fastest([*map(sum, seconds)])))
+            self._trial, self._rivals = None, {}
+        elif trial:
+            turn = trial.next_rival(stream)
+        rival = self._best if turn is None else self._rival(turn)
+        if rival.scratch_bytes:
+            self._allocate(rival, commands)  # first, so that scratch never takes their room
+            if not stream.borrow_scratch(rival.scratch_bytes):
+                rival, turn = self._rival(_WITHOUT_SCRATCH), None
+        try:
+            while (arguments := rival.pack(tape, stream.scratch)) is None:
+                self._allocate(rival, commands)
+            self._latest = rival
+            if trial is None or turn is None:
+                rival.replayer.run(arguments)
+            else:
+                start = stream.timestamp()
+                rival.replayer.run(arguments)
+                trial.note(turn, [start, stream.timestamp()])
+        finally:
+            if rival.scratch_bytes:
+                stream.return_scratch()
 
-    def run(self, arguments: bytes) -> None:
-        if trial := self._trial:
-            if seconds := trial.results(self._stream):
-                self._replayer, self.submissions = self._rival(_FASTEST.put(self._key, fastest([*map(sum, seconds)])))
-                self._trial, self._rivals = None, {}
-            elif (rival := trial.next_rival(self._stream)) is not None:
-                replayer, start = self._rival(rival).replayer, self._stream.timestamp()
-                replayer.run(arguments)
-                trial.note(rival, [start, self._stream.timestamp()])
-                return
-        self._replayer.run(arguments)
+    def _allocate(self, rival: _Rival, commands: Sequence[Command]) -> None:
+        position = 0
+        for plan, loaded in zip(self.plans, rival.loaded, strict=True):
+            for segment in loaded.segments:
+                segment.allocate(commands[position : position + plan.key.length])
+            position += plan.key.length
 
     def _rival(self, rival: int) -> _Rival:
         if rival not in self._rivals:
-            choices = self._choices.items()
-            loaded = {p: LoadedPlan(p.loader, own[rival]) if 0 < rival < len(own) else p.loaded for p, own in choices}
-            chain = self._device.chain([kernel.call for plan in self.plans for kernel in loaded[plan].kernels])
-            submissions = [loaded[plan].submission for plan in self.plans]
-            edges = without_shortcuts(_edges(submissions))
+            by_plan = {plan: self._loaded(plan, rival) for plan in self._choices}
+            loaded = [by_plan[plan] for plan in self.plans]
+            placed = [
+                (kernel, start) for each, start in zip(loaded, self._starts, strict=False) for kernel in each.kernels
+            ]
+            chain = self._device.chain([kernel.call for kernel, _ in placed])
+            edges = without_shortcuts(_edges([each.submission for each in loaded]))
             is_graph = (self._is_lasting or self.is_planned) and chain.calls
             replayer = self._stream.replayer(chain, edges) if is_graph else Replayer(self._stream, chain)
-            self._rivals[rival] = _Rival(replayer, submissions)
+            scratch_bytes = max((each.submission.scratch_bytes for each in loaded), default=0)
+            self._rivals[rival] = _Rival(replayer, packer_for(placed), loaded, scratch_bytes)
         return self._rivals[rival]
+
+    def _loaded(self, plan: ReadyPlan, rival: int) -> LoadedPlan:
+        if rival == _WITHOUT_SCRATCH:
+            return plan.without_scratch
+        return (
+            LoadedPlan(plan.loader, self._choices[plan][rival]) if 0 < rival < len(self._choices[plan]) else plan.loaded
+        )
 
 
 def _edges(submissions: Sequence[Submission]) -> Iterator[tuple[int, int]]:

@@ -51,6 +51,14 @@ class Pending:
         """Return the position of the last command that names each allocation."""
         return {each: position for position, command in enumerate(self.commands) for each in command.allocations}
 
+    def repeated(self, times: int) -> Pending:
+        every = Pending()
+        for start in range(0, times * len(self.commands), len(self.commands)):
+            every.commands += self.commands
+            every.discards += [(start + position, view) for position, view in self.discards]
+            every.orderings += [(start + before, start + after) for before, after in self.orderings]
+        return every
+
     def rest(self, count: int) -> Pending:
         """Return what is left once the first `count` commands have been submitted."""
         rest = Pending(self.first + count)

@@ -39,6 +39,7 @@ class PlanKey(NamedTuple):
     orderings: tuple[tuple[int, int], ...]
     fuses: bool
     repeats: bool
+    only_loops: bool = False
 
     @property
     def has_dropped_kernels(self) -> bool:
@@ -65,6 +66,7 @@ class PlanKey(NamedTuple):
             self.orderings,
             launches[self.length :],
             self.repeats,
+            self.only_loops,
         )
 
     def to_request(self, device: Device) -> Request:

@@ -9,25 +9,29 @@ from typing import NamedTuple, Protocol
 from kfuse.backends.device import Call, Device, Stream
 from kfuse.executor import tables
 from kfuse.executor.tables import Move, Packer
-from kfuse.fusion.emission.writer import Argument, Scalar
+from kfuse.fusion.emission.writer import Argument, Constant, Scalar, Scratch
 from kfuse.fusion.launch import Address, Batch
-from kfuse.fusion.plan import Plan, Step
+from kfuse.fusion.plan import FusedCall, Plan, Step
 from kfuse.report import KernelReport, Submission, Temporary
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.launch.launcher import Field, compile_listing
 from kfuse.scheduler.launch.naming import arrays_of_members
+from kfuse.scheduler.memory.allocation import AllocationError
 from kfuse.scheduler.plans.keys import PlanKey
 from kfuse.scheduler.plans.tapes import TapeLayout
 
 MEMBERS = -1
 Choices = tuple[int, ...]
-"""For each step of a plan: one of its kernel's geometries, or its `MEMBERS` as written."""
+"""For each step of a plan: one of its rivals, or its `MEMBERS` as written."""
 
 
 class Runnable(Protocol):
     """One way to run a plan."""
 
     submission: Submission
+
+    def borrow_scratch(self, stream: Stream, commands: Sequence[Command]) -> bool:
+        """Return whether it has got the scratch memory that its submission names. Running returns that."""
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
         """Run all but the first `done` kernels. `commands` start with the plan's."""
@@ -57,16 +61,19 @@ class Loader:
         self.batch: Batch = key.to_batch()
 
     def kernels(self, step: Step, choice: int) -> list[LoadedKernel]:
-        positions, fused = step
-        if fused is None or choice == MEMBERS:
-            return [self._as_written(position) for position in positions]
+        if not step.rivals or choice == MEMBERS:
+            return [self._as_written(position) for position in step.positions]
+        return list(map(self._fused, step.rivals[choice]))
+
+    def _fused(self, fused: FusedCall) -> LoadedKernel:
         executable, llvm_ir, fields, nbytes = compile_listing(self.device, self.plan.listings[fused.listing])
-        members, (blocks, threads) = [self.batch.launches[k] for k in positions], fused.geometries[choice]
+        members = [self.batch.launches[position] for position in fused.positions]
         names = tuple(launch.kernel.name for launch in members)
         arrays = functools.partial(arrays_of_members, members, fused.arguments, fields)
-        call = Call(executable, (blocks, 1, 1), (threads, 1, 1), fused.shared_bytes, nbytes, names, arrays)
-        moves = list(map(self._move, fused.arguments, fields))
-        return [LoadedKernel(call, moves, _buffers(fused.arguments), KernelReport.of(call, llvm_ir, positions))]
+        shape = (fused.blocks, 1, 1), (fused.block_threads, 1, 1), fused.shared_bytes
+        call, moves = Call(executable, *shape, nbytes, names, arrays), list(map(self._move, fused.arguments, fields))
+        report = replace(KernelReport.of(call, llvm_ir, fused.positions), steps=fused.steps)
+        return LoadedKernel(call, moves, _buffers(fused.arguments), report)
 
     def _as_written(self, position: int) -> LoadedKernel:
         config, start = self.key.configs[position], self.layout.starts[position]
@@ -81,6 +88,9 @@ class Loader:
         if isinstance(argument, Scalar):
             source, size = self.key.configs[argument.launch].signature.fields[argument.input]
             return Move(tables.BYTES, field[0], size, (self.layout.starts[argument.launch] + source, 0))
+        if isinstance(argument, Scratch):
+            return Move(tables.SCRATCH, *field, value=argument.offset)
+        assert isinstance(argument, Constant)
         return Move(tables.CONSTANT, *field, value=argument.value)
 
 
@@ -97,18 +107,21 @@ class Segment:
         self._pack = packer_for((kernel, 0) for kernel in kernels)
         self._needs = [uses[buffer] for buffer in sorted(frozenset().union(*(each.buffers for each in kernels)))]
         self._releases = [uses[buffer] for buffer in releases]
+        self.returns_scratch = False
 
     def allocate(self, commands: Sequence[Command]) -> None:
         for use in self._needs:
             use.allocation_in(commands).address()
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
-        while (arguments := self._pack(tape)) is None:
+        while (arguments := self._pack(tape, stream.scratch)) is None:
             self.allocate(commands)
         chain = self._chain
         if done:
             chain, arguments = self._device.chain(chain.calls[done:]), arguments[chain.starts[done] :]
         stream.run(chain, arguments)
+        if self.returns_scratch:
+            stream.return_scratch()
         for use in self._releases:
             use.allocation_in(commands).release()
 
@@ -132,8 +145,18 @@ class LoadedPlan:
             Segment([kernel for step in steps[before + 1 : last + 1] for kernel in step], releases[last], loader)
             for before, last in itertools.pairwise([-1, *sorted(releases)])
         ]
+        self.segments[-1].returns_scratch = bool(self.submission.scratch_bytes)
         if len(self.segments) == 1:
             self.run = self.segments[0].run  # type: ignore[method-assign]
+
+    def borrow_scratch(self, stream: Stream, commands: Sequence[Command]) -> bool:
+        """The program's own arrays come first, so that scratch never takes their room."""
+        try:
+            for segment in self.segments:
+                segment.allocate(commands)
+        except AllocationError:
+            return False
+        return stream.borrow_scratch(self.submission.scratch_bytes)
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
         for segment in self.segments:
@@ -146,10 +169,15 @@ def _submission(plan: Plan, batch: Batch, steps: list[list[LoadedKernel]], choic
     firsts = list(itertools.accumulate(map(len, steps), initial=0))
     edges = [(firsts[before + 1] - 1, firsts[after]) for before, after in plan.edges]
     edges += [pair for ends in itertools.pairwise(firsts) for pair in itertools.pairwise(range(*ends))]
-    calls = (step.fused for step, choice in zip(plan.steps, choices, strict=True) if choice != MEMBERS)
+    fused = [
+        (step, choice) for step, choice in zip(plan.steps, choices, strict=True) if step.rivals and choice != MEMBERS
+    ]
+    calls = (call for step, choice in fused for call in step.rivals[choice])
     temporaries = tuple(
         Temporary(position, (kernel := batch.launches[position].kernel).name, kernel.input_name(index), nbytes)
-        for position, index, nbytes in sorted(each for call in calls if call for each in call.eliminated)
+        for position, index, nbytes in sorted(each for call in calls for each in call.eliminated)
     )
     reports = tuple(kernel.report for step in steps for kernel in step)
-    return Submission(len(batch.launches), reports, tuple(sorted(edges)), plan.refusals, temporaries, plan.dependencies)
+    scratch_bytes = max((step.scratch_bytes for step, _ in fused), default=0)
+    parts = reports, tuple(sorted(edges)), plan.refusals, temporaries, plan.dependencies, scratch_bytes
+    return Submission(len(batch.launches), *parts)

@@ -9,7 +9,7 @@ from kfuse.executor.tables import Matcher
 from kfuse.fusion.plan import Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.planner.jobs import Answer
-from kfuse.report.wording import counted, microseconds
+from kfuse.report.wording import counted, microseconds, size
 from kfuse.scheduler import hooks
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.plans.keys import PlanKey
@@ -55,8 +55,20 @@ class ReadyPlan:
             return LoadedPlan(self.loader, (0,) * len(self.answer.plan.steps))
 
     @functools.cached_property
+    def without_scratch(self) -> LoadedPlan:
+        """The same, but its time loops run as written."""
+        steps = self.answer.plan.steps
+        loaded = LoadedPlan(self.loader, tuple(MEMBERS if step.scratch_bytes else 0 for step in steps))
+        loaded.submission.refusals += tuple(
+            Refusal(positions[0], positions[-1], Reason.TOO_LARGE, f"its tiles need {size(nbytes)} more than is free")
+            for positions, _, nbytes in steps
+            if nbytes
+        )
+        return loaded
+
+    @functools.cached_property
     def verified(self) -> Runnable:
-        return VerifiedPlan(self.loader, self.loaded)
+        return VerifiedPlan(self.loader)
 
     def next_run(self, stream: Stream, commands: Sequence[Command], waits: bool) -> Runnable:
         if (tuner := self._tuners.get(waits)) is None:
@@ -65,6 +77,8 @@ class ReadyPlan:
             if waits or not (self._device.is_hardware and tuner.gains):
                 self.note_kept()
         runnable = tuner.next_run(stream, commands)
+        if runnable.submission.scratch_bytes:
+            return runnable if runnable.borrow_scratch(stream, commands) else self.without_scratch
         self.settled[waits] = runnable if tuner.is_settled else None
         return runnable
 

@@ -1,4 +1,4 @@
-"""Chooses each kernel's block size by a trial, and where nobody waits for plans, drops a kernel that is slower."""
+"""Chooses among each step's rivals by a trial, and where nobody waits for plans, drops a step that is slower."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kfuse.backends.device import Stream
 from kfuse.cache import Shelf
 from kfuse.fusion.refusal import Reason, Refusal
+from kfuse.report import KernelReport
 from kfuse.report.wording import microseconds
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import AllocationError
@@ -19,16 +20,16 @@ class Verdict(NamedTuple):
 
     choice: int
     seconds: float
-    """Of its kernel, with its best geometry."""
+    """Of its best rival."""
     unfused_seconds: float | None
 
 
 _VERDICTS: Shelf[tuple[Verdict, ...]] = Shelf("verdict", Verdict)
 
 
-def geometry_rivals(loader: Loader) -> list[Choices]:
-    """Return choices that between them try every geometry of every kernel. The first is the planner's own."""
-    counts = [len(step.fused.geometries) if step.fused else 1 for step in loader.plan.steps]
+def rivals_of(loader: Loader) -> list[Choices]:
+    """Return choices that between them try every rival of every step. The first is the planner's own."""
+    counts = [len(step.rivals) or 1 for step in loader.plan.steps]
     return [tuple(rival if rival < count else 0 for count in counts) for rival in range(max(counts))]
 
 
@@ -37,6 +38,7 @@ class _TimedRun:
 
     def __init__(self, loaded: LoadedPlan, trial: Trial, rival: int) -> None:
         self.submission, self._loaded, self._trial, self._rival = loaded.submission, loaded, trial, rival
+        self.borrow_scratch = loaded.borrow_scratch
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
         if done:
@@ -63,7 +65,7 @@ class Tuner:
     ) -> None:
         self._loader, self._fused, self._on_verdict = loader, fused, on_verdict
         self._key = name, loader.device.description, compares
-        self._geometries = len(rivals := geometry_rivals(loader))
+        self._fused_rivals = len(rivals := rivals_of(loader))
         self._rivals = rivals + [(MEMBERS,) * len(loader.plan.steps)] * (compares and bool(loader.plan.listings))
         self._timed: dict[int, _TimedRun] = {}
         self._trial: Trial | None = None
@@ -86,7 +88,7 @@ class Tuner:
                 if rival not in self._timed:
                     loaded = LoadedPlan(self._loader, self._rivals[rival], step_by_step=True)
                     self._timed[rival] = _TimedRun(loaded, trial, rival)
-                if rival < self._geometries or self._has_room(commands):
+                if rival < self._fused_rivals or self._has_room(commands):
                     return self._timed[rival]
                 del self._rivals[rival]
                 self._trial, self._timed = Trial(len(self._rivals)), {}
@@ -97,13 +99,13 @@ class Tuner:
         return self._trial is None and not self._runs_members
 
     def _counts(self) -> list[int]:
-        return [len(step.fused.geometries) if step.fused else 0 for step in self._loader.plan.steps]
+        return [len(step.rivals) for step in self._loader.plan.steps]
 
-    def _judge(self, seconds: Sequence[float], geometries: int) -> Verdict:
+    def _judge(self, seconds: Sequence[float], rivals: int) -> Verdict:
         """`seconds` are those of one step, for each rival."""
-        if not geometries:
+        if not rivals:
             return Verdict(0, min(seconds), None)
-        best, unfused = fastest(seconds[:geometries]), seconds[-1] if len(seconds) > self._geometries else None
+        best, unfused = fastest(seconds[:rivals]), seconds[-1] if len(seconds) > self._fused_rivals else None
         is_slower = unfused is not None and fastest([seconds[best], unfused])
         return Verdict(MEMBERS if is_slower else best, seconds[best], unfused)
 
@@ -114,10 +116,7 @@ class Tuner:
         runnables: list[Runnable] = [best, *self._timed.values()]
         for each in runnables:  # the runs of the trial are in reports already
             each.submission.kernels = tuple(
-                replace(kernel, seconds=verdict.seconds, unfused_seconds=verdict.unfused_seconds)
-                if (verdict := measured.get(kernel.members)) and (each is not best or verdict.choice != MEMBERS)
-                else kernel
-                for kernel in each.submission.kernels
+                _with_times(kernel, measured, is_final=each is best) for kernel in each.submission.kernels
             )
         dropped = [_slower(positions, verdict) for positions, verdict in measured.items() if verdict.choice == MEMBERS]
         best.submission.refusals += tuple(dropped)
@@ -136,6 +135,16 @@ class Tuner:
                 allocation.release()
             return False
         return True
+
+
+def _with_times(kernel: KernelReport, measured: dict[tuple[int, ...], Verdict], *, is_final: bool) -> KernelReport:
+    """The passes of a loop share its time."""
+    for positions, (choice, seconds, unfused) in measured.items():
+        is_whole = kernel.members == positions and not (is_final and choice == MEMBERS)
+        if is_whole or (kernel.steps > 1 and kernel.members[0] in positions):
+            share = len(kernel.members) / len(positions)
+            return replace(kernel, seconds=seconds * share, unfused_seconds=unfused and unfused * share)
+    return kernel
 
 
 def _slower(positions: tuple[int, ...], verdict: Verdict) -> Refusal:

@@ -18,6 +18,7 @@ from kfuse.interrupts import finish
 from kfuse.ir.types import BF16, Float
 from kfuse.planner import client, work
 from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory.allocation import AllocationError
 from kfuse.scheduler.plans.loaded import LoadedPlan, Loader, Segment
 
 _INFINITY = {"half": 0x7C00, BF16.name: 0x7F80, "float": 0x7F80 << 16, "double": 0x7FF << 52}
@@ -40,18 +41,25 @@ class _Span:
 class VerifiedPlan:
     """The `Runnable` that leaves what a plan would have left, and only then raises."""
 
-    def __init__(self, loader: Loader, loaded: LoadedPlan) -> None:
-        self.submission, self._loader = loaded.submission, loader
-        self._segments = [Segment([kernel], (), loader) for kernel in loaded.kernels]
-        groups = [positions for positions, fused in loader.plan.steps if fused]
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._loaded = loader, LoadedPlan(loader, (0,) * len(loader.plan.steps), step_by_step=True)
+        self.submission, self.borrow_scratch = self._loaded.submission, self._loaded.borrow_scratch
+        self._segments = [Segment(each.kernels, (), loader) for each in self._loaded.segments]
+        self._segments[-1].returns_scratch = True
+        groups = [step.positions for step in loader.plan.steps if step.rivals]
         allowed = client.ask(work.allowances, loader.key.to_request(loader.device).job, groups) if groups else []
         self._allowances = dict(zip(groups, allowed, strict=True))
 
     def run(self, stream: Stream, commands: Sequence[Command], tape: bytes, done: int = 0) -> None:
+        if self.submission.scratch_bytes and not done and not self.borrow_scratch(stream, commands):
+            raise AllocationError("out of memory: KFUSE_VERIFY has no room for the second copies of a time loop")
         differences = []
-        for segment, (positions, _) in zip(self._segments[done:], self._loader.plan.steps[done:], strict=True):
-            if (allowed := self._allowances.get(positions)) is None:
-                segment.run(stream, commands, tape)
+        for segment, (positions, *_) in zip(self._segments, self._loader.plan.steps, strict=True):
+            done, begun = max(done - len(segment.kernels), 0), done
+            if begun >= len(segment.kernels):
+                continue
+            if begun or (allowed := self._allowances.get(positions)) is None:
+                segment.run(stream, commands, tape, begun)
                 continue
             spans = list(self._spans(allowed, commands))
             wanted = _as_written(stream, [commands[position] for position in positions], spans)

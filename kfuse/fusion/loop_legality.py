@@ -1,0 +1,167 @@
+"""The legality check for placements on a lattice, where tiles compute the sites around their own again.
+
+A tile's outermost sites hold nonsense. So a member must come to no harm from any values, and each of its accesses must
+be shown to be the field's value at a neighbour, or else to conflict with nothing that the tiles hold.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+import islpy as isl
+
+from kfuse.fusion.accesses import BufferAccess
+from kfuse.fusion.analysis.effects import Effect, effect_of
+from kfuse.fusion.isl import sets
+from kfuse.fusion.legality import check_split
+from kfuse.fusion.members import Member
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.time_loop import Field, Stage, Sweep, TimeLoop
+from kfuse.ir.model import MEMORY
+
+_LARGEST_ELEMENT = 8
+_LONGEST_AXIS = 2**30
+
+
+def check_tolerant(member: Member) -> Objection | None:
+    """Refuse unless a point can run again, and on nonsense: no value may become an address, a bound or a trap."""
+    summary, flow, name = member.footprint.summary, member.footprint.code.flow, member.name
+    if member.is_block:
+        return Objection(Reason.BLOCK_KERNEL, f"{name} has {summary.constraint}")
+    if summary.outputs or any(each.opcode == "unreachable" for each in flow.home):
+        return Objection(Reason.OUTPUT_ORDER if summary.prints else Reason.NO_PLACEMENT, f"{name} can print or abort")
+    if len(flow.loops) > len(member.split):
+        return Objection(Reason.NO_PLACEMENT, f"{name} has a loop that cannot be unrolled")
+    sites = {site.instruction for site in summary.sites}
+    if any((each.opcode in MEMORY and each not in sites) or effect_of(each) is Effect.BULK for each in flow.home):
+        return Objection(Reason.UNKNOWN_INDEX, f"{name} indexes a local array or a table")
+    for access in member.accesses:
+        if access.buffer is None:
+            return Objection(Reason.UNKNOWN_POINTER, f"{name} follows a pointer of unknown origin")
+        if access.reads and access.writes:
+            return Objection(Reason.CROSS_THREAD_WRITE, f"{name} has an atomic on {_array(member, access)}")
+        if access.reads and access.offset is None:
+            return Objection(Reason.UNKNOWN_INDEX, f"{name} reads {_array(member, access)} at an unknown index")
+    return check_split(member)
+
+
+def check_loop(loop: TimeLoop) -> Objection | None:
+    """Refuse unless tiles with the loop's halo leave what its launches would. Its members must be tolerant."""
+    if max(loop.extents) > _LONGEST_AXIS or not all(map(_is_one_to_one, loop.fields)):
+        return Objection(Reason.NO_PLACEMENT, f"its arrays are no grids of elements of up to {_LARGEST_ELEMENT} bytes")
+    for stage in loop.stages:
+        if objection := _check_stores(stage, loop) or _check_reads(stage, loop):
+            return objection
+    return _check_conflicts(loop) or _check_speculation(loop)
+
+
+def _is_one_to_one(field: Field) -> bool:
+    widths = (
+        *(stride * extent for stride, extent in zip(field.strides[1:], field.extents[1:], strict=True)),
+        field.type.size,
+    )
+    is_aligned = all(each % field.type.size == 0 for each in (field.base, *field.strides))
+    is_word = field.type.size.bit_count() == 1 and field.type.size <= _LARGEST_ELEMENT
+    return is_word and is_aligned and all(width <= stride for width, stride in zip(widths, field.strides, strict=True))
+
+
+def _is_at(sweep: Sweep, access: BufferAccess, field: Field, sites: isl.Map) -> bool:
+    """Whether an access is to a field's element at the site that a relation gives, wherever the sweep makes it."""
+    member, offset = sweep.turn.member, sweep.turn.member.offset(access)
+    assert access.pattern is not None
+    if offset is None or access.pattern.site.size != field.type.size:
+        return False
+    made = sweep.turn.graph.intersect_range(member.reach[access].may).apply_range(offset.as_map())
+    return made.is_subset(sites.apply_range(field.layout))
+
+
+def _check_stores(stage: Stage, loop: TimeLoop) -> Objection | None:
+    """Each store happens once, on its own site, and whether it does is known beforehand."""
+    member, own_site = stage.member, loop.shifted((0,) * loop.rank)
+    for access in (each for each in member.accesses if each.writes):
+        sweeps = [sweep for sweep in stage.sweeps if access in sweep.writes or access in sweep.in_memory]
+        graph = sweeps[0].turn.graph
+        is_once = len(sweeps) == 1 and graph.is_bijective() and member.reach[access].may.is_subset(graph.range())
+        field = sweeps[0].writes.get(access)
+        if (
+            not is_once
+            or not graph.domain().is_subset(loop.sites)
+            or (field and not _is_at(sweeps[0], access, field, own_site))
+        ):
+            return Objection(Reason.NO_PLACEMENT, f"{member.name} does not write {_array(member, access)} site by site")
+        certain = (member.reach[each].must for each, other in sweeps[0].writes.items() if other is field)
+        if field and not member.reach[access].may.is_subset(sets.union(certain, member.rank)):
+            return Objection(
+                Reason.NO_PLACEMENT, f"whether {member.name} writes {_array(member, access)} depends on data"
+            )
+    for first, second in itertools.combinations(stage.sweeps, 2):
+        for (one, field), (other, same) in itertools.product(first.writes.items(), second.writes.items()):
+            if field is same and not first.sites_of(one).is_disjoint(second.sites_of(other)):
+                return Objection(Reason.CROSS_THREAD_WRITE, f"{member.name} writes one element in two ways")
+    return None
+
+
+def _check_reads(stage: Stage, loop: TimeLoop) -> Objection | None:
+    """Each read gets its neighbour's value from before the launch, or its own site's as the thread has left it."""
+    member, writes = stage.member, [each for sweep in stage.sweeps for each in sweep.writes]
+    for sweep in stage.sweeps:
+        stores = [*sweep.writes, *(each for each in sweep.in_memory if each.writes)]
+        for access in (each for each in member.reads_behind(stores) if each not in sweep.in_memory):
+            read, array = sweep.reads[access], _array(member, access)
+            pieces = [loop.shifted(shift).intersect_domain(sites) for shift, sites in read.shifts.items()]
+            neighbour = functools.reduce(isl.Map.union, pieces, isl.Map.empty(loop.sites.get_space().map_from_set()))
+            if not (neighbour.is_single_valued() and _is_at(sweep, access, read.field, neighbour)):
+                return Objection(Reason.NO_PLACEMENT, f"{member.name} does not read {array} site by site")
+            is_own = list(read.shifts) == [(0,) * loop.rank]
+            unseen = (each for each in writes if access.may_overlap(each) and not (is_own and each in sweep.writes))
+            if not all(member.relation(access).is_disjoint(member.relation(each)) for each in unseen):
+                return Objection(Reason.NO_PLACEMENT, f"a thread of {member.name} updates several sites of {array}")
+    return None
+
+
+def _uses(loop: TimeLoop) -> Iterator[tuple[Sweep, BufferAccess, Field | None]]:
+    for sweep in loop.sweeps:
+        yield from ((sweep, access, field) for access, field in sweep.writes.items())
+        yield from ((sweep, access, read.field) for access, read in sweep.reads.items())
+        yield from ((sweep, access, None) for access in sweep.in_memory)
+
+
+def _check_conflicts(loop: TimeLoop) -> Objection | None:
+    """Accesses that conflict are to one field, or are stores that one thread of one tile makes in their order."""
+    for (sweep, one, field), (later, other, same) in itertools.combinations_with_replacement(list(_uses(loop)), 2):
+        if not one.may_conflict(other) or (field and field is same):
+            continue
+        is_in_place = sweep is later and one is other and one.offset is not None
+        are_outputs = field is None and same is None and one.writes and other.writes
+        if are_outputs and (is_in_place or sweep.turn.cells.union(later.turn.cells).is_singleton()):
+            continue
+        if not one.possible_bytes.is_disjoint(other.possible_bytes):
+            names = " and ".join(dict.fromkeys(each.turn.member.name for each in (sweep, later)))
+            return Objection(
+                Reason.NO_PLACEMENT, f"the accesses of {names} to {_array(sweep.turn.member, one)} fit no grid"
+            )
+    return None
+
+
+def _check_speculation(loop: TimeLoop) -> Objection | None:
+    """A read that depends on data may happen in any case, so it must lie between bytes that are certainly touched."""
+    accesses = [access for stage in loop.stages for access in stage.member.accesses]
+    for sweep, access, _ in _uses(loop):
+        if access.reads:
+            same = (each for each in accesses if each.buffer == access.buffer)
+            spans = [
+                [each.base + end for end in span]
+                for each in same
+                if each.pattern and (span := each.pattern.certain_span)
+            ]
+            if not spans or access.span[0] < min(spans)[0] or access.span[1] > max(last for _, last in spans):
+                member = sweep.turn.member
+                return Objection(
+                    Reason.NO_PLACEMENT, f"whether {member.name} reads {_array(member, access)} depends on data"
+                )
+    return None
+
+
+def _array(member: Member, access: BufferAccess) -> str:
+    assert access.pattern is not None
+    return member.launch.kernel.input_name(access.pattern.site.origin)

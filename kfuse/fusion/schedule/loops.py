@@ -1,0 +1,166 @@
+"""Runs several steps of each time loop in one kernel, on tiles that overlap."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kfuse.fusion import cost, loop_legality
+from kfuse.fusion.emission.tiles.kernel import Tiling, emit_tiles
+from kfuse.fusion.emission.tiles.scalars import columns_of
+from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.isl.budgets import OverBudgetError, budget
+from kfuse.fusion.launch import Launch
+from kfuse.fusion.members import Member, members_of
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.schedule.growth import why_unplaceable
+from kfuse.fusion.schedule.passes import Pass, depths, lay_out_scratch, passes_of
+from kfuse.fusion.schedule.unit import Node, Unit
+from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_tile, steps_to_place_on_a_lattice
+from kfuse.fusion.search.fields import propose_fields
+from kfuse.fusion.search.periods import Repeat, find_repeats
+from kfuse.fusion.search.sweeps import propose_loop
+from kfuse.fusion.target import Target
+from kfuse.fusion.tile_cost import TileCost, shapes_for
+from kfuse.fusion.time_loop import MOST_PERIODS, Field, TimeLoop
+from kfuse.memos import memoized
+
+_PROOF_BUDGET = _EMISSION_BUDGET = 20
+_MOST_TABLE_BYTES = 4000
+_MOST_SHAPES, _DEPTHS_OF_THE_BEST, _DEPTHS_OF_A_RIVAL = 3, 3, 2
+_CLOSE = 1.5  # the estimates are no better than this
+_SHARE_FOR_RIVALS = 0.3
+_LEAST_GAIN = 1.2  # over the launches as written
+_GAIN_WITHIN_A_STEP = 1.25  # what the later stages would get from a step of several launches
+_HARMLESS_SPILLS = 128  # in bytes; those of the body for the edges
+
+
+class _Option(NamedTuple):
+    seconds: float
+    tile: TileCost
+    counts: list[int]
+    """Numbers of passes, the best first."""
+
+
+def tile_loops(unit: Unit) -> None:
+    """On a GPU, make a node of each loop that gains from tiles, and note why any other was left to the later stages."""
+    work = unit.work.apart()
+    for repeat in find_repeats(unit.launches) if unit.target.is_gpu else ():
+        try:
+            outcome = _tile(repeat, unit, work)
+        except OverBudgetError:
+            outcome = Objection(Reason.BUDGET, "the proof took too many steps")
+        if isinstance(outcome, Node):
+            unit.loops |= dict.fromkeys(outcome.positions, outcome)
+        elif outcome is not None:
+            unit.untiled.append((repeat.positions, outcome))
+
+
+def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | None:
+    """Return None for a loop in which no thread needs another's result."""
+    for launch in repeat.period:
+        if objection := why_unplaceable(launch, unit.target):
+            return objection
+    if not work.afford(repeat.period, steps_to_place_on_a_lattice(repeat.period)):
+        return work.objection("proving that tiles can run it")
+    loop = _on_a_lattice(repeat.period)
+    if not isinstance(loop, TimeLoop) or not loop.renamed or not any(map(any, loop.halos[1])):
+        return loop if isinstance(loop, Objection) else None
+    if not (options := _options(loop, repeat, unit.target, work)):
+        return Objection(Reason.TOO_LARGE, "no tile has room for its arrays and their halo")
+    target = cost.in_a_graph(unit.target) if unit.repeats else unit.target
+    apart = repeat.periods * sum(cost.seconds_as_written(stage.member, target) for stage in loop.stages)
+    least_gain = _LEAST_GAIN * (_GAIN_WITHIN_A_STEP if len(loop.stages) > repeat.steps_in_a_period else 1)
+    if options[0].seconds * least_gain > apart:
+        times = f"about {1e6 * options[0].seconds:.0f} us, against {1e6 * apart:.0f} us as written"
+        return Objection(Reason.SLOWER, f"tiles would gain too little: {times}")
+    return _with_rivals(options, repeat, unit, work)
+
+
+def _options(loop: TimeLoop, repeat: Repeat, target: Target, work: WorkBudget) -> list[_Option]:
+    """Return the best block for each amount of work in a thread, the quickest first."""
+    options: dict[tuple[int, int], _Option] = {}
+    tiles = (
+        tile for tile in shapes_for(loop, target) if steps_to_compile_tile(tile.code_size) <= work.steps_per_kernel
+    )
+    timed = (
+        _Option(times[0][0], tile, [count for _, count in times]) for tile in tiles if (times := _times(tile, repeat))
+    )
+    for option in sorted(timed, key=lambda option: option.seconds):
+        options.setdefault((math.prod(option.tile.shape.points), option.tile.unrolled), option)
+    return list(options.values())
+
+
+def _times(tile: TileCost, repeat: Repeat) -> list[tuple[float, int]]:
+    """Return the time that each even number of passes takes, with that number, the quickest first."""
+    deepest = min(MOST_PERIODS, _MOST_TABLE_BYTES // max(8 * len(columns_of(tile.loop)), 1))
+    by_depth = {-(-repeat.periods // count): count for count in reversed(range(2, repeat.periods + 1, 2))}
+    counts = (count for depth, count in by_depth.items() if tile.unrolled <= depth <= deepest)
+    times = ((sum(map(tile.seconds, depths(repeat.periods, count))), count) for count in counts)
+    return sorted(each for each in times if each[0] < math.inf)
+
+
+def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection:
+    """Write the best tiles that do not spill, as far as the budget goes. Each runs at a few depths."""
+    loop, rivals, objection = options[0].tile.loop, list[tuple[Pass, ...]](), work.objection("compiling its tiles")
+    kept, best = _kept(loop, repeat, unit), math.inf
+    for seconds, tile, counts in options[:_MOST_SHAPES]:
+        work.share = _SHARE_FOR_RIVALS if rivals else 1.0
+        if seconds > _CLOSE * best or not work.afford(
+            (repeat.period, tile.shape, tile.unrolled), steps_to_compile_tile(tile.code_size)
+        ):
+            break
+        counts = counts[: _DEPTHS_OF_A_RIVAL if rivals else _DEPTHS_OF_THE_BEST]
+        kernel = _emit(
+            tiling := Tiling(loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
+        )
+        if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > _HARMLESS_SPILLS:
+            objection = Objection(Reason.SPILLS, f"its tiles would spill {assembled.spilled_bytes} bytes")
+        else:
+            rivals += (tuple(passes_of(repeat, tiling, kernel, count)) for count in counts)
+            best = min(best, seconds)
+    work.share = 1.0
+    return (
+        Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=lay_out_scratch(loop)[1])
+        if rivals
+        else objection
+    )
+
+
+@memoized(256)
+def _on_a_lattice(period: Sequence[Launch]) -> TimeLoop | Objection | None:
+    """Return the first proposal that is legal, or what is wrong with the first. Return None if there is none."""
+    with budget(_PROOF_BUDGET):
+        members = []
+        for launch in period:
+            if not isinstance(member := _tolerant_member(launch), Member):
+                return member
+            members.append(member)
+        objections = []
+        for fields in propose_fields(members):
+            loop = propose_loop(members, fields)
+            if not (objection := loop_legality.check_loop(loop) if isinstance(loop, TimeLoop) else loop):
+                return loop
+            objections.append(objection)
+        return next(iter(objections), None)
+
+
+def _tolerant_member(launch: Launch) -> Member | Objection:
+    objections = []
+    for member in members_of(launch):
+        if (objection := loop_legality.check_tolerant(member)) is None:
+            return member
+        objections.append(objection)
+    return objections[0]
+
+
+def _kept(loop: TimeLoop, repeat: Repeat, unit: Unit) -> tuple[Field, ...]:
+    last_period = repeat.positions[-len(loop.stages) :]
+    writes = ((last_period[stage], access, field) for stage, access, field in loop.writes if field not in loop.renamed)
+    live = (field for at, access, field in writes if not unit.liveness.is_dead(at, access, repeat.positions))
+    return tuple(dict.fromkeys(live))
+
+
+@memoized(64)
+def _emit(tiling: Tiling) -> FusedKernel:
+    with budget(_EMISSION_BUDGET):
+        return emit_tiles(tiling)

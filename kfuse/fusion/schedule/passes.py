@@ -1,0 +1,73 @@
+"""Deals a loop's periods out to passes, and gives each pass its arguments.
+
+Passes read their renamed fields from one copy and write them to the other, in turn. Their number is even, so the last
+leaves every array at its own address.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kfuse.fusion.emission.tiles.kernel import IS_LAST_PASS, PERIODS, ZERO, Tiling
+from kfuse.fusion.emission.tiles.memory import SOURCE, TARGET
+from kfuse.fusion.emission.tiles.scalars import TABLE, columns_of
+from kfuse.fusion.emission.writer import Argument, Blank, Constant, FusedKernel, KernelWriter, Scalar, Scratch
+from kfuse.fusion.launch import Address, Buffer
+from kfuse.fusion.search.periods import Repeat
+from kfuse.fusion.time_loop import TimeLoop
+from kfuse.ir.types import I32, round_up
+
+_SCRATCH_ALIGNMENT = 256
+
+
+class Pass(NamedTuple):
+    """One launch of a kernel that fusion wrote, and the launches that it stands for."""
+
+    positions: tuple[int, ...]
+    kernel: FusedKernel
+    steps: int = 1
+    """Of a time loop."""
+
+
+def depths(periods: int, passes: int) -> list[int]:
+    """Return the periods of each pass, as evenly as can be."""
+    return [periods // passes + (index < periods % passes) for index in range(passes)]
+
+
+def lay_out_scratch(loop: TimeLoop) -> tuple[dict[Buffer, int], int]:
+    """Return where offset 0 of each buffer's second copy would lie, aligned as the first, and the size of all."""
+    origins, end = {}, 0
+    for buffer in dict.fromkeys(field.buffer for field in loop.renamed):
+        spans = [(field.span(loop.written[field]), field.type.size) for field in loop.renamed if field.buffer == buffer]
+        origins[buffer] = end - (min(first for (first, _), _ in spans) & -_SCRATCH_ALIGNMENT)
+        end = round_up(origins[buffer] + max(last + size for (_, last), size in spans), _SCRATCH_ALIGNMENT)
+    return origins, end
+
+
+def passes_of(repeat: Repeat, tiling: Tiling, kernel: FusedKernel, count: int) -> Iterator[Pass]:
+    """Yield `count` passes of a tiling's kernel."""
+    loop, length = tiling.loop, len(repeat.period)
+    origin, (scratch, _) = KernelWriter([stage.member for stage in loop.stages]).origin, lay_out_scratch(loop)
+    starts = itertools.accumulate(depths(repeat.periods, count), initial=0)
+    for index, (first, last) in enumerate(itertools.pairwise(starts)):
+        positions = repeat.positions[first * length : last * length]
+        axes = tiling.shape.cover(loop.box, loop.halos[last - first])
+        assert axes is not None
+        numbers = {PERIODS: last - first, IS_LAST_PASS: int(index == count - 1), ZERO: 0}
+        numbers |= {Blank(name, k): value for k, axis in enumerate(axes) for name, value in axis._asdict().items()}
+        filled: dict[Blank, list[Argument]] = {blank: [Constant(I32, value)] for blank, value in numbers.items()}
+        for buffer, start in scratch.items():
+            copies: list[Argument] = [Address(buffer, origin(buffer)), Scratch(start + origin(buffer))]
+            filled[Blank(SOURCE, buffer)], filled[Blank(TARGET, buffer)] = [copies[index % 2]], [copies[1 - index % 2]]
+        rows = (min(row, last - first - 1) * length for row in range(tiling.most_periods))
+        filled[TABLE] = [Scalar(positions[row + stage], input) for row in rows for stage, input in columns_of(loop)]
+        arguments = tuple(
+            value for each in kernel.arguments for value in (filled[each] if isinstance(each, Blank) else [each])
+        )
+        eliminated = tuple(
+            each._replace(launch=positions[each.launch - length]) for each in kernel.eliminated if index == count - 1
+        )
+        own = replace(kernel, blocks=math.prod(axis.tiles for axis in axes), arguments=arguments, eliminated=eliminated)
+        yield Pass(tuple(positions), own, (last - first) * repeat.steps_in_a_period)

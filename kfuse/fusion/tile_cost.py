@@ -1,0 +1,135 @@
+"""The time of a loop that runs in tiles, by which their shape and depth are chosen.
+
+A pass takes a launch, and moves its fields while other blocks compute. A deeper one moves less for each step, but
+computes a wider halo again.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+
+from kfuse.fusion import cost
+from kfuse.fusion.analysis.divergence import WARP_THREADS
+from kfuse.fusion.emission.tiles.registers import foreign_rows, shared_bytes
+from kfuse.fusion.emission.tiles.shape import Axis, TileShape
+from kfuse.fusion.isl import sets
+from kfuse.fusion.target import Target
+from kfuse.fusion.time_loop import Sweep, TimeLoop
+
+_ROWS_AND_WARPS: dict[int, list[tuple[tuple[int, ...], tuple[int, ...]]]] = {
+    1: [((), ())],
+    2: [((rows,), (warps,)) for rows in (8, 4, 2, 1) for warps in (4, 8, 16)],
+    3: [(rows, warps) for rows in ((8, 2), (4, 4), (4, 2), (2, 2), (2, 1)) for warps in ((2, 4), (2, 8), (4, 4))],
+}
+_ROW_VECTORS: dict[int, tuple[int, ...]] = {1: (4, 2, 1), 2: (1,), 3: (1,)}
+_STREAMING_ROWS_AND_WARPS = [(rows, warps) for rows in (4, 2, 1) for warps in (8, 16)]
+_PLANES, _MOST_UNROLLED = (32, 64, 128), 4
+_MOST_REGISTERS, _BASE_REGISTERS = 168, 32
+_MOST_INSTRUCTIONS = 2_500  # of one period in one thread
+_MULTIPROCESSORS, _SATURATING_WARPS = 132, 8
+_PASS_SECONDS = 3e-6  # a launch, and a round trip to memory
+_ELEMENT_SECONDS = 5e-8  # at an edge, a thread moves its elements one by one
+_BARRIER_SECONDS = 6e-8
+_PLANE_SECONDS = 7e-7  # a round of a tile that streams waits for its load
+_HALO_MISSES = 0.3  # the rest of a halo is found in the cache, where its owner has just loaded it
+
+
+@dataclass(frozen=True)
+class TileCost:
+    loop: TimeLoop
+    shape: TileShape
+    target: Target
+    unrolled: int = 1
+    """The periods that its code has. A tile that streams can run no more than those."""
+
+    @functools.cached_property
+    def code_size(self) -> int:
+        """About how many instructions its periods have in a thread."""
+        at_one_site = sum(cost.code_size(sweep.turn.member.footprint) for sweep in self.loop.sweeps)
+        return self.unrolled * at_one_site * math.prod(self.shape.points)
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """A field that is not renamed is alive for a part of the period only."""
+        loop = self.loop
+        copies = {field: 1 if field in loop.renamed else 0.5 for field in loop.fields}
+        if self.shape.planes:  # the plane on its way, the one just computed, and those that each launch reads again
+            for field in loop.renamed:
+                copies[field] += 1
+            for stage, field in itertools.product(loop.stages, loop.fields):
+                steps = [shift[0] for sweep in stage.sweeps for each, shift in sweep.neighbours if each is field]
+                copies[field] += self.unrolled * (max([0, *steps]) - min([0, *steps]))
+        words = sum(-(-field.type.size // 4) * count for field, count in copies.items())
+        return _BASE_REGISTERS + int(words * math.prod(self.shape.points))
+
+    @functools.cached_property
+    def resident_blocks(self) -> int:
+        """How many blocks a multiprocessor has room for."""
+        threads, shared = self.shape.block_threads, shared_bytes(self.loop, self.shape)
+        return cost.resident_threads(max(self.registers * 5 // 4, 64), shared, threads, self.target) // threads
+
+    @property
+    def fits(self) -> bool:
+        return self.registers <= _MOST_REGISTERS and self.resident_blocks > 0 and self.code_size <= _MOST_INSTRUCTIONS
+
+    def cover(self, periods: int) -> list[Axis] | None:
+        return self.shape.cover(self.loop.box, self.loop.halos[periods])
+
+    def seconds(self, periods: int) -> float:
+        """Return the time of a pass of so many periods."""
+        if (axes := self.cover(periods)) is None or (self.shape.planes and periods > self.unrolled):
+            return math.inf
+        rates, blocks, sites = self.target.rates, math.prod(axis.tiles for axis in axes), math.prod(self.shape.extents)
+        turns = -(-blocks // _MULTIPROCESSORS)
+        together = min(turns, self.resident_blocks)
+        busy = min(together * self.shape.block_threads / WARP_THREADS / _SATURATING_WARPS, 1)
+        issuing = turns * sites * self._work * _MULTIPROCESSORS / (rates.instructions_per_second * busy)
+        rounds = turns * (self.shape.planes or 1) / together
+        computing = periods * (issuing + rounds * self._barriers * _BARRIER_SECONDS)
+        own, renamed = sets.volume(self.loop.box), self.loop.renamed
+        moved = sum(field.type.size for field in renamed) * (2 * own + _HALO_MISSES * (blocks * sites - own))
+        moving = moved / rates.bytes_per_second
+        if self.shape.planes:
+            return _PASS_SECONDS + max(computing, moving, rounds * _PLANE_SECONDS) + computing / (together + 1)
+        latency = _PASS_SECONDS + _ELEMENT_SECONDS * len(renamed) * math.prod(self.shape.points)
+        return latency + max(computing, moving) + min(computing, moving) / together
+
+    @functools.cached_property
+    def _common_sweeps(self) -> list[Sweep]:
+        return [sweep for sweep in self.loop.sweeps if not self.loop.is_rare(sweep)]
+
+    @functools.cached_property
+    def _barriers(self) -> int:
+        return sum(bool(foreign_rows(sweep.neighbours, self.shape)) for sweep in self._common_sweeps)
+
+    @functools.cached_property
+    def _work(self) -> float:
+        """The instructions of one period at one site. Taking a value from another thread is dearer than arithmetic."""
+        total = 0.0
+        for sweep in self._common_sweeps:
+            words = max((-(-field.type.size // 4) for field in sweep.written), default=1)
+            arithmetic = cost.work_of(sweep.turn.member) - len(sweep.reads) - len(sweep.writes)
+            shares = (
+                abs(step) / size
+                for _, shift in sweep.neighbours
+                for step, size, threads in zip(shift, self.shape.points, self.shape.threads, strict=True)
+                if threads > 1
+            )
+            total += words * (max(arithmetic, 1) + 2 * sum(min(share, 1) for share in shares))
+        return total
+
+
+def shapes_for(loop: TimeLoop, target: Target) -> list[TileCost]:
+    """Return the shapes that fit. A thread's row is as wide as its widest accesses."""
+    width = min(target.vector_bytes // max(field.type.size for field in loop.fields), 4)
+    tiles = [
+        TileCost(loop, TileShape((*rows, vectors * width), (*warps, WARP_THREADS)), target)
+        for (rows, warps), vectors in itertools.product(_ROWS_AND_WARPS[loop.rank], _ROW_VECTORS[loop.rank])
+    ]
+    tiles += [
+        TileCost(loop, TileShape((1, rows, width), (1, warps, WARP_THREADS), planes), target, unrolled + 1)
+        for (rows, warps), planes in itertools.product(_STREAMING_ROWS_AND_WARPS, _PLANES * (loop.rank == 3))
+        for unrolled in range(_MOST_UNROLLED)
+    ]
+    return [tile for tile in tiles if tile.fits]

@@ -1,0 +1,48 @@
+"""Replays in a row as one batch, so that tiles can run the steps of a time loop of which a graph holds only a few."""
+
+from collections.abc import Iterator
+
+from kfuse.backends.device import Stream
+from kfuse.scheduler.graphs.schedules import Schedule
+from kfuse.scheduler.launch.pending import Pending
+from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.keys import Fate, parts_of
+from kfuse.scheduler.plans.planning import Planning
+from kfuse.scheduler.plans.stretches import SHORT
+from kfuse.scheduler.plans.trace import Trace
+
+_LEAST_TIMES = 8  # fewer replays are not worth another plan
+_HALVINGS = 3  # the end of a long loop takes shorter batches
+
+
+class Unroller:
+    """Plans replays of some commands as they are needed. Once a batch cannot be tiled, no shorter one is tried."""
+
+    def __init__(self, once: Pending, fate: Fate, planning: Planning, stream: Stream) -> None:
+        self._once, self._fate, self._planning, self._stream = once, fate, planning, stream
+        most = SHORT // max(len(once.commands), 1) if planning.device.target.is_gpu and not once.switches else 0
+        self._counts = [count for k in range(_HALVINGS) if (count := most >> k) > 1]
+        self._known: dict[int, Schedule] = {}
+
+    def batches(self, times: int) -> Iterator[tuple[int, Schedule]]:
+        """Yield schedules for the first of some replays, each with how many it stands for."""
+        for count in self._counts if times >= _LEAST_TIMES else ():
+            while (
+                count <= times and count in self._counts and (schedule := self._known.get(count) or self._plan(count))
+            ):
+                yield count, schedule
+                times -= count
+
+    def _plan(self, count: int) -> Schedule | None:
+        (part,) = parts_of(Trace.of(self._once.repeated(count)), self._fate, repeats=True)
+        found = self._planning.order([part._replace(key=part.key._replace(only_loops=True))], _HALVINGS)
+        wait_for(each for each in found if isinstance(each, Order))
+        (plan,), failure = self._planning.receive(found)
+        if failure:
+            self._planning.warn_of(failure)
+        if plan is None or not plan.answer.plan.listings:
+            self._counts = [each for each in self._counts if each > count]
+            return None
+        plan.note_kept()
+        schedule = Schedule([plan], self._planning.device, self._stream, is_lasting=True)
+        return self._known.setdefault(count, schedule)
