@@ -15,7 +15,7 @@ golden: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python tests/goldens.py
 
 fuzz: $(READY)
-	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(PROGRAMS:%=--programs %) \
+	PYTHONPATH=.:tests $(BIN)/python -m fuzz $(SECONDS:%=--seconds %) $(PROGRAMS:%=--programs %) $(LOOPS:%=--loops %) \
 		$(DEVICE:%=--device %) $(JOBS:%=--jobs %) $(SEED:%=--seed %) $(AUDIT:%=--audit)
 
 lint: $(READY)

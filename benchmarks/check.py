@@ -1,6 +1,6 @@
-"""Runs the workloads and hazards through kfuse's public API and prints one line for each.
+"""Runs the workloads, time loops and hazards through kfuse's public API and prints one line for each.
 
-    python check.py DEVICE [--values-only] [--size N ...] [NAME | workloads | hazards ...]
+    python check.py DEVICE [--values-only] [--size N ...] [NAME | workloads | hazards | loops | loop_hazards ...]
 
 A case passes when the fused run equals the unfused run bit for bit and agrees with the formula. Unless --values-only is
 given or the device is "cpu", a case that limits its kernels must also keep to that limit and eliminate its dead arrays.
@@ -15,6 +15,7 @@ import numpy as np
 
 import kfuse
 from hazards import HAZARDS
+from time_loops import LOOP_HAZARDS, LOOPS
 from workloads import TEST_SIZE, WORKLOADS, View
 
 SUMMED_BY_FLOAT_ATOMICS = {"rr"}  # their order of addition is open even without fusion
@@ -91,4 +92,4 @@ def main(groups):
 
 
 if __name__ == "__main__":
-    main({"workloads": WORKLOADS, "hazards": HAZARDS})
+    main({"workloads": WORKLOADS, "hazards": HAZARDS, "loops": LOOPS, "loop_hazards": LOOP_HAZARDS})

@@ -53,7 +53,7 @@ FAULTS = [
     Fault("promotion", "a later read keeps nothing alive", "fusion/liveness.py",
           "elif event.reads and time not in group and", "elif False and", "scheduler/test_temporaries.py"),
     Fault("promotion", "a write that may happen covers", "fusion/accesses.py",
-          "return sets.tidy(self.certain_relation.range())", "return self.possible_bytes",
+          "_range_of(self.certain_relation)", "_range_of(self.relation)",
           "fusion/test_legality.py"),
     Fault("promotion", "the next replay reads nothing", "fusion/liveness.py",
           "reads_from_before(batch) if batch.repeats else []", "[]", "scheduler/test_graphs.py"),
@@ -91,6 +91,19 @@ FAULTS = [
           "conditions += self.fact_conditions()", "pass", "scheduler/test_matching.py"),
     Fault("executor", "an interrupted plan starts again", "scheduler/submitter.py",
           "tape, self._stream.state.launched - before)", "tape, 0)", "scheduler/test_interrupts.py"),
+    Fault("time loops", "a halo is one too small", "fusion/time_loop.py",
+          "_widest(found[-1], *needed)",
+          "_widest(found[-1], *(tuple((low - 1, high - 1) for low, high in each) for each in needed))",
+          "fuzz/test_random_loops.py"),
+    Fault("time loops", "an edge is another buffer's", "fusion/emission/tiles/memory.py",
+          "home = self._writer.pointer(field.buffer)", "home = self._writer.pointer(field.buffer._replace(number=0))",
+          "fuzz/test_random_loops.py"),
+    Fault("time loops", "a work array is left stale", "fusion/schedule/loops.py",
+          "if not unit.liveness.is_dead(at, access, repeat.positions)", "if False", "fuzz/test_random_loops.py"),
+    Fault("time loops", "a step has the scalars of the last", "fusion/emission/tiles/scalars.py",
+          '"mul", period,',
+          '"mul", builder.select(builder.compare("eq", period, 0), period, builder.binary("sub", period, 1)),',
+          "fuzz/test_random_loops.py"),
 ]
 # fmt: on
 

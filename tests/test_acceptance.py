@@ -1,13 +1,14 @@
-"""The benchmark's workloads and the hazards, judged as `benchmarks/check.py` judges them."""
+"""The benchmark's workloads, the time loops and the hazards, judged as `benchmarks/check.py` judges them."""
 
 import numpy as np
 import pytest
 
 import check
 from hazards import HAZARDS
+from time_loops import LOOP_HAZARDS, LOOPS
 from workloads import TEST_SIZE, WORKLOADS
 
-CASES = WORKLOADS | HAZARDS
+CASES = WORKLOADS | HAZARDS | LOOPS | LOOP_HAZARDS
 
 
 @pytest.mark.parametrize("name", CASES)

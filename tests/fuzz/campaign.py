@@ -1,4 +1,4 @@
-"""Runs random programs in several processes, and prints what they covered. `make fuzz` calls it."""
+"""Runs random programs and time loops in several processes, and prints what they covered. `make fuzz` calls it."""
 
 import argparse
 import collections
@@ -6,12 +6,14 @@ import contextlib
 import gc
 import hashlib
 import itertools
+import math
 import multiprocessing
 import os
 import random
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ from fuzz.features import features, has_fused
 from fuzz.programs import Program, as_test
 from fuzz.rounds import run_round
 from fuzz.running import check
+from fuzz.running_loops import check_loop, is_tiled, loop_as_test, loop_features
+from fuzz.time_loops import Loop, draw_loop
 
 _ROUND = 200
 _HANG_SECONDS = 600  # on a busy machine, a program that uses up its planning budgets takes minutes
@@ -30,6 +34,7 @@ _PROGRESS_SECONDS = 60
 class Passed(NamedTuple):
     identity: bytes
     fused: bool
+    """A loop counts only if it was tiled."""
     features: set[tuple[str, str]]
 
 
@@ -37,37 +42,77 @@ class Failed(NamedTuple):
     """Each failure of a round is smaller than the one before, so the last one stands."""
 
     seed: int
-    program: Program
+    program: Program | Loop
     error: str
 
 
-def work(device, audits, seeds, parent):
+class Finished(NamedTuple):
+    """A process has used up its seeds."""
+
+
+def run_programs(seed, attempt):
+    passed = set()
+
+    def test(program):
+        if program not in passed:
+            attempt(program)
+            passed.add(program)
+
+    run_round(seed, _ROUND, test)
+
+
+def run_loop(seed, attempt):
+    attempt(draw_loop(seed))
+
+
+def judge_program(queue, program):
+    reports = check(queue, program)
+    return has_fused(reports), features(program, reports)
+
+
+def judge_loop(queue, loop):
+    report = check_loop(queue, loop)
+    return is_tiled(report), loop_features(loop, report)
+
+
+class Kind(NamedTuple):
+    """Programs or time loops."""
+
+    name: str
+    success: str
+    run_round: Callable
+    """Hands each case of a seed to a function."""
+    judge: Callable
+    as_test: Callable
+
+
+PROGRAMS = Kind("programs", "fused something", run_programs, judge_program, as_test)
+LOOPS = Kind("loops", "were tiled", run_loop, judge_loop, loop_as_test)
+
+
+def work(kind, device, audits, seeds, parent):
     """Run rounds until one fails or the parent ends the process. It hears of each program first, in case of a crash."""
     gc.set_threshold(100_000)  # the default spends a tenth of the time collecting
     for seed in seeds:
-        passed = set()
 
-        def test(program, seed=seed, passed=passed):
-            if program in passed:
-                return
+        def attempt(program, seed=seed):
             parent.send(program)
             try:
                 # A used queue plans by its history, so a failure might not repeat.
                 with kfuse.Queue(device) as queue, audited() if audits else contextlib.nullcontext():
-                    reports = check(queue, program)
+                    outcome = kind.judge(queue, program)
             except Exception:
                 parent.send(Failed(seed, program, traceback.format_exc(-4)))
                 raise
-            passed.add(program)
-            identity = hashlib.sha256(repr(program).encode()).digest()
-            parent.send(Passed(identity, has_fused(reports), features(program, reports)))
+            parent.send(Passed(hashlib.sha256(repr(program).encode()).digest(), *outcome))
 
-        run_round(seed, _ROUND, test)
+        kind.run_round(seed, attempt)
+    parent.send(Finished())
 
 
 class Campaign:
-    def __init__(self):
-        self.fused, self.failures, self.coverage = {}, {}, collections.Counter()
+    def __init__(self, kind):
+        self.kind, self.fused, self.failures, self.coverage = kind, {}, {}, collections.Counter()
         self._started = time.monotonic()
         self._latest = {}
         """For each process that lives, the program that it last began, and when."""
@@ -76,20 +121,21 @@ class Campaign:
     def seconds(self):
         return time.monotonic() - self._started
 
-    def run(self, options):
+    def run(self, options, count):
+        """A loop has a seed of its own, so a number of loops are the same ones however many jobs run them."""
         context, processes = multiprocessing.get_context("spawn"), []
+        last_seed = options.seed + count if count and self.kind is LOOPS else sys.maxsize
         for job in range(options.jobs):
             ours, theirs = context.Pipe(duplex=False)
-            seeds = range(options.seed + job, sys.maxsize, options.jobs)
-            processes.append(
-                context.Process(target=work, args=(options.device, options.audit, seeds, theirs), daemon=True)
-            )
+            seeds = range(options.seed + job, last_seed, options.jobs)
+            arguments = self.kind, options.device, options.audit, seeds, theirs
+            processes.append(context.Process(target=work, args=arguments, daemon=True))
             processes[-1].start()
             theirs.close()
             self._latest[ours] = None, self.seconds
         next_progress = _PROGRESS_SECONDS
         with contextlib.suppress(KeyboardInterrupt):
-            while self._latest and self.seconds < options.seconds and len(self.fused) < options.programs:
+            while self._latest and self.seconds < options.seconds and len(self.fused) < (count or math.inf):
                 self._listen()
                 if self.seconds > next_progress:
                     next_progress += _PROGRESS_SECONDS
@@ -111,10 +157,12 @@ class Campaign:
                 self._lose(pipe, f"no answer in {_HANG_SECONDS} s")
 
     def _note(self, pipe, message):
-        if isinstance(message, Program):
+        if isinstance(message, Program | Loop):
             self._latest[pipe] = message, self.seconds
+        elif isinstance(message, Finished):
+            del self._latest[pipe]
         elif isinstance(message, Failed):
-            self.failures[pipe] = f"Round {message.seed}: {message.error}\n{as_test(message.program)}"
+            self.failures[pipe] = f"Round {message.seed}: {message.error}\n{self.kind.as_test(message.program)}"
         elif message.identity not in self.fused:
             self.fused[message.identity] = message.fused
             self.coverage.update(message.features)
@@ -122,13 +170,13 @@ class Campaign:
     def _lose(self, pipe, why):
         """A process ends after its first failure, which is shown at once, since the others may go on for hours."""
         program, _ = self._latest.pop(pipe)
-        self.failures.setdefault(pipe, f"{why}\n{as_test(program) if program else 'before its first program'}")
+        self.failures.setdefault(pipe, f"{why}\n{self.kind.as_test(program) if program else 'before it began any'}")
         print(self.failures[pipe], flush=True)
 
     def headline(self):
         ran, fused = len(self.fused), sum(self.fused.values())
-        share = f"{fused} ({fused / max(ran, 1):.0%}) fused something"
-        return f"{ran} distinct programs agreed in {self.seconds:.0f} s; {share}; {len(self.failures)} failed"
+        share = f"{fused} ({fused / max(ran, 1):.0%}) {self.kind.success}"
+        return f"{ran} distinct {self.kind.name} agreed in {self.seconds:.0f} s; {share}; {len(self.failures)} failed"
 
     def table(self):
         topics = itertools.groupby(sorted(self.coverage.items()), key=lambda item: item[0][0])
@@ -137,22 +185,24 @@ class Campaign:
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
-    parser.add_argument("--seconds", type=float, help="stop after this long; 60 if there is no other limit")
-    parser.add_argument("--programs", type=int, help="stop after this many distinct programs")
+    parser.add_argument("--seconds", type=float, help="for programs, and again for loops; 60 if no other limit")
+    parser.add_argument("--programs", type=int, help="run this many distinct programs")
+    parser.add_argument("--loops", type=int, help="run this many time loops; if neither is given, both kinds run")
     parser.add_argument("--device", default="sim")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many processes")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="of the first round")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="of the first round or loop")
     parser.add_argument("--audit", action="store_true", help="on sim, also compare footprints with recorded accesses")
     options = parser.parse_args()
-    options.seconds = options.seconds or (float("inf") if options.programs else 60)
-    options.programs = options.programs or float("inf")
+    chosen = [(kind, count) for kind in (PROGRAMS, LOOPS) if (count := getattr(options, kind.name))]
+    options.seconds = options.seconds or (math.inf if chosen else 60)
     print(f"device {options.device}, jobs {options.jobs}, seed {options.seed}", flush=True)
 
     os.environ["KFUSE_CACHE_MB"], os.environ["KFUSE_CACHE_DIR"] = "0", os.devnull  # nothing here is worth keeping
-    campaign = Campaign()
-    campaign.run(options)
-    print(f"\nPrograms with each feature:\n{campaign.table()}\n\n{campaign.headline()}")
-    if campaign.failures:
-        sys.exit(1)
-    if 2 * sum(campaign.fused.values()) < max(len(campaign.fused), 1):
-        sys.exit("fewer than half of the programs fused anything")
+    for kind, count in chosen or [(PROGRAMS, None), (LOOPS, None)]:
+        campaign = Campaign(kind)
+        campaign.run(options, count)
+        print(f"\n{kind.name.title()} with each feature:\n{campaign.table()}\n\n{campaign.headline()}", flush=True)
+        if campaign.failures:
+            sys.exit(1)
+        if 2 * sum(campaign.fused.values()) < max(len(campaign.fused), 1):
+            sys.exit(f"fewer than half of the {kind.name} {kind.success}")

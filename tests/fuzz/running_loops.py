@@ -1,0 +1,185 @@
+"""Spells a random time loop in CUDA C++ or Numba, and runs it with fusion off and on."""
+
+import math
+import re
+import textwrap
+
+import numpy as np
+
+import kfuse
+from fuzz.time_loops import C_TYPES
+
+_BLOCKS = {1: (96,), 2: (16, 4), 3: (8, 4, 2)}
+_FLAT_BLOCK, _STRIDING_BLOCKS = 128, 3
+_LOGIC = {"cuda": ("&&", "/"), "numba": ("and", "//")}
+
+
+def check_loop(queue, loop):
+    """Return the report of the fused run, which must leave the same bits."""
+    kernels = _compile(loop)
+    (plain, _), (fused, report) = (_run(queue, loop, kernels, fuse) for fuse in (False, True))
+    for name, data in plain.items():
+        assert data.tobytes() == fused[name].tobytes(), f"{name} changes with fusion in the loop of seed {loop.seed}"
+    return report
+
+
+def is_tiled(report):
+    return any(kernel.steps > 1 for kernel in report.kernels) or report.scratch_bytes > 0
+
+
+def loop_features(loop, report):
+    """Name what a loop covers, and why it was not tiled, without its own names and numbers."""
+    if is_tiled(report):
+        return loop.features
+    details = (refusal.detail.partition("; the loop is not tiled: ")[2] for refusal in report.refusals)
+    why = next(filter(None, details), "no reason given").partition(":")[0]
+    return loop.features | {("not tiled", re.sub(r"(?<=[a-z_])\d+", "", why))}
+
+
+def loop_as_test(loop):
+    """Return the text of a test file that runs one loop."""
+    about = f"{loop.scheme}, {loop.edge} edges, shape {loop.shape}, {len(loop.steps)} steps, run as {loop.run}"
+    return (
+        "from fuzz.running_loops import check_loop\n"
+        "from fuzz.time_loops import draw_loop\n\n"
+        + textwrap.indent(f"{about}\n{source_of(loop)}\n", "# ")
+        + f"\n\ndef test_found_loop(queue):\n    check_loop(queue, draw_loop({loop.seed}))\n"
+    )
+
+
+def source_of(loop):
+    spell = _cuda_kernel if loop.language == "cuda" else _numba_kernel
+    return "\n".join(spell(f"{kernel.name}{k}", kernel, loop) for k, kernel in enumerate(loop.kernels))
+
+
+def _compile(loop):
+    if loop.language == "cuda":
+        found = kfuse.Program.from_cuda(source_of(loop))
+    else:
+        exec(f"import numpy as np\nfrom numba import cuda\nT = np.{loop.dtype}\n{source_of(loop)}", found := {})
+    return [found[f"{kernel.name}{k}"] for k, kernel in enumerate(loop.kernels)]
+
+
+def _run(queue, loop, kernels, fuse):
+    rng, padded = np.random.default_rng(loop.seed), (*loop.shape[:-1], loop.shape[-1] + loop.padding)
+    shapes = {name: len(loop.steps) if name == "log" else padded for name in loop.names}
+    whole = {name: queue.array(rng.uniform(0, 100, shape).astype(loop.dtype)) for name, shape in shapes.items()}
+    arrays = whole
+    if loop.language == "numba":
+        arrays = {name: each if name == "log" else each[..., : loop.shape[-1]] for name, each in whole.items()}
+
+    def launch(steps):
+        for step in range(steps):
+            for number, names in loop.steps[step]:
+                scalar = np.dtype(loop.dtype).type(step * step % 7)
+                given = [arrays[name] for name in names][: loop.kernels[number].arrays]
+                queue.launch(kernels[number], *_geometry(loop.kernels[number]), *given, scalar, np.int32(step))
+
+    if loop.run == "region":
+        with queue.fusion(fuse) as region:
+            launch(len(loop.steps))
+            queue.discard(*map(whole.get, loop.dead))
+        report = region.report
+    else:
+        period = {"swap": 2, "rotate": 3}.get(loop.scheme, 1)
+        with queue.record(fuse) as graph:
+            launch(period if loop.run == "replays" else len(loop.steps))
+        with queue.fusion(fuse) as region:
+            graph.replay(len(loop.steps) // period if loop.run == "replays" else 2)
+        report = region.report
+    return {name: each.numpy() for name, each in whole.items() if name not in loop.dead}, report
+
+
+def _counts(kernel):
+    """Return the extent that each axis of threads covers, x first."""
+    counts = [high - low for low, high in kernel.box]
+    return counts if kernel.order == "transposed" else counts[::-1]
+
+
+def _geometry(kernel):
+    counts = _counts(kernel)
+    if kernel.order in ("flat", "grid-stride"):
+        return _STRIDING_BLOCKS if kernel.order == "grid-stride" else -(-math.prod(counts) // _FLAT_BLOCK), _FLAT_BLOCK
+    block = _BLOCKS[len(counts)]
+    return tuple(-(-count // threads) for count, threads in zip(counts, block, strict=True)), block
+
+
+def _coordinates(kernel, ids, language):
+    """Return the guard, and the expression of each coordinate of the site."""
+    (conjunction, divide), counts = _LOGIC[language], _counts(kernel)
+    if kernel.order in ("flat", "grid-stride"):
+        guard = f"t < {math.prod(counts)}"
+        ids = [f"t {divide} {math.prod(counts[:k])} % {count}" for k, count in enumerate(counts)]
+    else:
+        guard = f" {conjunction} ".join(f"{each} < {count}" for each, count in zip(ids, counts, strict=False))
+    pairs = list(zip(ids, counts, strict=False))[:: 1 if kernel.order == "transposed" else -1]
+    steps = [f"{count - 1} - {each}" if kernel.order == "reversed" else each for each, count in pairs]
+    return guard, [f"{low} + {step}" for (low, _), step in zip(kernel.box, steps, strict=True)]
+
+
+def _index(kernel, loop, shift):
+    def neighbour(axis, step, extent):
+        plain = f"c{axis} + {step}"
+        return {
+            "periodic": f"({plain} + {extent}) % {extent}",
+            "clamped": f"max(min({plain}, {extent - 1}), 0)",
+            "mirrored": f"{extent - 1} - abs({extent - 1} - abs({plain}))",
+        }.get(kernel.edge if step else "", plain)
+
+    indices = list(map(neighbour, range(len(shift)), shift, loop.shape))
+    if loop.language == "numba":
+        return ", ".join(indices)
+    flat = indices[0]
+    for index, extent in zip(indices[1:], (*loop.shape[1:-1], loop.shape[-1] + loop.padding), strict=False):
+        flat = f"({flat}) * {extent} + ({index})"
+    return flat
+
+
+def _statements(kernel, loop):
+    is_float = loop.dtype.startswith("float")
+    for target, offset, taps in kernel.stores:
+        weights = [
+            f"T({(k + 2) / (len(taps) * (len(taps) + 3) / 2)})" if is_float else f"T({2 * k + 1})"
+            for k in range(len(taps))
+        ]
+        terms = [
+            f"{weight} * p{source}[{_index(kernel, loop, shift)}]"
+            for weight, (source, shift) in zip(weights, taps, strict=True)
+        ]
+        place = "step" if kernel.logs else _index(kernel, loop, offset)
+        yield f"p{target}[{place}] = {' + '.join(terms + ['s'] * kernel.has_scalar)}"
+
+
+def _parity(kernel):
+    if kernel.parity is None:
+        return "1"
+    return f"({' + '.join(f'c{axis}' for axis in range(len(kernel.box)))}) % 2 == {kernel.parity}"
+
+
+def _cuda_kernel(name, kernel, loop):
+    ids = [f"(int)(blockIdx.{axis} * blockDim.{axis} + threadIdx.{axis})" for axis in "xyz"]
+    guard, coordinates = _coordinates(kernel, ids, "cuda")
+    head = f"int t = {ids[0]}; if ({guard})"
+    if kernel.order == "grid-stride":
+        head = f"for (int t = {ids[0]}; {guard}; t += gridDim.x * blockDim.x)"
+    parameters = "".join(f"T* p{k}, " for k in range(kernel.arrays))
+    body = "".join(f"int c{axis} = {each}; " for axis, each in enumerate(coordinates))
+    body += f"if ({_parity(kernel)}) {{ {'; '.join(_statements(kernel, loop))}; }}"
+    signature = f'extern "C" __global__ void {name}({parameters}T s, int step)'
+    return f"typedef {C_TYPES[loop.dtype]} T;\n{signature} {{ {head} {{ {body} }} }}"
+
+
+def _numba_kernel(name, kernel, loop):
+    guard, coordinates = _coordinates(kernel, "xyz", "numba")
+    head = f"if {guard}:"
+    if kernel.order == "grid-stride":
+        head = f"for t in range(x, {math.prod(_counts(kernel))}, cuda.gridsize(1)):"
+    return "\n".join(
+        [
+            f"@cuda.jit\ndef {name}({''.join(f'p{k}, ' for k in range(kernel.arrays))}s, step):",
+            f"    x, y, z = cuda.grid(3)\n    t = x\n    {head}",
+            *(f"        c{axis} = {each}" for axis, each in enumerate(coordinates)),
+            f"        if {_parity(kernel)}:",
+            *(f"            {statement}" for statement in _statements(kernel, loop)),
+        ]
+    )
