@@ -22,9 +22,11 @@ from kfuse.memos import memoized
 MOST_MEMBERS = 128
 MOST_INSTRUCTIONS = 20_000
 SECTOR_BYTES = 32
+MULTIPROCESSORS = 132
 
 _BOUNDS_PER_MEMBER = 4
 _UNKNOWN_TRIPS = 8
+_SHORT_IN_LAUNCHES = 3
 _SECONDS_IN_A_GRAPH = 1.3e-6
 _FREE = frozenset({"phi", "br", "ret", "unreachable", "alloca", "getelementptr", "bitcast", "addrspacecast", "freeze"})
 _SLOW = 8  # a precise division or square root
@@ -71,6 +73,11 @@ def seconds(group: Group, target: Target, temporaries: Collection[Buffer | None]
     blocks = sets.volume(group.bounds[: space.block_rank]) if space.threads else threads
     traffic = _traffic(accesses, _handed_on(accesses) if temporaries is None else temporaries)
     return _seconds(target.rates, traffic, work, threads, blocks)
+
+
+def is_short(group: Group, target: Target) -> bool:
+    """Whether a kernel's time is mostly that of its launch."""
+    return seconds(group, target) < _SHORT_IN_LAUNCHES * target.rates.launch_seconds
 
 
 def seconds_as_written(member: Member, target: Target) -> float:

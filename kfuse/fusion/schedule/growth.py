@@ -10,19 +10,21 @@ from kfuse.fusion import cost, legality
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.fusion.group import Group
-from kfuse.fusion.isl.budgets import OverBudgetError, budget
+from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.schedule.work import WorkBudget, launches_in, steps_to_place
 from kfuse.fusion.search.blocks import propose_on_blocks, space_of
+from kfuse.fusion.search.corners import gather
 from kfuse.fusion.search.rows import propose_on_row
 from kfuse.fusion.target import Target
 from kfuse.memos import memoized
 
 EMPTY = Group()
 _MOST_PROPOSALS = 8
+_MOST_GATHERED = 6  # members, each of which is checked again
 _CONFLICTS_PER_BUDGET = 128
 _MOST_BUDGETS = 8
 
@@ -68,6 +70,8 @@ def _extend(group: Group, launch: Launch, index: int, target: Target) -> Group |
             for member in members_of(launch):
                 space = space_of(member) if member.is_block and not group.placements else group.space
                 grown = first_legal(replace(group, space=space), _proposals(member, replace(group, space=space)), index)
+                if isinstance(grown, Rejection) and grown.rival is not None and not space.threads:
+                    grown = _with_corners(member, group, index, target) or grown
                 if isinstance(grown, Group) and (objection := cost.check(grown, group, member, target)):
                     grown = Rejection(objection)
                 if isinstance(grown, Group):
@@ -89,6 +93,22 @@ def first_legal(group: Group, proposals: Iterable[Placement | None], index: int)
             return grown
         rejections.append(rejection)
     return _most_telling(rejections) if rejections else None
+
+
+@bounded(otherwise=None)
+def _with_corners(member: Member, group: Group, index: int, target: Target) -> Group | None:
+    """Gathering cells breaks a row's regular shape, so it is for kernels whose time is mostly that of their launch."""
+    proposals = itertools.islice(filter(None, propose_on_row(member, group.placements)), _MOST_PROPOSALS)
+    placement = next((each for each in proposals if not legality.check_member(each, group.space)), None)
+    if placement is None or len(group.placements) > _MOST_GATHERED or group.private:
+        return None
+    placements = (*group.placements[:index], placement, *group.placements[index:])
+    is_short = cost.is_short(replace(group, placements=placements), target)
+    if not is_short or not (gathered := gather(placements, placement)):
+        return None
+    grown = (replace(group, placements=tuple(gathered[: count + 1])) for count in range(len(gathered)))
+    is_legal = not any(_check(each, len(each.placements) - 1) for each in grown)
+    return replace(group, placements=tuple(gathered)) if is_legal else None
 
 
 def _proposals(member: Member, group: Group) -> Iterator[Placement | None]:

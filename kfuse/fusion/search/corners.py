@@ -1,0 +1,36 @@
+"""Gathers the few cells of a row that conflict with each other into one.
+
+Two edge kernels meet in all four corners, which ties together points that each of them had in different cells.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import islpy as isl
+
+from kfuse.fusion.cell_space import ROW
+from kfuse.fusion.isl import sets
+from kfuse.fusion.placement import Placement
+
+_MOST_CELLS = 8
+
+
+def gather(placements: Sequence[Placement], new: Placement) -> list[Placement] | None:
+    """Return all placements anew, unless `new`, which is among them, conflicts across too many cells."""
+    cells: set[int] = set()
+    others = (access for placement in placements if placement is not new for access in placement.accesses)
+    for one, other in itertools.product(new.accesses, others):
+        if one.cells and other.cells and one.access.may_conflict(other.access):
+            meeting = sets.parse_relation(one.cells).reverse().apply_range(sets.parse_relation(other.cells))
+            apart = meeting.subtract(sets.parse_relation(ROW.same_cell))
+            cells.update(itertools.islice(sets.ascending(apart.domain().union(apart.range())), _MOST_CELLS + 1))
+            if len(cells) > _MOST_CELLS:
+                return None
+    return [_gathered(placement, sorted(cells)) for placement in placements] if cells else None
+
+
+def _gathered(placement: Placement, cells: list[int]) -> Placement:
+    home, *others = (sets.single([cell]) for cell in cells)
+    stay = (turn.graph.subtract_domain(sets.union(others, 1)) for turn in placement.turns)
+    moved = (isl.Map.from_domain_and_range(home, cell.apply(turn.graph)) for turn in placement.turns for cell in others)
+    return Placement.of(placement.member, [*stay, *moved])
