@@ -169,6 +169,8 @@ def _submission(plan: Plan, batch: Batch, steps: list[list[LoadedKernel]], choic
     firsts = list(itertools.accumulate(map(len, steps), initial=0))
     edges = [(firsts[before + 1] - 1, firsts[after]) for before, after in plan.edges]
     edges += [pair for ends in itertools.pairwise(firsts) for pair in itertools.pairwise(range(*ends))]
+    borrowers = (k for k, step in enumerate(plan.steps) if step.scratch_bytes)  # all of whom get the same memory
+    edges += [(firsts[before + 1] - 1, firsts[after]) for before, after in itertools.pairwise(borrowers)]
     fused = [
         (step, choice) for step, choice in zip(plan.steps, choices, strict=True) if step.rivals and choice != MEMBERS
     ]
@@ -179,5 +181,5 @@ def _submission(plan: Plan, batch: Batch, steps: list[list[LoadedKernel]], choic
     )
     reports = tuple(kernel.report for step in steps for kernel in step)
     scratch_bytes = max((step.scratch_bytes for step, _ in fused), default=0)
-    parts = reports, tuple(sorted(edges)), plan.refusals, temporaries, plan.dependencies, scratch_bytes
+    parts = reports, tuple(sorted(set(edges))), plan.refusals, temporaries, plan.dependencies, scratch_bytes
     return Submission(len(batch.launches), *parts)
