@@ -117,9 +117,14 @@ class BufferAccess:
         return self._bytes.certain_relation
 
     @property
+    def certain_bytes(self) -> isl.Set:
+        """The bytes that are certainly touched."""
+        return sets.empty(1) if self.offset is None else self._bytes.certain_bytes
+
+    @property
     def overwritten(self) -> isl.Set:
         """The bytes whose old value is certainly gone, unread."""
-        return sets.empty(1) if self.offset is None or self.reads else self._bytes.certain_bytes
+        return sets.empty(1) if self.reads else self.certain_bytes
 
     def may_overlap(self, other: BufferAccess) -> bool:
         """A quick test, by spans."""

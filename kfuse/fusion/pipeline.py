@@ -25,6 +25,7 @@ from kfuse.fusion.schedule.horizontal import merge_horizontally
 from kfuse.fusion.schedule.loops import tile_loops
 from kfuse.fusion.schedule.partition import partition
 from kfuse.fusion.schedule.passes import Pass
+from kfuse.fusion.schedule.prologues import repeat_reductions
 from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.fusion.schedule.work import WorkBudget
@@ -45,6 +46,7 @@ PIPELINE = (
     Stage(pull_producers, 0.5),  # it merges whole groups
     Stage(write_kernels, 0.9),
     Stage(merge_horizontally, 1.0),  # it needs each kernel's registers
+    Stage(repeat_reductions, 1.0),  # many reductions side by side have saved more launches than this would
 )
 
 _OVERALL_BUDGET = 20
@@ -136,7 +138,7 @@ def _plan_of(unit: Unit) -> Plan:
     listings: dict[Listing, int] = {}
     steps = tuple(_step_of(node, listings) for node in nodes)
     refusals = [each for pair, each in standing.items() if len(pair) == 2]
-    return Plan(steps, tuple(listings), tuple(edges), tuple(_with_loops(refusals, unit)))
+    return Plan(steps, tuple(listings), tuple(edges), tuple(_with_remarks(refusals, unit)))
 
 
 def _step_of(node: Node, listings: dict[Listing, int]) -> Step:
@@ -152,10 +154,9 @@ def _step_of(node: Node, listings: dict[Listing, int]) -> Step:
     return Step(node.positions, tuple(tuple(call_of(*each) for each in rival) for rival in rivals), node.scratch_bytes)
 
 
-def _with_loops(refusals: list[Refusal], unit: Unit) -> list[Refusal]:
-    """The first refusal within a loop also says why tiles did not overcome it."""
-    for positions, (_, why) in unit.untiled:
+def _with_remarks(refusals: list[Refusal], unit: Unit) -> list[Refusal]:
+    for positions, text in unit.remarks:
         inside = (k for k, each in enumerate(refusals) if each.first in positions and each.second in positions)
         if (first := min(inside, key=lambda k: refusals[k].second, default=None)) is not None:
-            refusals[first] = replace(refusals[first], detail=f"{refusals[first].detail}; the loop is not tiled: {why}")
+            refusals[first] = replace(refusals[first], detail=f"{refusals[first].detail}; {text}")
     return refusals

@@ -28,7 +28,7 @@ class FusedCall(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Launches that run as one kernel, or as the passes of a time loop. Memory is as they leave it only at the end."""
+    """Launches that run as one kernel, or as several that share scratch. Memory is right only at the end."""
 
     positions: tuple[int, ...]
     rivals: tuple[tuple[FusedCall, ...], ...] = ()
@@ -68,11 +68,12 @@ def _lines(plan: Plan, batch: Batch) -> Iterator[str]:
             launch = batch.launches[position]
             yield f"  launch {position}: {launch.kernel.name} {launch.grid} {launch.block}"
         if scratch_bytes:
-            ways = " or ".join(" + ".join(str(call.steps) for call in rival) for rival in rivals)
-            yield f"  passes of {ways} steps, scratch bytes {scratch_bytes}"
+            yield f"  scratch bytes {scratch_bytes}"
+        if any(call.steps > 1 for call in calls):
+            yield f"  passes of {' or '.join(' + '.join(str(call.steps) for call in rival) for rival in rivals)} steps"
         for call in calls:
-            alike = [call] if scratch_bytes else [rival[0] for rival in rivals]
-            shapes = " or ".join(f"{each.blocks} x {each.block_threads}" for each in alike)
+            alike = (each for rival in rivals for each in rival if each[:2] == call[:2])
+            shapes = " or ".join(dict.fromkeys(f"{each.blocks} x {each.block_threads}" for each in alike))
             yield f"  threads {shapes}, shared bytes {call.shared_bytes}"
             yield f"  arguments {', '.join(map(_spelling, call.arguments))}"
             for position, index, nbytes in call.eliminated:

@@ -27,7 +27,7 @@ _STREAMING_ROWS_AND_WARPS = [(rows, warps) for rows in (4, 2, 1) for warps in (8
 _PLANES, _MOST_UNROLLED = (32, 64, 128), 4
 _MOST_REGISTERS, _BASE_REGISTERS = 168, 32
 _MOST_INSTRUCTIONS = 2_500  # of one period in one thread
-_MULTIPROCESSORS, _SATURATING_WARPS = 132, 8
+_SATURATING_WARPS = 8
 _PASS_SECONDS = 3e-6  # a launch, and a round trip to memory
 _ELEMENT_SECONDS = 5e-8  # at an edge, a thread moves its elements one by one
 _BARRIER_SECONDS = 6e-8
@@ -81,10 +81,10 @@ class TileCost:
         if (axes := self.cover(periods)) is None or (self.shape.planes and periods > self.unrolled):
             return math.inf
         rates, blocks, sites = self.target.rates, math.prod(axis.tiles for axis in axes), math.prod(self.shape.extents)
-        turns = -(-blocks // _MULTIPROCESSORS)
+        turns = -(-blocks // cost.MULTIPROCESSORS)
         together = min(turns, self.resident_blocks)
         busy = min(together * self.shape.block_threads / WARP_THREADS / _SATURATING_WARPS, 1)
-        issuing = turns * sites * self._work * _MULTIPROCESSORS / (rates.instructions_per_second * busy)
+        issuing = turns * sites * self._work * cost.MULTIPROCESSORS / (rates.instructions_per_second * busy)
         rounds = turns * (self.shape.planes or 1) / together
         computing = periods * (issuing + rounds * self._barriers * _BARRIER_SECONDS)
         own, renamed = sets.volume(self.loop.box), self.loop.renamed

@@ -133,7 +133,7 @@ class Builder:
         self.block = after
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, hint: str = "loop") -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, hint: str = "loop", stride: Value | int = 1) -> Iterator[Value]:
         """Run what is built inside for each signed value from `start` up to, and without, `stop`."""
         with self.when(self.compare("slt", start, stop), f"{hint}.enter"):
             before, header = self.block, self.new_block(hint)
@@ -141,7 +141,7 @@ class Builder:
             self.block = header
             counter = Instruction("phi", start.type, operands=[start], labels=[before.label])
             yield self.emit(counter, f"{hint}.counter")
-            following = self.binary("add", counter.result, 1, "nsw")
+            following = self.binary("add", counter.result, stride, "nsw")
             counter.operands.append(following)
             counter.labels.append(self.block.label)
             after = self.new_block(f"{hint}.exit")

@@ -13,10 +13,9 @@ from kfuse.fusion.placement import Placement
 from kfuse.fusion.target import Target
 from kfuse.ir import edit
 from kfuse.ir.model import Block, Instruction
-from kfuse.ir.types import I32, I64, VOID
+from kfuse.ir.types import I64
 from kfuse.ir.values import Value, integer
 
-_BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
 _TILE_BYTES_PER_THREAD = 256  # leaves a multiprocessor enough threads to keep memory busy
 _LEAST_TILE_ROOM = 16 * 1024
 
@@ -98,7 +97,7 @@ class _BlockKernel:
         for run in outer.runs(indexer):
             for instance in run:
                 while barriers and barriers[0] <= instance.index:
-                    builder.call(VOID, _BARRIER, integer(I32, 0))
+                    writer.barrier()
                     barriers.pop(0)
                 with builder.when(indexer.holds(instance.active), "active"):
                     self._write_instance(instance, outer, indexer)

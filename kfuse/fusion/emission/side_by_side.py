@@ -7,14 +7,13 @@ each starts, are one parameter, in which a block finds its row by bisection.
 import itertools
 from collections.abc import Sequence
 
-from kfuse.fusion.analysis.effects import thread_id
-from kfuse.fusion.emission.writer import SHARED_ARENA, Argument, Constant, FusedKernel, annotate, new_kernel
+from kfuse.fusion.emission.linking import link
+from kfuse.fusion.emission.writer import Argument, Constant, FusedKernel, annotate, new_kernel
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
-from kfuse.ir.model import Function, Instruction, Module, Parameter
+from kfuse.ir.model import Instruction, Parameter
 from kfuse.ir.printer import print_module
-from kfuse.ir.rewriting import rewrite
 from kfuse.ir.types import I32, I64, PTR, VOID, Array, Struct
 from kfuse.ir.values import Value, integer
 
@@ -57,7 +56,7 @@ def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
             )
             fields = zip(layout.fields, layout.offsets, strict=True)
             first, *values = (builder.load(of, builder.offset(row_start, offset)) for of, offset in fields)
-            builder.call(VOID, _link(module, rows[0], kind), *values, builder.binary("sub", block, first))
+            builder.call(VOID, link(module, rows[0], f"h{kind}").name, *values, builder.binary("sub", block, first))
             builder.ret()
     builder.ret()
 
@@ -92,18 +91,3 @@ def _find_row(builder: Builder, rows: Value, count: int, stride: int, block: Val
     builder.branch(builder.compare("ugt", left, 1), search, done)
     builder.block = done
     return row_at(found)
-
-
-def _link(module: Module, kernel: FusedKernel, kind: int) -> str:
-    """Add a kernel as a device function that takes its block's number, and return its name."""
-    source = kernel.module.copy()
-    body = source.entry
-    own = [body.name, *(name for name in source.variables if name != SHARED_ARENA)]
-    source.rename_symbols({name: f"h{kind}_{name}" for name in own})
-    block = Parameter(I32, Builder(body).fresh("block"))
-    known: dict[object, Value] = {("ctaid", 0): block.value, ("ntid", 0): integer(I32, kernel.block_threads)}
-    rewrite(body, lambda _, instruction: known.get(thread_id(instruction)))
-    function = Function(body.name, VOID, [*body.parameters, block], body.blocks, "internal", "", ("alwaysinline",))
-    module.functions |= source.functions | {function.name: function}
-    module.variables |= source.variables
-    return function.name

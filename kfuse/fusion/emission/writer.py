@@ -15,7 +15,7 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.dumps import dump
 from kfuse.ir.model import KERNEL_CONVENTION, Function, Module, Parameter, Variable
 from kfuse.ir.printer import print_module
-from kfuse.ir.types import I8, I32, I64, PTR, SHARED, Array, Pointer, Type
+from kfuse.ir.types import I8, I32, I64, PTR, SHARED, VOID, Array, Pointer, Type
 from kfuse.ir.values import Expression, Literal, Local, Symbol, Value, integer
 from kfuse.memos import memoized
 
@@ -142,8 +142,8 @@ class KernelWriter:
     def __init__(self, members: Sequence[Member], crossing: Collection[Buffer | None] = ()) -> None:
         """`crossing` are the buffers through which threads of a block hand each other data."""
         self._members, self._crossing = members, crossing
-        self._module = new_kernel(member.name for member in members)
-        (self._function,) = self._module.functions.values()
+        self.module = new_kernel(member.name for member in members)
+        (self._function,) = self.module.functions.values()
         self.builder = Builder(self._function)
         self._parameters: dict[tuple[type, Argument], Local] = {}  # tuples of different classes compare equal
         self._scratch: dict[tuple[Type, int | None, int], Value] = {}
@@ -188,9 +188,9 @@ class KernelWriter:
 
     def helper(self, hint: str, returns: Type) -> Function:
         """Return a new function, which will be inlined wherever the kernel calls it."""
-        name = f"{hint}{len(self._module.functions)}"
-        self._module.functions[name] = Function(name, returns, linkage="internal", attributes=("alwaysinline",))
-        return self._module.functions[name]
+        name = f"{hint}{len(self.module.functions)}"
+        self.module.functions[name] = Function(name, returns, linkage="internal", attributes=("alwaysinline",))
+        return self.module.functions[name]
 
     def bound(self, value: int) -> Value:
         """Return a number as a parameter, so that the code does not depend on it."""
@@ -207,8 +207,11 @@ class KernelWriter:
         return Literal(of, "null") if isinstance(of, Pointer) else self.parameter(Constant(of, value), of, "index")
 
     def register(self, name: str) -> Value:
-        """Read `tid`, `ntid` or `ctaid` of the fused kernel."""
+        """Read `tid`, `ntid`, `ctaid` or `nctaid` of the fused kernel."""
         return self.builder.resize(self.builder.call(I32, f"llvm.nvvm.read.ptx.sreg.{name}.x"), I64)
+
+    def barrier(self) -> None:
+        self.builder.call(VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", integer(I32, 0))
 
     def scratch(self, of: Type, align: int | None, copy: int) -> Value:
         """Return local memory that all instances share, since they run one after another."""
@@ -219,7 +222,7 @@ class KernelWriter:
     def shared(self, offset: int) -> Value:
         """Return an address in the one array that holds all shared memory."""
         arena = Variable(SHARED_ARENA, Array(0, I8), space=SHARED, align=SHARED_ALIGNMENT)
-        self._module.add(arena)
+        self.module.add(arena)
         return Expression(Pointer(SHARED), "getelementptr", (arena.symbol, integer(I64, offset)), I8)
 
     def body(self, member: Member, shared: Mapping[str, int]) -> Function:
@@ -230,8 +233,8 @@ class KernelWriter:
             module = source.copy()
             constants = [each for each in module.variables.values() if each.space != SHARED]
             module.rename_symbols({each.name: f"k{len(self._linked)}_{each.name}" for each in constants})
-            self._module.variables |= {each.name: each for each in constants}
-            self._module.functions |= {name: each for name, each in module.functions.items() if not each.blocks}
+            self.module.variables |= {each.name: each for each in constants}
+            self.module.functions |= {name: each for name, each in module.functions.items() if not each.blocks}
             self._linked[source] = module.entry
         body = self._linked[source].copy()
         if moved := {source.variables[name].symbol: self.shared(offset) for name, offset in shared.items()}:
@@ -249,8 +252,8 @@ class KernelWriter:
         """Clean up, and drop the parameters that nothing uses."""
         self.builder.ret()
         annotate(self._function, block_threads, resident_blocks)
-        dump(self._function.name, "fuse.0-merge.ll", self._module)
-        module = _cleaned_up(print_module(self._module))
+        dump(self._function.name, "fuse.0-merge.ll", self.module)
+        module = _cleaned_up(print_module(self.module))
         used = {parameter.value for parameter in module.entry.parameters}
         arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
         dump(self._function.name, "fuse.1-clean_up.ll", module)

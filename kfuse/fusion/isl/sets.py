@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import islpy as isl
@@ -251,6 +251,13 @@ def sample(points: isl.Set) -> list[int]:
     """Return some point of a set that is not empty."""
     point = points.sample_point()
     return [number(point.get_coordinate_val(SET, axis)) for axis in range(rank_of(points))]
+
+
+def ascending(numbers: isl.Set) -> Iterator[int]:
+    """Yield a bounded set of one dimension, as far as it is asked for."""
+    while not numbers.is_empty():
+        yield (first := least(numbers)[0])
+        numbers = numbers.lower_bound_val(SET, 0, val(first + 1))
 
 
 def least(points: isl.Set) -> list[int]:

@@ -36,6 +36,7 @@ _WIDEST_COALESCED_STRIDE = 64
 _NARROWEST_VECTOR = 4
 _THIN_COPIES = 2  # one for the interior and one for the edges
 _EMISSION_BUDGET = 20
+_KEPT_OCCUPANCY = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +161,20 @@ def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills:
             return candidate
         chosen = candidate
     return chosen
+
+
+def occupancy(kernel: FusedKernel, assemble: Assemble, target: Target) -> int:
+    """Return how many of a kernel's threads one multiprocessor holds at a time."""
+    registers = assembled.registers if (assembled := assemble(kernel.module)) else 0
+    return cost.resident_threads(registers, kernel.shared_bytes, kernel.block_threads, target)
+
+
+def keeps_occupancy(merged: FusedKernel, parts: Iterable[FusedKernel], assemble: Assemble, target: Target) -> bool:
+    """Whether some parts of a kernel can bear that they get the registers and shared memory of its hungriest."""
+    if (assembled := assemble(merged.module)) is not None and assembled.spilled_bytes:
+        return False
+    threads = occupancy(merged, assemble, target)
+    return all(threads >= _KEPT_OCCUPANCY * occupancy(part, assemble, target) for part in parts)
 
 
 def _worth_trying(candidates: Iterable[Candidate]) -> Iterator[Candidate]:

@@ -13,16 +13,14 @@ from kfuse.fusion.emission.side_by_side import emit_side_by_side, row_type
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.isl.budgets import OverBudgetError, bounded
 from kfuse.fusion.refusal import Refusal
-from kfuse.fusion.schedule.candidates import Assemble, Candidate, candidates_for_launch
+from kfuse.fusion.schedule.candidates import Candidate, candidates_for_launch, keeps_occupancy
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.fusion.schedule.work import OutOfWorkError
 from kfuse.fusion.target import Target
 
-_SMALL_IN_LAUNCHES = 3
 _MOST_LARGE = 4  # they gain little, and all their temporaries in memory would be alive at once
 _MOST_KINDS = 32
 _TABLE_MARGIN = 16 * _MOST_KINDS
-_KEPT_OCCUPANCY = 0.75
 _GOOD_BLOCKS = range(2 * WARP_THREADS, 16 * WARP_THREADS + 1, WARP_THREADS)
 
 
@@ -48,8 +46,7 @@ def _small_candidate(unit: Unit, node: Node) -> Candidate | None:
 
 @bounded(otherwise=False)
 def _is_small(candidate: Candidate) -> bool:
-    """Whether a kernel's time is mostly that of its launch."""
-    return cost.seconds(candidate.group, candidate.target) < _SMALL_IN_LAUNCHES * candidate.target.rates.launch_seconds
+    return cost.is_short(candidate.group, candidate.target)
 
 
 def _merge_independent(candidates: Sequence[Candidate], unit: Unit) -> Iterator[tuple[list[Candidate], FusedKernel]]:
@@ -77,7 +74,8 @@ def _merge_alike(
             if len(tried) > 1:
                 kernels = [candidate.emit(threads) for candidate in tried]
                 unit.work.compile(*(kernel.module for kernel in kernels))
-                if _slows_none(merged := emit_side_by_side(kernels), tried, unit.assemble, unit.target):
+                large = (candidate.emit() for candidate in tried if not _is_small(candidate))
+                if keeps_occupancy(merged := emit_side_by_side(kernels), large, unit.assemble, unit.target):
                     yield tried, merged
                     break
 
@@ -98,19 +96,3 @@ def _chunks(candidates: list[Candidate], threads: int, target: Target) -> Iterat
         kinds.add(kind)
         totals = [total + need for total, need in zip(totals, needs, strict=True)]
     yield chunk
-
-
-def _slows_none(merged: FusedKernel, candidates: list[Candidate], assemble: Assemble, target: Target) -> bool:
-    """Every part gets the registers and shared memory of the hungriest, and a large one would feel that."""
-
-    def occupancy(kernel: FusedKernel) -> int:
-        assembled = assemble(kernel.module)
-        registers = assembled.registers if assembled else 0
-        return cost.resident_threads(registers, kernel.shared_bytes, kernel.block_threads, target)
-
-    if (assembled := assemble(merged.module)) is not None and assembled.spilled_bytes:
-        return False
-    return all(
-        _is_small(candidate) or occupancy(merged) >= _KEPT_OCCUPANCY * occupancy(candidate.emit())
-        for candidate in candidates
-    )

@@ -14,7 +14,7 @@ from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.schedule.growth import why_unplaceable
 from kfuse.fusion.schedule.passes import Pass, depths, lay_out_scratch, passes_of
-from kfuse.fusion.schedule.unit import Node, Unit
+from kfuse.fusion.schedule.unit import Node, Remark, Unit
 from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_tile, steps_to_place_on_a_lattice
 from kfuse.fusion.search.fields import propose_fields
 from kfuse.fusion.search.periods import Repeat, find_repeats
@@ -52,7 +52,7 @@ def tile_loops(unit: Unit) -> None:
         if isinstance(outcome, Node):
             unit.loops |= dict.fromkeys(outcome.positions, outcome)
         elif outcome is not None:
-            unit.untiled.append((repeat.positions, outcome))
+            unit.remarks.append(Remark(repeat.positions, f"the loop is not tiled: {outcome.detail}"))
 
 
 def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | None:

@@ -18,6 +18,7 @@ from kfuse.fusion.launch import Buffer, Launch
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.fusion.schedule import work
 from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, why_unplaceable
+from kfuse.fusion.schedule.prologues import is_left_to_a_prologue
 from kfuse.fusion.schedule.unit import Node, Unit
 
 _MOST_NEIGHBOURS = 16
@@ -41,7 +42,7 @@ def partition(unit: Unit) -> None:
 class _Partitioner:
     def __init__(self, unit: Unit) -> None:
         self._launches, self._target, self._work = unit.launches, unit.target, unit.work
-        self._graph, self._refusals = unit.graph, unit.refusals
+        self._unit, self._graph, self._refusals = unit, unit.graph, unit.refusals
         self._last_reader: dict[Buffer, int] = {}
         self._delayed: collections.deque[tuple[int, list[int]]] = collections.deque()
         self._refused: set[tuple[Node, Node]] = set()
@@ -105,6 +106,8 @@ class _Partitioner:
             merged = other_way if isinstance(other_way, Node) else merged
         if isinstance(merged, Refusal):
             return merged
+        if is_left_to_a_prologue(old, new, self._unit):
+            return Refusal(*pair, Reason.SLOWER, "one block would do the work of several")
         self._graph.contract((old, new), merged)
         return None
 

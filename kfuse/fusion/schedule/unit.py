@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import networkx as nx
 
@@ -12,7 +13,7 @@ from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.numbering import NO_BUFFERS, Numbering
-from kfuse.fusion.refusal import Objection, Refusal
+from kfuse.fusion.refusal import Refusal
 from kfuse.fusion.schedule.candidates import Assemble, Candidate
 from kfuse.fusion.schedule.kernel_graph import KernelGraph
 from kfuse.fusion.schedule.passes import Pass
@@ -22,7 +23,7 @@ from kfuse.fusion.target import Target
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """Launches that run as one kernel, or as the passes of one."""
+    """Launches that run as one kernel, or as several that share scratch memory."""
 
     positions: tuple[int, ...]
     group: Group | None = None
@@ -34,8 +35,15 @@ class Node:
     kernel: FusedKernel | None = None
     """None for a launch that runs as written."""
     passes: tuple[tuple[Pass, ...], ...] = ()
-    """Instead, for a time loop: each of some ways to run it. No other launch can join it."""
+    """Instead, for a time loop or a prologue: each of some ways to run it. No other launch can join it."""
     scratch_bytes: int = 0
+
+
+class Remark(NamedTuple):
+    """Why a stage did not overcome the first refusal between some launches."""
+
+    positions: Collection[int]
+    text: str
 
 
 @dataclass(eq=False)
@@ -57,7 +65,7 @@ class Unit:
     """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
     loops: dict[int, Node] = field(default_factory=dict)
     """The node of each launch that runs in tiles."""
-    untiled: list[tuple[range, Objection]] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
     def predecessors_of(self, node: Node) -> set[int]:
         before = {each for position in node.positions for each in self.commands.predecessors(position)}

@@ -12,10 +12,9 @@ from kfuse.fusion.emission.tiles.shape import Point, TileShape
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT, KernelWriter
 from kfuse.fusion.time_loop import Field, Shift, TimeLoop
 from kfuse.ir.builder import Builder
-from kfuse.ir.types import I32, VOID, Int, Type, Vector
+from kfuse.ir.types import I32, Int, Type, Vector
 from kfuse.ir.values import Value, integer, zero
 
-_BARRIER = "llvm.nvvm.barrier.cta.sync.aligned.all"
 _MOST_DOUBLED_BYTES = 32 * 1024
 _LAST_LANE = 31
 
@@ -117,7 +116,7 @@ class TileRegisters:
         if self._is_doubled:
             builder.store(builder.binary("xor", buffer, self._buffer_bytes), self._buffer)
         else:
-            builder.call(VOID, _BARRIER, integer(I32, 0))
+            self._writer.barrier()
         offered = sorted(
             dict.fromkeys((field, _owner(row, shape)[1]) for field, row in rows), key=lambda each: -each[0].type.size
         )
@@ -127,7 +126,7 @@ class TileRegisters:
             values = [self._values[field][*row, x] for x in range(shape.points[-1])]
             for first, of, address in self._in_shared_memory(field, buffer, start, (0,) * len(row)):
                 builder.store(join(builder, of, values[first:]), address)
-        builder.call(VOID, _BARRIER, integer(I32, 0))
+        self._writer.barrier()
         owners = {(field, row): _owner(row, shape) for field, row in rows}
         self._offered = {
             (field, row): functools.partial(self._take, field, buffer, starts[field, own], distance)
