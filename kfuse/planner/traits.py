@@ -22,6 +22,10 @@ class Traits(NamedTuple):
     tested_pointers: frozenset[int]
     written: frozenset[int]
     """The origins of its stores."""
+    read: frozenset[int]
+    is_map: bool
+    may_be_stencil: bool
+    """Whether it has several loads from one origin."""
 
 
 _TRAITS: Shelf[Traits] = Shelf("analysis", Traits)
@@ -39,6 +43,7 @@ def _analyze(kernel: Kernel) -> Traits:
     with sets.LOCK:
         summary = summary_of(kernel)
     is_opaque = summary.freedom is Freedom.OPAQUE
+    read = [site.origin for site in summary.sites if site.reads]
     return Traits(
         is_opaque,
         summary.constraint,
@@ -47,4 +52,7 @@ def _analyze(kernel: Kernel) -> Traits:
         summary.index_inputs,
         summary.tested_pointers,
         frozenset(site.origin for site in summary.sites if site.writes),
+        frozenset(read),
+        summary.freedom is Freedom.MAP,
+        len(set(read)) < len(read),
     )

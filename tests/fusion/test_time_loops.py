@@ -4,6 +4,7 @@ The values are integers, in which a wrong one never fades. No test depends on ho
 """
 
 import ctypes
+import itertools
 import json
 import re
 
@@ -315,8 +316,20 @@ def test_without_scratch_the_loop_runs_as_written_and_is_tiled_again_later(queue
         patch.setattr(Stream, "borrow_scratch", lambda *_: False)
         report = by(run, queue, mixing(queue, k), grids("ab"))
     assert (len(report.kernels), report.scratch_bytes) == (STEPS, 0)
-    assert re.search("its tiles need .* more than is free", str(report))
+    assert re.search("no room for .* of second copies", str(report))
     assert steps_in_tiles(by(run, queue, mixing(queue, k), grids("ab"))) == STEPS
+
+
+def test_independent_loops_take_turns_with_the_scratch(queue, k):
+    """A CUDA graph would run kernels with no edge between them at the same time."""
+
+    def script(a, b, c, d):
+        mixing(queue, k)(a, b)
+        mixing(queue, k)(c, d)
+
+    report = by(replayed, queue, script, grids("abcd"))
+    assert steps_in_tiles(report) == 2 * STEPS
+    assert list(report.edges) == list(itertools.pairwise(range(len(report.kernels))))
 
 
 def limit_memory(queue, monkeypatch, room):

@@ -1,5 +1,7 @@
 """Replays in a row as one batch, so that tiles can run the steps of a time loop of which a graph holds only a few."""
 
+import functools
+import math
 from collections.abc import Iterator
 
 from kfuse.backends.device import Stream
@@ -8,11 +10,11 @@ from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.plans.cache import Order, wait_for
 from kfuse.scheduler.plans.keys import Fate, parts_of
 from kfuse.scheduler.plans.planning import Planning
-from kfuse.scheduler.plans.stretches import SHORT
+from kfuse.scheduler.plans.stretches import dependent_steps
 from kfuse.scheduler.plans.trace import Trace
 
 _LEAST_TIMES = 8  # fewer replays are not worth another plan
-_HALVINGS = 3  # the end of a long loop takes shorter batches
+_HALVINGS = 4  # the end of a long loop takes shorter batches
 
 
 class Unroller:
@@ -20,18 +22,20 @@ class Unroller:
 
     def __init__(self, once: Pending, fate: Fate, planning: Planning, stream: Stream) -> None:
         self._once, self._fate, self._planning, self._stream = once, fate, planning, stream
-        most = SHORT // max(len(once.commands), 1) if planning.device.target.is_gpu and not once.switches else 0
-        self._counts = [count for k in range(_HALVINGS) if (count := most >> k) > 1]
+        self._shortest = 2 if planning.device.target.is_gpu and once.commands and not once.switches else math.inf
         self._known: dict[int, Schedule] = {}
 
     def batches(self, times: int) -> Iterator[tuple[int, Schedule]]:
         """Yield schedules for the first of some replays, each with how many it stands for."""
-        for count in self._counts if times >= _LEAST_TIMES else ():
-            while (
-                count <= times and count in self._counts and (schedule := self._known.get(count) or self._plan(count))
-            ):
+        for count in self._counts if times >= max(_LEAST_TIMES, self._shortest) else ():
+            while self._shortest <= count <= times and (schedule := self._known.get(count) or self._plan(count)):
                 yield count, schedule
                 times -= count
+
+    @functools.cached_property
+    def _counts(self) -> list[int]:
+        most = dependent_steps(Trace.of(self._once.repeated(2)), 0, len(self._once.commands))
+        return [most >> k for k in range(_HALVINGS)]
 
     def _plan(self, count: int) -> Schedule | None:
         (part,) = parts_of(Trace.of(self._once.repeated(count)), self._fate, repeats=True)
@@ -41,7 +45,7 @@ class Unroller:
         if failure:
             self._planning.warn_of(failure)
         if plan is None or not plan.answer.plan.listings:
-            self._counts = [each for each in self._counts if each > count]
+            self._shortest = count + 1
             return None
         plan.note_kept()
         schedule = Schedule([plan], self._planning.device, self._stream, is_lasting=True)

@@ -56,11 +56,11 @@ class ReadyPlan:
 
     @functools.cached_property
     def without_scratch(self) -> LoadedPlan:
-        """The same, but its time loops run as written."""
+        """The same, but the steps that need scratch run as written."""
         steps = self.answer.plan.steps
         loaded = LoadedPlan(self.loader, tuple(MEMBERS if step.scratch_bytes else 0 for step in steps))
         loaded.submission.refusals += tuple(
-            Refusal(positions[0], positions[-1], Reason.TOO_LARGE, f"its tiles need {size(nbytes)} more than is free")
+            Refusal(positions[0], positions[-1], Reason.TOO_LARGE, f"no room for {size(nbytes)} of second copies")
             for positions, _, nbytes in steps
             if nbytes
         )

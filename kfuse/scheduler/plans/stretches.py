@@ -7,15 +7,17 @@ order and each is planned with only what is known of it. So everything here is a
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from kfuse.fusion.cost import MOST_MEMBERS
 from kfuse.scheduler.launch.commands import LaunchConfig
-from kfuse.scheduler.plans.trace import Facts, Trace
+from kfuse.scheduler.plans.trace import Facts, Pointer, Trace
 
 SHORT = 48
-"""No more launches than these are always planned together. It is also the length of a stretch of dependent steps."""
+"""No more launches than these are always planned together. Most stretches of dependent steps are as long."""
+_LONGEST_TILED = 240  # the deeper a pass of a time loop may be, the less it moves
+_TILED_STEPS = (48, 24, 12, 6)  # after any of these, two or three buffers that rotate are back in their places
 _SIDE_BY_SIDE = 512  # the length of a stretch of independent steps, which can all share a kernel
 _MOST_VARIANTS = 128  # independent steps of different sizes, each of which needs a proof
 _LEAST_STEPS = 8
@@ -41,6 +43,10 @@ class _Run(NamedTuple):
     start: int
     stop: int
     period: int
+
+    def steps(self, count: int) -> list[range]:
+        """Return the positions of its first steps."""
+        return [range(self.start + k * self.period, self.start + (k + 1) * self.period) for k in range(count)]
 
     def places(self) -> list[slice]:
         """Return the positions of each launch of the step."""
@@ -105,7 +111,27 @@ def _steps_at_a_time(run: _Run, trace: Trace, facts: list[Facts]) -> int | None:
     if any(len(set(configs[place])) > 1 for place in run.places()):
         return _steps_of_one_size(run, configs)
     struck = [_strike_counters(facts, place) for place in run.places()]
-    return max(SHORT // run.period, 1) if any(struck) or length > MOST_MEMBERS else None
+    return dependent_steps(trace, run.start, run.period) if any(struck) or length > MOST_MEMBERS else None
+
+
+def dependent_steps(trace: Trace, start: int, period: int) -> int:
+    """Return how many steps that depend on each other to plan together. The trace has two of them from `start` on."""
+    is_loop = _may_be_tiled(_Run(start, start + 2 * period, period), trace)
+    deep = (steps for steps in _TILED_STEPS if is_loop and steps * period <= _LONGEST_TILED)
+    return next(deep, max(SHORT // period, 1))
+
+
+def _may_be_tiled(run: _Run, trace: Trace) -> bool:
+    """Whether a step has only maps, among them a stencil, and starts from what the step before it wrote."""
+    first, second = run.steps(2)
+    traits = [trace.configs[position].launcher.traits for position in second]
+    if not all(each.is_map for each in traits) or not any(each.may_be_stencil for each in traits):
+        return False
+    inputs, written = set[Pointer](), set[Pointer]()
+    for position, own in zip(second, traits, strict=True):
+        inputs |= _arrays(trace, position, own.read) - written
+        written |= _written(trace, position)
+    return any(inputs & _written(trace, position) for position in first)
 
 
 def _steps_of_one_size(run: _Run, configs: Sequence[LaunchConfig]) -> int:
@@ -124,15 +150,19 @@ def _steps_side_by_side(run: _Run, trace: Trace) -> int:
 
 def _depends_on_the_last(run: _Run, trace: Trace) -> bool:
     """Whether the second step names an array that the first, or it, writes."""
-    steps = [range(run.start + k * run.period, run.start + (k + 1) * run.period) for k in range(2)]
+    steps = run.steps(2)
     first, second = ({pointer for k in step for pointer in trace.pointers[k]} for step in steps)
-    written = {
-        pointer
-        for k in itertools.chain(*steps)
-        for index, pointer in zip(trace.configs[k].signature.addresses, trace.pointers[k], strict=True)
-        if trace.configs[k].signature.may_roam or index in trace.configs[k].launcher.traits.written
-    }
-    return not written.isdisjoint(first & second)
+    return any(_written(trace, position) & first & second for position in itertools.chain(*steps))
+
+
+def _written(trace: Trace, position: int) -> set[Pointer]:
+    signature, launcher = trace.configs[position].signature, trace.configs[position].launcher
+    return _arrays(trace, position, signature.addresses if signature.may_roam else launcher.traits.written)
+
+
+def _arrays(trace: Trace, position: int, inputs: Collection[int]) -> set[Pointer]:
+    pointers = zip(trace.configs[position].signature.addresses, trace.pointers[position], strict=True)
+    return {pointer for index, pointer in pointers if index in inputs}
 
 
 def _strike_counters(facts: list[Facts], place: slice) -> bool:

@@ -12,8 +12,9 @@ from kfuse.scheduler.memory.views import View
 
 Facts = tuple[bytes | None, ...]
 """The bytes of each of a launch's indices, or None for one that is taken as unknown."""
-Pointers = tuple[tuple[AllocationState, int], ...]
-"""The allocation and the offset of each of a launch's addresses."""
+Pointer = tuple[AllocationState, int]
+"""The allocation and the offset of an address."""
+Pointers = tuple[Pointer, ...]
 
 
 class Discarded(NamedTuple):
