@@ -106,6 +106,45 @@ def test_the_everyday_calls_answer_as_cudas_own_do(tools, tmp_path):
     assert output_under_nvcc(tools[0], CALLS, tmp_path) == CALLS_OUTPUT
 
 
+def test_variants_and_hints_do_what_the_plain_calls_do():
+    source = r"""
+    #include <cstdio>
+    __device__ int table[4];
+    __global__ void add(int* x) { x[threadIdx.x] += table[1]; }
+    int main() {
+        cudaStream_t stream;
+        cudaEvent_t event;
+        int *managed, *pinned;
+        float milliseconds = -1;
+        const cudaMemLocation here = {cudaMemLocationTypeDevice, 0};
+        cudaSetDeviceFlags(cudaDeviceMapHost);
+        cudaDeviceSetCacheConfig(cudaFuncCachePreferL1);
+        cudaFuncSetCacheConfig(add, cudaFuncCachePreferShared);
+        cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, -1);
+        cudaEventCreate(&event);
+        cudaMallocManaged(&managed, 16);
+        cudaMallocHost(&pinned, 16);
+        cudaMemAdvise(managed, 16, cudaMemAdviseSetPreferredLocation, here);
+        cudaMemPrefetchAsync(managed, 16, here, 0, stream);
+        pinned[0] = 5;
+        cudaMemset2DAsync(managed, 8, 0, 8, 2, stream);
+        cudaMemcpyToSymbolAsync(table, pinned, 4, 4, cudaMemcpyHostToDevice, stream);
+        add<<<1, 4, 0, stream>>>(managed);
+        cudaMemcpyFromSymbolAsync(pinned + 1, table, 4, 4, cudaMemcpyDeviceToHost, stream);
+        cudaMemcpy2DAsync(pinned + 2, 4, managed, 8, 4, 2, cudaMemcpyDeviceToHost, stream);
+        add<<<1, 4, 0, stream>>>(managed);
+        cudaEventRecordWithFlags(event, stream, cudaEventRecordDefault);
+        cudaEventQuery(event);
+        cudaEventElapsedTime(&milliseconds, event, event);
+        cudaStreamDestroy(stream);
+        printf("%d %d %d %g", pinned[1], pinned[3], managed[3], milliseconds);
+        return cudaGetLastError();
+    }
+    """
+    run = kfuse.run_cuda(source, device="sim")
+    assert (run.status, run.output, run.errors) == (0, "5 5 10 0", "")
+
+
 def test_a_fault_is_sticky(device):
     source = """
     #include <cassert>
