@@ -1,7 +1,8 @@
 """How the program's calls reach Python, and how answers get back.
 
 A method whose name starts with `cuda` is that call of the runtime; one that starts with `kfuse_` serves `shim.cpp`.
-A parameter is a pointer or a size unless it is annotated `Int`. A method fails by raising `Failure`.
+A parameter is a pointer or a size unless it is annotated `Int`. A method fails by raising `Failure`. It may leave out
+the last parameters, as C's calling conventions allow, so a call that only adds a stream or flags is a second name.
 """
 
 import ctypes

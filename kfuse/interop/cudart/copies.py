@@ -66,17 +66,17 @@ class Copies:
     def cudaMemcpy(self, target: int, source: int, nbytes: int, direction: Int) -> None:
         self.cudaMemcpy2D(target, nbytes, source, nbytes, nbytes, 1, direction)
 
-    def cudaMemcpyAsync(self, target: int, source: int, nbytes: int, direction: Int, stream: int) -> None:
-        self.cudaMemcpy2DAsync(target, nbytes, source, nbytes, nbytes, 1, direction, stream)
+    def cudaMemcpyAsync(self, target: int, source: int, nbytes: int, direction: Int) -> None:
+        self.cudaMemcpy2DAsync(target, nbytes, source, nbytes, nbytes, 1, direction)
 
     def cudaMemcpy2D(
         self, target: int, target_pitch: int, source: int, source_pitch: int, width: int, height: int, direction: Int
     ) -> None:
-        self.cudaMemcpy2DAsync(target, target_pitch, source, source_pitch, width, height, direction, 0)
+        self.cudaMemcpy2DAsync(target, target_pitch, source, source_pitch, width, height, direction)
         self._work.seem_to_wait("cudaMemcpy")
 
     def cudaMemcpy2DAsync(
-        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int, direction: Int, stream: int
+        self, dst: int, dst_pitch: int, src: int, src_pitch: int, width: int, height: int, direction: Int
     ) -> None:
         require(0 <= direction <= Direction.cudaMemcpyDefault, Status.cudaErrorInvalidMemcpyDirection)
         if not width * height:
@@ -96,15 +96,15 @@ class Copies:
     def cudaMemset(self, address: int, value: Int, nbytes: int) -> None:
         self.cudaMemset2D(address, nbytes, value, nbytes, 1)
 
-    def cudaMemsetAsync(self, address: int, value: Int, nbytes: int, stream: int) -> None:
-        self.cudaMemset2DAsync(address, nbytes, value, nbytes, 1, stream)
+    def cudaMemsetAsync(self, address: int, value: Int, nbytes: int) -> None:
+        self.cudaMemset2DAsync(address, nbytes, value, nbytes, 1)
 
     def cudaMemset2D(self, address: int, pitch: int, value: Int, width: int, height: int) -> None:
-        self.cudaMemset2DAsync(address, pitch, value, width, height, 0)
+        self.cudaMemset2DAsync(address, pitch, value, width, height)
         if (block := self._memory.find(address)) and block.kind != DEVICE:
             self._work.wait("cudaMemset of memory that the host shares")
 
-    def cudaMemset2DAsync(self, address: int, pitch: int, value: Int, width: int, height: int, stream: int) -> None:
+    def cudaMemset2DAsync(self, address: int, pitch: int, value: Int, width: int, height: int) -> None:
         if width * height:
             require(width <= pitch)
             target = self._rows(address, pitch, width, height, must_be_known=True)
@@ -124,18 +124,14 @@ class Copies:
     def cudaMemcpyToSymbol(self, symbol: int, source: int, nbytes: int, offset: int, direction: Int) -> None:
         self.cudaMemcpy(self._inside(symbol, offset, nbytes), source, nbytes, direction)
 
-    def cudaMemcpyToSymbolAsync(
-        self, symbol: int, source: int, nbytes: int, offset: int, direction: Int, stream: int
-    ) -> None:
-        self.cudaMemcpyAsync(self._inside(symbol, offset, nbytes), source, nbytes, direction, stream)
+    def cudaMemcpyToSymbolAsync(self, symbol: int, source: int, nbytes: int, offset: int, direction: Int) -> None:
+        self.cudaMemcpyAsync(self._inside(symbol, offset, nbytes), source, nbytes, direction)
 
     def cudaMemcpyFromSymbol(self, target: int, symbol: int, nbytes: int, offset: int, direction: Int) -> None:
         self.cudaMemcpy(target, self._inside(symbol, offset, nbytes), nbytes, direction)
 
-    def cudaMemcpyFromSymbolAsync(
-        self, target: int, symbol: int, nbytes: int, offset: int, direction: Int, stream: int
-    ) -> None:
-        self.cudaMemcpyAsync(target, self._inside(symbol, offset, nbytes), nbytes, direction, stream)
+    def cudaMemcpyFromSymbolAsync(self, target: int, symbol: int, nbytes: int, offset: int, direction: Int) -> None:
+        self.cudaMemcpyAsync(target, self._inside(symbol, offset, nbytes), nbytes, direction)
 
     def _variable(self, symbol: int) -> Block:
         if symbol not in self._variables:

@@ -75,9 +75,6 @@ class Kernels:
             is_a_hint = attribute == cudaFuncAttribute.cudaFuncAttributePreferredSharedMemoryCarveout
             require(is_a_hint, Status.cudaErrorNotSupported)
 
-    def cudaFuncSetCacheConfig(self, stub: int, preference: Int) -> None:
-        """A hint, which changes no result."""
-
     def cudaFuncGetAttributes(self, out: int, stub: int) -> None:
         require(out)
         entry, attributes = self._entry(stub), cudaFuncAttributes(out)
@@ -98,10 +95,7 @@ class Kernels:
         blocks = min(limit(f"Max{name}PerMultiprocessor") // need for name, need in needs.items() if need)
         store(out, blocks if threads <= self._work.device.target.max_threads else 0, ctypes.c_int)
 
-    def cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
-        self, out: int, stub: int, threads: Int, dynamic: int, flags: Int
-    ) -> None:
-        self.cudaOccupancyMaxActiveBlocksPerMultiprocessor(out, stub, threads, dynamic)
+    cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags = cudaOccupancyMaxActiveBlocksPerMultiprocessor
 
     def _entry(self, stub: int) -> _Entry:
         if stub not in self._entries:

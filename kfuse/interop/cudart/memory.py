@@ -89,8 +89,7 @@ class Memory:
     def cudaMalloc(self, out: int, nbytes: int) -> None:
         self._allocate(out, nbytes, DEVICE)
 
-    def cudaMallocAsync(self, out: int, nbytes: int, stream: int) -> None:
-        self._allocate(out, nbytes, DEVICE)
+    cudaMallocAsync = cudaMalloc
 
     def cudaMallocPitch(self, out: int, out_pitch: int, width: int, height: int) -> None:
         store(out_pitch, pitch := round_up(width, PITCH_ALIGNMENT))
@@ -102,14 +101,13 @@ class Memory:
     def cudaMallocHost(self, out: int, nbytes: int) -> None:
         self._allocate(out, nbytes, PINNED)
 
-    def cudaHostAlloc(self, out: int, nbytes: int, flags: Int) -> None:
-        self._allocate(out, nbytes, PINNED)
+    cudaHostAlloc = cudaMallocHost
 
     def cudaFree(self, address: int) -> None:
-        self.cudaFreeAsync(address, 0)
+        self.cudaFreeAsync(address)
         self._work.seem_to_wait("cudaFree")
 
-    def cudaFreeAsync(self, address: int, stream: int) -> None:
+    def cudaFreeAsync(self, address: int) -> None:
         self._free(address, (DEVICE, MANAGED))
 
     def cudaFreeHost(self, address: int) -> None:
@@ -163,12 +161,6 @@ class Memory:
             free = max(self.total_bytes - sum(block.nbytes for block in self._blocks.values()), 0)
         store(out_free, free)
         store(out_total, self.total_bytes)
-
-    def cudaMemPrefetchAsync(self, address: int, nbytes: int, location: int, flags: Int, stream: int) -> None:
-        """A hint, which changes no result."""
-
-    def cudaMemAdvise(self, address: int, nbytes: int, advice: Int, location: int) -> None:
-        """A hint, which changes no result."""
 
     def _share(self) -> None:
         self.is_shared_with_host = True

@@ -1,4 +1,4 @@
-"""What the program may ask about its one device, and about errors."""
+"""What the program may ask about its one device and about errors, and the hints that it may give."""
 
 import ctypes
 import functools
@@ -106,8 +106,10 @@ class Queries:
     def cudaSetDeviceFlags(self, flags: Int) -> None:
         """Mapping is always on, and how the host waits changes no result."""
 
-    def cudaDeviceSetCacheConfig(self, preference: Int) -> None:
-        """A hint, which changes no result."""
+    def _take_hint(self) -> None:
+        """A hint changes no result."""
+
+    cudaDeviceSetCacheConfig = cudaFuncSetCacheConfig = cudaMemAdvise = cudaMemPrefetchAsync = _take_hint
 
     def cudaRuntimeGetVersion(self, out: int) -> None:
         store(out, runtime.CUDART_VERSION, ctypes.c_int)

@@ -5,7 +5,7 @@ import itertools
 
 from cuda.bindings.runtime import cudaEventDisableTiming
 
-from kfuse.interop.cudart.abi import Failure, Int, Status, require, store
+from kfuse.interop.cudart.abi import Int, Status, require, store
 from kfuse.interop.cudart.work import Work
 
 _FIRST_HANDLE = 0x1000  # lower ones name the default streams
@@ -29,11 +29,7 @@ class Streams:
         store(out, stream := next(self._handles))
         self._streams.add(stream)
 
-    def cudaStreamCreateWithFlags(self, out: int, flags: Int) -> None:
-        self.cudaStreamCreate(out)
-
-    def cudaStreamCreateWithPriority(self, out: int, flags: Int, priority: Int) -> None:
-        self.cudaStreamCreate(out)
+    cudaStreamCreateWithFlags = cudaStreamCreateWithPriority = cudaStreamCreate
 
     def cudaDeviceGetStreamPriorityRange(self, out_least: int, out_greatest: int) -> None:
         for out in filter(None, (out_least, out_greatest)):
@@ -72,17 +68,14 @@ class Streams:
             self._work.stream.synchronize()
             self._times[event] = self._work.clock.now()
 
-    def cudaEventRecordWithFlags(self, event: int, stream: int, flags: Int) -> None:
-        self.cudaEventRecord(event, stream)
+    cudaEventRecordWithFlags = cudaEventRecord
 
     def cudaEventSynchronize(self, event: int) -> None:
         require(event in self._is_timed, _BAD_HANDLE)
         self._work.wait("a wait for an event")
 
-    def cudaEventQuery(self, event: int) -> None:
-        self.cudaEventSynchronize(event)
+    cudaEventQuery = cudaEventSynchronize
 
     def cudaEventElapsedTime(self, out: int, start: int, stop: int) -> None:
-        if start not in self._times or stop not in self._times:
-            raise Failure(_BAD_HANDLE)
+        require(start in self._times and stop in self._times, _BAD_HANDLE)
         store(out, 1000 * (self._times[stop] - self._times[start]), ctypes.c_float)
