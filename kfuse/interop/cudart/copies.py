@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
     def on_device(self, word: int = 1) -> View:
         assert self.block is not None
         shape = self.height, self.width // word
-        return View(self.block.at(self.address), shape, (self.pitch, word), np.dtype(f"u{word}"))
+        return View(self.block.allocation.at(self.address), shape, (self.pitch, word), np.dtype(f"u{word}"))
 
 
 class Copies:

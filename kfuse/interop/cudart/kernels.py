@@ -51,7 +51,7 @@ class Kernels:
         """By the address of the kernel's stub on the host, and by that of its signature."""
         self._tasks: cachetools.FIFOCache[bytes, Task] = cachetools.FIFOCache(_MOST_REMEMBERED)
         """A loop sends the same messages again and again."""
-        memory.on_change.append(self._tasks.clear)
+        memory.on_change = self._tasks.clear
 
     def kfuse_register_kernel(self, stub: int, name: int) -> None:
         self._names[stub] = ctypes.string_at(name).decode()

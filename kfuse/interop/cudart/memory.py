@@ -36,15 +36,12 @@ class Block:
 
     address: int
     nbytes: int
-    start: Pointer
+    allocation: Allocation
     kind: int
     """`DEVICE`, `PINNED` or `MANAGED`."""
     release: Callable[[], object] | None = None
     """What gives it back, if kfuse does not."""
     is_variable: bool = False
-
-    def at(self, address: int) -> Pointer:
-        return Pointer(self.start.allocation, self.start.offset + address - self.address)
 
 
 class Memory:
@@ -56,7 +53,7 @@ class Memory:
         self._blocks: dict[Allocation, Block] = {}
         self._registered: dict[int, int] = {}
         """Where each range from `cudaHostRegister` starts and stops."""
-        self.on_change: list[Callable[[], None]] = []
+        self.on_change: Callable[[], None] = lambda: None
         """Called when what was concluded from an address may no longer hold."""
         self.is_shared_with_host = False
         """Whether there has been memory that both kernels and the host can use."""
@@ -70,7 +67,7 @@ class Memory:
 
     def pointer_at(self, address: int) -> Pointer | None:
         block = self.find(address)
-        return block.at(address) if block else None
+        return block.allocation.at(address) if block else None
 
     def is_shared(self, allocation: Allocation) -> bool:
         """Whether the host can use it too."""
@@ -78,7 +75,7 @@ class Memory:
 
     def add_variable(self, view: View) -> Block:
         address = view.start.allocation.address() + view.start.offset
-        return self._add(Block(address, view.size, view.start, DEVICE, is_variable=True))
+        return self._add(Block(address, view.size, view.start.allocation, DEVICE, is_variable=True))
 
     @functools.cached_property
     def total_bytes(self) -> int:
@@ -164,11 +161,7 @@ class Memory:
 
     def _share(self) -> None:
         self.is_shared_with_host = True
-        self._announce_change()
-
-    def _announce_change(self) -> None:
-        for listener in self.on_change:
-            listener()
+        self.on_change()
 
     def _is_registered(self, address: int) -> bool:
         return any(start <= address < stop for start, stop in self._registered.items())
@@ -188,8 +181,7 @@ class Memory:
                 raise Failure(Status.cudaErrorMemoryAllocation) from None
         if kind != DEVICE:
             self._share()
-        start = Pointer(allocation, self._margin)
-        store(out, self._add(Block(allocation.address() + start.offset, nbytes, start, kind, release)).address)
+        store(out, self._add(Block(allocation.address() + self._margin, nbytes, allocation, kind, release)).address)
 
     def _obtain(self, nbytes: int, kind: int) -> tuple[Allocation, Callable[[], object] | None]:
         """Return an allocation and its `Block.release`. Without a GPU, all memory is the host's anyway."""
@@ -206,9 +198,9 @@ class Memory:
         return Imported(self._work.scheduler, address, address + nbytes, None), lambda: call(free, address)
 
     def _add(self, block: Block) -> Block:
-        block.start.allocation.expose()
-        self._addresses.assign(block.address, block.address + block.nbytes, block.start.allocation)
-        self._blocks[block.start.allocation] = block
+        block.allocation.expose()
+        self._addresses.assign(block.address, block.address + block.nbytes, block.allocation)
+        self._blocks[block.allocation] = block
         return block
 
     def _free(self, address: int, kinds: tuple[int, ...]) -> None:
@@ -217,13 +209,13 @@ class Memory:
         block = self.find(address)
         if block is None or block.address != address or block.kind not in kinds or block.is_variable:
             raise Failure(Status.cudaErrorInvalidValue)
-        del self._blocks[block.start.allocation]
+        del self._blocks[block.allocation]
         self._addresses.forget(address, address + block.nbytes)
-        self._announce_change()
-        whole = View(Pointer(block.start.allocation, 0), (block.start.allocation.state.size,), (1,), BYTE)
+        self.on_change()
+        whole = View(Pointer(block.allocation, 0), (block.allocation.state.size,), (1,), BYTE)
         self._work.scheduler.discard([whole], [whole])
         if block.kind == DEVICE:
-            self._work.hold(block.start.allocation)
+            self._work.hold(block.allocation)
         else:
             self._work.wait("freeing memory that the host shares")
             if block.release:
