@@ -186,12 +186,12 @@ class Dispatcher(Submitter):
             self.advance(lock)
 
     def _wait_and_run(self, lock: Lock, work: Work) -> None:
-        wait_for(work.orders)
+        wait_for(work.found)
         with lock:
             if not work.is_for(self.pending):  # another thread has been at work, and now waits in turn
                 self.planning.receive(work.found)
                 work = self.prepare()
-                wait_for(work.orders)
+                wait_for(work.found)
             try:
                 self.run(work, waits=True)
             finally:

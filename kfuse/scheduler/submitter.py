@@ -18,11 +18,11 @@ from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.allocation import Allocation, AllocationError, Claim
 from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans import overruns
-from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.cache import Found, wait_for
 from kfuse.scheduler.plans.index import Prefix
 from kfuse.scheduler.plans.keys import Part, parts_of
 from kfuse.scheduler.plans.loaded import Runnable
-from kfuse.scheduler.plans.planning import Found, Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
+from kfuse.scheduler.plans.planning import Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
 from kfuse.scheduler.plans.ready import ReadyPlan
 from kfuse.scheduler.plans.trace import Trace
 
@@ -36,10 +36,6 @@ class Work:
         self.found: list[Found] = []
         self.failure: BaseException | None = None
         """A fault of kfuse's own, after which all that is pending runs as written."""
-
-    @property
-    def orders(self) -> list[Order]:
-        return [each for each in dict.fromkeys(self.found) if isinstance(each, Order)]
 
     def is_for(self, pending: Pending) -> bool:
         """Whether nothing that its keys rely on has changed while the lock was free."""
@@ -123,7 +119,7 @@ class Submitter:
         except Exception as error:
             work.failure = error
         if refused and work.parts[-1].stretch.horizon < len(origin.commands):  # the rest goes too, so it is checked
-            wait_for((work := self.prepare()).orders)
+            wait_for((work := self.prepare()).found)
             self.run(work, waits=waits)
             return
         if work.failure or refused:

@@ -23,7 +23,7 @@ from kfuse.scheduler.launch.commands import allocations_of
 from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.memory.allocation import Allocation
 from kfuse.scheduler.plans import overruns
-from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.cache import wait_for
 from kfuse.scheduler.plans.index import RUNS_BETWEEN_SAMPLES
 from kfuse.scheduler.plans.keys import Part, parts_of
 from kfuse.scheduler.plans.planning import Planning, collect_garbage_for, let_go_of_dropped, why_unplanned
@@ -233,7 +233,7 @@ class Replays:
         allocations = list(dict.fromkeys(allocations_of(pending.commands)))
         fates = self._fates(allocations)
         found = planning.order(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS)
-        wait_for(each for each in dict.fromkeys(found) if isinstance(each, Order))
+        wait_for(found)
         received, failure = planning.receive(found)
         plans, errors = [], dict[int, overruns.OverrunError]()
         for part, plan in zip(parts, received, strict=True):

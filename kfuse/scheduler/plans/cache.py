@@ -33,16 +33,15 @@ class Order:
     def __init__(self, key: PlanKey, device: Device) -> None:
         self.key, self.request, self.log = key, key.to_request(device), PlanLog(key)
         self.answer: Future[Answer] = Future()
-        self.answer.add_done_callback(functools.partial(_note_arrival, self.log))
+        self.answer.add_done_callback(self.log.note_arrival)
 
 
-def _note_arrival(log: PlanLog, _: object) -> None:
-    log.note_arrival()
+Found = ReadyPlan | Order | None
 
 
-def wait_for(orders: Iterable[Order]) -> None:
-    """Have one planner answer some orders, which share its memos. The caller need not hold the device's lock."""
-    if orders := [order for order in orders if not order.answer.done()]:
+def wait_for(found: Iterable[Found]) -> None:
+    """Have one planner answer the orders, which share its memos. The caller need not hold the device's lock."""
+    if orders := [each for each in dict.fromkeys(found) if isinstance(each, Order) and not each.answer.done()]:
         launches = counted(sum(order.key.length for order in orders), "launch")
         with hooks.planning(), workers.waiting(f"planning {launches}"):
             for order in orders:

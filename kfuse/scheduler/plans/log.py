@@ -21,7 +21,7 @@ class PlanLog:
         self._parts = [f"{what}: asked for at {self._asked - _START:.2f} s", "not ready at exit"]
         self._print = weakref.finalize(self, _print, self._parts) if is_on("KFUSE_LOG") else lambda: None
 
-    def note_arrival(self) -> None:
+    def note_arrival(self, _answer: object) -> None:
         self._parts[1:] = [f"took {time.monotonic() - self._asked:.2f} s", "kept, but never measured"]
 
     def close(self, outcome: str) -> None:

@@ -10,7 +10,7 @@ from kfuse.errors import InternalErrorWarning
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.scheduler.launch.commands import allocations_of
 from kfuse.scheduler.launch.pending import Pending
-from kfuse.scheduler.plans.cache import Order, cache_of
+from kfuse.scheduler.plans.cache import Found, Order, cache_of
 from kfuse.scheduler.plans.index import PlanIndex
 from kfuse.scheduler.plans.keys import Part, PlanKey
 from kfuse.scheduler.plans.policy import EAGER_VARIANTS, Policy
@@ -19,8 +19,6 @@ from kfuse.settings import is_on
 
 _MOST_UNSEEN = 128
 """Once a submission has ordered plans for so many launches that may never come again, the others get none."""
-
-Found = ReadyPlan | Order | None
 
 
 class Planning:
