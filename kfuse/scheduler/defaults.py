@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def default_queue() -> Queue:
     return _QUEUES.get(name) or _QUEUES.setdefault(name, Queue(name))
 
 
-class Fusing:
+class Fusing(contextlib.ContextDecorator):
     """Opens a new region each time it is entered, or its decorated function is called."""
 
     def __init__(self, enabled: bool, wait: bool | None) -> None:
@@ -41,14 +41,6 @@ class Fusing:
         if len(regions) == 1:
             del self._open[threading.get_ident()]
         regions.pop().__exit__()
-
-    def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            with self:
-                return function(*arguments, **keywords)
-
-        return call
 
 
 @overload
