@@ -1,6 +1,6 @@
 """Hands arrays to other libraries without a copy: DLPack and the CUDA array interface."""
 
-import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,27 +8,17 @@ from numpy.typing import NDArray
 
 from kfuse.backends.cuda.driver import LEGACY_DEFAULT_STREAM
 from kfuse.backends.device import Device
+from kfuse.scheduler.memory.protocols import tensor_in
 from kfuse.scheduler.memory.views import View
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _NO_STREAM = -1
-_DEVICE_FIELD = {b"dltensor": 8, b"dltensor_versioned": 40}  # where each kind of capsule keeps its DLDevice
-
-capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _Memory:
-    def __init__(self, interface: dict[str, Any], keeper: object) -> None:
-        self.__array_interface__, self._keeper = interface, keeper
 
 
 def unowned(address: int, view: View, keeper: object = None) -> NDArray[Any]:
     """Return a NumPy array with the view's layout at `address`, which keeps `keeper` alive."""
     interface = _interface(address, view) | {"typestr": f"|V{view.dtype.itemsize}"}
-    return np.asarray(_Memory(interface, keeper)).view(view.dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, keeper=keeper)).view(view.dtype)
 
 
 def _interface(address: int, view: View) -> dict[str, Any]:
@@ -82,6 +72,5 @@ def dlpack(
     if stream != _NO_STREAM and (stream or LEGACY_DEFAULT_STREAM) != (own.handle or LEGACY_DEFAULT_STREAM):
         own.synchronize()
     capsule = unowned(address, view, keeper).__dlpack__(max_version=max_version, copy=copy)
-    name = capsule_name(capsule)
-    (ctypes.c_int32 * 2).from_address(capsule_pointer(capsule, name) + _DEVICE_FIELD[name])[:] = list(device)
+    tensor_in(capsule).device = device
     return capsule

@@ -7,11 +7,15 @@ import numpy as np
 
 from kfuse.backends.cuda.driver import LEGACY_DEFAULT_STREAM
 from kfuse.errors import LaunchError
-from kfuse.scheduler.memory.exports import capsule_name, capsule_pointer
 
 _DLPACK_GPUS = (2, 13)  # plain and managed memory
 _DLPACK_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}
+_TENSOR_OFFSET = {b"dltensor": 0, b"dltensor_versioned": 32}  # where each kind of capsule keeps its DLTensor
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class Description(NamedTuple):
@@ -36,6 +40,11 @@ class _Tensor(ctypes.Structure):
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
     )
+
+
+def tensor_in(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSET[name])
 
 
 def describe(foreign: Any, consumer: int | None) -> Description | None:
@@ -63,8 +72,7 @@ def _from_interface(interface: dict[str, Any], keeper: object) -> Description:
 
 def _from_capsule(capsule: Any) -> Description:
     """The capsule is never marked as consumed, so it frees the tensor when it dies."""
-    name = capsule_name(capsule)
-    tensor = _Tensor.from_address(capsule_pointer(capsule, name) + _TENSOR_OFFSET[name])
+    tensor = tensor_in(capsule)
     itemsize = tensor.bits * tensor.lanes // 8
     kind = _DLPACK_KINDS.get(tensor.code, "V") if tensor.lanes == 1 else "V"
     strides = tuple(itemsize * each for each in tensor.strides[: tensor.ndim]) if tensor.strides else None
