@@ -176,11 +176,6 @@ def _assign(scheduler: Owner, target: Array, value: Any) -> list[Command]:
     return transfers.copy(scheduler, target._view, transfers.upload(scheduler, elements)[0])
 
 
-def without_claim(array: Array) -> Array:
-    """Return the same view, as one that does not count as a way to read it."""
-    return Array(array._view, None)
-
-
 def element_type(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         parsed = np.dtype(dtype)

@@ -19,12 +19,12 @@ from kfuse.frontends.numba.forms import ArrayForm, EnumForm, Form, NumberForm, R
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.launch.binder import Role, Slot
 from kfuse.scheduler.launch.commands import Value
+from kfuse.scheduler.launch.launcher import WORD
 from kfuse.scheduler.memory.allocation import Allocation
 
 _PYTHON_NUMBERS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 _CODES = {Role.SIGNED: "bhiq", Role.UNSIGNED: "BHIQ", Role.REAL: "fd"}
 _ROLES = {np.dtype(code): role for role, codes in _CODES.items() for code in codes}
-_WORD = 8
 _pack_count = struct.Struct("<q").pack
 _array_form = functools.cache(ArrayForm)  # equal forms are then one object, which is quick to recognise
 
@@ -108,18 +108,14 @@ def slots_of(form: Form, value: Any, offsets: Iterator[int]) -> Iterator[Slot]:
         return
     values = list(values_of(form, value))
     offset, *_ = (next(offsets) for _ in values)
-    size = sum(len(each) if isinstance(each, bytes) else _WORD for each in values)
+    size = sum(len(each) if isinstance(each, bytes) else WORD for each in values)
     if isinstance(form, ArrayForm):
-        yield Slot(offset, size, Role.ARRAY, _reader_of(form), _WORD)
-    elif isinstance(form, NumberForm) and form.given.kind not in "mM" and form.given == _dtype_of(type(value)):
+        yield Slot(offset, size, Role.ARRAY, _reader_of(form), WORD)
+    elif isinstance(form, NumberForm) and form.given.kind not in "mM" and form.given == np.dtype(type(value)):
         role = _ROLES.get(form.passed, Role.BYTES) if form.given == form.passed else Role.BYTES
         yield Slot(offset, size, role, functools.partial(_number, packers(form.passed), type(value)))
     else:  # its class does not tell its form
         yield Slot(offset, size)
-
-
-def _dtype_of(kind: type) -> np.dtype[Any]:
-    return _PYTHON_NUMBERS.get(kind) or np.dtype(kind)
 
 
 def _number(parts: tuple[Callable[[Any], bytes], ...], kind: type, value: Any) -> bytes:

@@ -13,7 +13,7 @@ import numpy as np
 
 from kfuse.errors import LaunchError
 from kfuse.executor.library import AllocationState
-from kfuse.scheduler.array import Array, view_of, without_claim
+from kfuse.scheduler.array import Array, view_of
 from kfuse.scheduler.event import Event, RecordedEvent
 from kfuse.scheduler.graphs.param import Param, defaults
 from kfuse.scheduler.launch.binder import LaunchBuilder
@@ -90,7 +90,7 @@ class Recording:
     def add(self, commands: list[Command], build: Build, arguments: Sequence[Any], after: list[int]) -> Event:
         self.catch_up()
         self.require_room(1)
-        names = self._declare([each for each in arguments if isinstance(each, Param)])
+        names = self._declare(arguments)
         self._hold(_allocations_in(arguments))  # an empty grid gives no command, until a Param changes it
         call = None
         if names:
@@ -110,7 +110,7 @@ class Recording:
     def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
         self.catch_up()
         self.require_room(len(views))
-        self._declare([each for each in given if isinstance(each, Param)])
+        self._declare(given)
         for view, spelling in zip(views, given, strict=True):
             self._discards.append((len(self._entries), view, spelling.name if isinstance(spelling, Param) else ""))
 
@@ -244,8 +244,8 @@ class Recording:
             raise LaunchError(f"with the value given for the Param {names}, {error}") from None
         return commands
 
-    def _declare(self, params: Sequence[Param]) -> frozenset[str]:
-        known = dict(self.params)
+    def _declare(self, arguments: Sequence[object]) -> frozenset[str]:
+        known, params = dict(self.params), [each for each in arguments if isinstance(each, Param)]
         for param in params:
             if not _is_same(known.setdefault(param.name, param).default, param.default):
                 raise LaunchError(f"the graph has a Param {param.name!r} already, with another default: rename one")
@@ -266,7 +266,7 @@ def _is_same(one: Any, other: Any) -> bool:
 def _frozen(argument: Any) -> Any:
     """Return an argument as it is now. A recording is no reason to think that the user can still read an array."""
     if isinstance(argument, Array):
-        return without_claim(argument)
+        return Array(argument._view, claim=None)
     if isinstance(argument, Param):  # its default array stays readable, through the Param
         return argument if isinstance(argument.default, Array) else Param(argument.name, _frozen(argument.default))
     if isinstance(argument, list | tuple):

@@ -119,7 +119,7 @@ class LaunchConfig:
     @functools.cached_property
     def without_a_plan(self) -> Submission:
         """The same, where it would have fused if there had been a plan."""
-        return Submission(1, (KernelReport.of(self.call, self.compiled.llvm_ir, (0,)),), refusals=(_NO_PLAN,))
+        return Submission(1, self.as_written.kernels, refusals=(_NO_PLAN,))
 
 
 class Command(NamedTuple):
