@@ -1,7 +1,5 @@
 """`kfuse.fuse`: a region on the default queue of the current device."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -1,7 +1,5 @@
 """The lock and the state of a device, which all its queues share."""
 
-from __future__ import annotations
-
 import os
 import threading
 import weakref

@@ -1,7 +1,5 @@
 """Events: handles on commands."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Where `interop` plugs in. Tables are keyed by the top-level package of a foreign object's class."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """What stands behind a queue: accepts commands, orders them with other queues', and has them held or run."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any

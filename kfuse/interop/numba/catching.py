@@ -1,7 +1,5 @@
 """Sends `kernel[grid, block](...)` and `forall` to the queue of the region or recording that this thread is in."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

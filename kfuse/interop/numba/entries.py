@@ -1,7 +1,5 @@
 """Numba's entries in the scheduler's hooks. They import the rest, and hook into Numba, only once the user has it."""
 
-from __future__ import annotations
-
 import functools
 import sys
 import threading

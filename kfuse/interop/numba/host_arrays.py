@@ -1,7 +1,5 @@
 """Host arrays among the arguments of a caught launch. As in Numba, each is copied in and out by itself, in order."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Recorded graphs."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import threading

@@ -1,7 +1,5 @@
 """What `queue.record()` writes down, and the commands that it stands for under given values of its `Param`s."""
 
-from __future__ import annotations
-
 import array
 import bisect
 import ctypes

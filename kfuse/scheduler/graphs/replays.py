@@ -1,7 +1,5 @@
 """Runs a recording: plans it for the values at hand, and keeps what the device needs to run it again."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import itertools

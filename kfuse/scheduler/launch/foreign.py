@@ -1,7 +1,5 @@
 """Foreign kernels: those that kfuse cannot take, and that their own library runs in the queue's order."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple

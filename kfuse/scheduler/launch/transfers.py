@@ -1,7 +1,5 @@
 """Copies and fills. On the device they are kernels like any other, and so can fuse."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Module variables: one copy on each device, which every kernel of the program shares."""
 
-from __future__ import annotations
-
 import math
 import threading
 import weakref

@@ -1,7 +1,5 @@
 """Other libraries' arrays among a call's arguments, and the order between their streams and the queue's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

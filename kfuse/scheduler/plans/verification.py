@@ -1,7 +1,5 @@
 """`KFUSE_VERIFY`: runs each fused kernel beside its members, from the same memory, and compares what they write."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
