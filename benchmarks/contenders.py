@@ -18,6 +18,7 @@ NOT_FOR_XLA = {"fdtd", "lbm"}  # their formulas assign to arrays
 NOT_FOR_TORCH = {"fdtd", "particles"}  # tracing a hundred steps would take minutes, and torch has no interp
 ELEMENTWISE = {"chain", "adam", "options"}  # cupy.fuse takes these
 RECORDED_FORMULAS = ELEMENTWISE | {"harris", "layernorm"}
+SETTLING_RUNS = 32  # more than a trial of kfuse's rivals takes
 
 
 class Outcome(NamedTuple):
@@ -26,6 +27,8 @@ class Outcome(NamedTuple):
     first_seconds: float | None = None
     """The time to its first result, compiling included."""
     report: kfuse.Report | None = None
+    settled_results: dict[str, np.ndarray] | None = None
+    """Those of the rival that kfuse has kept, which is the one that is timed."""
 
     def figures(self, seconds: float) -> dict[str, float]:
         first = {"first_seconds": self.first_seconds} if self.first_seconds else {}
@@ -66,6 +69,7 @@ class Launches:
 
     def __init__(self, bench: Bench) -> None:
         self.workload, self.queue = bench.workload, bench.queue
+        self.settling_runs = SETTLING_RUNS if bench.is_on_gpu else 1
         self.initial = {name: self.queue.array(data) for name, data in self.workload.inputs.items()}
         self.arrays = {name: self.queue.empty_like(array) for name, array in self.initial.items()}
         self.arrays |= {name: self.queue.empty(*layout) for name, layout in self.workload.fresh.items()}
@@ -103,6 +107,16 @@ class Launches:
     def results(self) -> dict[str, np.ndarray]:
         return {name: self.arrays[name].numpy() for name in self.workload.outputs}
 
+    def settle(self, step: Action) -> dict[str, np.ndarray]:
+        """Run until kfuse has chosen among its rivals, and return the results of one more run."""
+        for _ in range(self.settling_runs):
+            self.reset()
+            step()
+        self.queue.wait()  # the verdict falls in the first run after the device has finished the trial
+        self.reset()
+        step()
+        return self.results()
+
 
 def in_a_region(bench: Bench) -> Outcome:
     start = time.perf_counter()
@@ -114,7 +128,9 @@ def in_a_region(bench: Bench) -> Outcome:
     region = launches.step(True)
     bench.queue.wait()
     first = reading + time.perf_counter() - start
-    return Outcome(launches.results(), bench.timer(lambda: launches.step(True), launches.reset), first, region.report)
+    results, step = launches.results(), lambda: launches.step(True)
+    settled = launches.settle(step)
+    return Outcome(results, bench.timer(step, launches.reset), first, region.report, settled)
 
 
 def unfused(bench: Bench) -> Outcome:
@@ -128,7 +144,8 @@ def replayed(bench: Bench) -> Outcome:
     with bench.queue.record() as graph:
         launches.launch_all()
     graph.replay()
-    return Outcome(launches.results(), bench.timer(graph.replay, launches.reset), report=graph.report)
+    results, settled = launches.results(), launches.settle(graph.replay)
+    return Outcome(results, bench.timer(graph.replay, launches.reset), report=graph.report, settled_results=settled)
 
 
 def cuda_graph(bench: Bench) -> Outcome | None:

@@ -13,15 +13,20 @@ from timing import medians
 TOLERANCE = 1e-4
 
 
-def faults(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
-    """Fused must equal unfused bit for bit, and everyone must agree with the formula in double precision."""
-    plain = outcomes["unfused"].results
-    found = [
-        f"{contender} changes {name}"
-        for contender in ("region", "replay")
-        for name in sorted(plain.keys() - SUMMED_BY_FLOAT_ATOMICS)
-        if outcomes[contender].results[name].tobytes() != plain[name].tobytes()
-    ]
+def changed_bits(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
+    """Fused must equal unfused bit for bit, in its first run and with the rival that is timed."""
+    plain, found = outcomes["unfused"].results, []
+    for name in sorted(plain.keys() - SUMMED_BY_FLOAT_ATOMICS):
+        want = plain[name].tobytes()
+        for contender in ("region", "replay"):
+            runs = {"": outcomes[contender].results, " once settled": outcomes[contender].settled_results}
+            found += [f"{contender} changes {name}{when}" for when, got in runs.items() if got[name].tobytes() != want]
+    return found
+
+
+def wrong_values(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
+    """Everyone must agree with the formula in double precision."""
+    found = []
     xp = importlib.import_module("cupy") if bench.is_on_gpu and installed("cupy") else np
     inputs = bench.workload.inputs
     wide = {
@@ -50,6 +55,6 @@ def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
     return {
         "floor": bench.workload.floor_bytes / bandwidth,
         "contenders": {name: outcome.figures(seconds[name]) for name, outcome in outcomes.items()},
-        "faults": faults(bench, outcomes),
+        "faults": changed_bits(bench, outcomes) + wrong_values(bench, outcomes),
         "failures": failures,
     }
