@@ -11,8 +11,11 @@ from cuda.bindings import driver as cu
 
 import kfuse
 from check import kernels_of
+from time_loops import TimeLoop
 from timing import Action, Timer, call, gpu_timer, host_timer
 from workloads import View, Workload
+
+Arrays = dict[str, Any]
 
 NOT_FOR_XLA = {"fdtd", "lbm"}  # their formulas assign to arrays
 NOT_FOR_TORCH = {"fdtd", "particles"}  # tracing a hundred steps would take minutes, and torch has no interp
@@ -43,6 +46,8 @@ class Bench:
     queue: kfuse.Queue
     stream: int | None
     """None on the CPU."""
+    runs_in_a_batch: int = 20
+    """On a GPU."""
 
     @property
     def is_on_gpu(self) -> bool:
@@ -55,7 +60,7 @@ class Bench:
     def timer(self, step: Action, reset: Action = lambda: None, stream: int | None = None) -> Timer:
         if self.stream is None:
             return host_timer(step, reset)
-        return gpu_timer(step, self.stream if stream is None else stream, reset)
+        return gpu_timer(step, self.stream if stream is None else stream, reset, self.runs_in_a_batch)
 
 
 def bind(argument: Any, arrays: dict[str, Any]) -> Any:
@@ -165,6 +170,30 @@ def installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
+def in_periods(loop: TimeLoop, formula: Callable[..., Arrays], xp: Any, clock: list[Any]) -> Callable[[Arrays], Arrays]:
+    """Return what runs a whole loop by calling a formula once for each period. `clock` has the number of each step."""
+    periods = [clock[first : first + loop.period] for first in range(0, loop.steps, loop.period)]
+
+    def run(inputs: Arrays) -> Arrays:
+        state: Arrays = {}
+        for times in periods:
+            state = formula(xp, inputs | state, times)
+        return state
+
+    return run
+
+
+def compiled_by_torch(workload: Workload, device: str) -> Callable[[Arrays], Arrays]:
+    """Of a time loop only one period is compiled, since tracing all its steps would take minutes."""
+    import torch
+
+    if not isinstance(workload, TimeLoop):
+        return torch.compile(lambda arrays: workload.formula(torch, arrays), dynamic=False)
+    clock = [torch.tensor(float(t), device=device) for t in range(workload.steps)]  # each int would be compiled anew
+    period = torch.compile(workload.formula, dynamic=False, fullgraph=True)  # fails, rather than run uncompiled
+    return in_periods(workload, period, torch, clock)
+
+
 def torch_compile(bench: Bench) -> Outcome | None:
     """The compiled formula, called from Python or replayed as a CUDA graph, whichever is faster."""
     if not bench.has("torch") or bench.name in NOT_FOR_TORCH:
@@ -173,7 +202,7 @@ def torch_compile(bench: Bench) -> Outcome | None:
 
     inputs = {name: torch.from_numpy(data).cuda() for name, data in bench.workload.inputs.items()}
     start = time.perf_counter()
-    step = torch.compile(lambda arrays: bench.workload.formula(torch, arrays), dynamic=False)
+    step = compiled_by_torch(bench.workload, "cuda")
     outputs = step(inputs)
     torch.cuda.synchronize()
     first = time.perf_counter() - start
