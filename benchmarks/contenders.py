@@ -35,8 +35,10 @@ class Outcome(NamedTuple):
 
     def figures(self, seconds: float) -> dict[str, float]:
         first = {"first_seconds": self.first_seconds} if self.first_seconds else {}
-        counts = {"launches": self.report.launches, "kernels": len(self.report.kernels)} if self.report else {}
-        return {"seconds": seconds} | first | counts
+        kernels = self.report.kernels if self.report else []
+        counts = {"launches": self.report.launches, "kernels": len(kernels)} if self.report else {}
+        depth = {"depth": max(each.steps for each in kernels)} if kernels else {}
+        return {"seconds": seconds} | first | counts | depth
 
 
 @dataclass

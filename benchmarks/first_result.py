@@ -4,7 +4,9 @@ The clock runs from reading the kernels' source until the device has finished on
 libraries are imported, the queue is made and the arrays are on the device. Making a queue also starts a worker process,
 and on a GPU loads the launch loop while the driver makes its context.
 
-As a script, it is that new process: `first_result.py kfuse|torch WORKLOAD DEVICE` prints its figures as JSON.
+A time loop's cold first result, in a region and recorded, is its planning time.
+
+As a script, it is that new process: `first_result.py kfuse|replay|torch WORKLOAD DEVICE SIZE` prints figures as JSON.
 """
 
 import hashlib
@@ -16,7 +18,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +28,7 @@ import numpy as np
 import kfuse
 from check import SUMMED_BY_FLOAT_ATOMICS
 from contenders import NOT_FOR_TORCH, bind
+from time_loops import TIMED_LOOPS
 from workloads import WORKLOADS, Workload
 
 SIZE = 1 << 22
@@ -32,7 +37,7 @@ CACHES = ("KFUSE_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "TORCHINDUCTOR
 CORES_FOR_EACH = 4
 
 
-def through_kfuse(workload: Workload, device: str) -> dict[str, Any]:
+def through_kfuse(workload: Workload, device: str, *, records: bool = False) -> dict[str, Any]:
     queue = kfuse.Queue(device)
     arrays = {name: queue.array(data) for name, data in workload.inputs.items()}
     for name, layout in workload.fresh.items():
@@ -46,10 +51,12 @@ def through_kfuse(workload: Workload, device: str) -> dict[str, Any]:
 
     start = time.perf_counter()
     kernels = module or kfuse.Program.from_file(workload.file)
-    with queue.fusion():
+    with queue.record() if records else queue.fusion() as block:
         for each, arguments in launches:
             queue.launch(kernels[each.kernel], each.grid, each.block, *arguments, shared_bytes=each.shared_bytes)
         queue.discard(*(arrays[name] for name in workload.dead))
+    if records:
+        block.replay()
     queue.wait()
     seconds = time.perf_counter() - start
 
@@ -71,7 +78,7 @@ def through_torch(workload: Workload, device: str) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - start}
 
 
-CONTENDERS = {"kfuse": through_kfuse, "torch": through_torch}
+CONTENDERS = {"kfuse": through_kfuse, "replay": partial(through_kfuse, records=True), "torch": through_torch}
 
 
 def caches_in(folder: str) -> dict[str, str]:
@@ -79,13 +86,18 @@ def caches_in(folder: str) -> dict[str, str]:
     return {cache: f"{folder}/{cache}" for cache in CACHES} | {"KFUSE_CACHE_MB": ""}
 
 
-def in_new_processes(contender: str, names: list[str], device: str, folder: str) -> dict[str, dict[str, Any]]:
-    def run(name: str) -> dict[str, Any]:
-        command, caches = [sys.executable, __file__, contender, name, device], caches_in(f"{folder}/{name}")
-        return json.loads(subprocess.check_output(command, env=os.environ | caches))
+def in_new_process(contender: str, name: str, device: str, folder: str, size: int = SIZE) -> dict[str, Any]:
+    command = [sys.executable, __file__, contender, name, device, str(size)]
+    return json.loads(subprocess.check_output(command, env=os.environ | caches_in(f"{folder}/{name}")))
 
+
+def side_by_side(run: Callable[[str], dict[str, Any]], names: list[str]) -> dict[str, dict[str, Any]]:
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // CORES_FOR_EACH)) as pool:
         return dict(zip(names, pool.map(run, names), strict=True))
+
+
+def in_new_processes(contender: str, names: list[str], device: str, folder: str) -> dict[str, dict[str, Any]]:
+    return side_by_side(lambda name: in_new_process(contender, name, device, folder), names)
 
 
 def faults(cold: dict[str, Any], warm: dict[str, Any]) -> list[str]:
@@ -107,6 +119,23 @@ def measure(names: list[str], device: str, *, with_torch: bool) -> dict[str, dic
     return results
 
 
+def measure_planning(names: list[str], device: str, size: int) -> dict[str, dict[str, Any]]:
+    """Time loops are planned at the run's own size, since their numbers of steps and their tiles depend on it."""
+
+    def run(name: str) -> dict[str, Any]:
+        seconds, found = {}, []
+        for way, contender in (("region", "kfuse"), ("replay", "replay")):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                try:
+                    seconds[way] = in_new_process(contender, name, device, folder, size)["seconds"]
+                except subprocess.CalledProcessError as error:
+                    found.append(f"the process that plans its {way} ended with status {error.returncode}")
+        return {"seconds": seconds, "faults": found}
+
+    return side_by_side(run, names)
+
+
 if __name__ == "__main__":
-    contender, name, device = sys.argv[1:]
-    print(json.dumps(CONTENDERS[contender](WORKLOADS[name](np.random.default_rng(0), SIZE), device)))
+    contender, name, device, size = sys.argv[1:]
+    workload = (WORKLOADS | TIMED_LOOPS)[name](np.random.default_rng(0), int(size))
+    print(json.dumps(CONTENDERS[contender](workload, device)))

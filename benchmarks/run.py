@@ -4,6 +4,7 @@ It prints tables and which targets hold, and writes results.json and chart.svg. 
 """
 
 import argparse
+import gc
 import importlib.metadata
 import json
 import os
@@ -25,10 +26,11 @@ import tables
 from contenders import PEERS, Bench, installed
 from kfuse.backends.registry import find_device
 from loop_cases import CASES
+from time_loops import LOOPS, TIMED_LOOPS
 from timing import call, cpu_bandwidth, gpu_bandwidth
 from workloads import CPU_SIZE, GPU_SIZE, WORKLOADS
 
-PARTS = ("steps", "host", "first_result", "loops")
+PARTS = ("steps", "host", "first_result", "loops", "time_loops")
 PACKAGES = ("llvmlite", "islpy", "numpy", "cuda-bindings", "torch", "jax", "cupy-cuda13x", "numba", "numba-cuda")
 
 
@@ -37,15 +39,28 @@ def versions() -> dict[str, str]:
     return {name: found[name] for name in PACKAGES if name in found}
 
 
+def new_stream(device: str) -> int | None:
+    return int(call(cu.cuStreamCreate, 0)) if device.startswith("cuda") else None
+
+
+def bench_for(name: str, options: argparse.Namespace, stream: int | None) -> Bench:
+    print(f"timing {name}", file=sys.stderr)
+    workload = (WORKLOADS | TIMED_LOOPS)[name](np.random.default_rng(options.size), options.size)
+    return Bench(name, workload, kfuse.Queue(options.device, stream=stream), stream)
+
+
 def time_steps(options: argparse.Namespace, results: dict[str, Any]) -> None:
-    stream = int(call(cu.cuStreamCreate, 0)) if options.device.startswith("cuda") else None
-    results["size"] = size = options.size
+    stream = new_stream(options.device)
     results["bytes_per_second"] = bandwidth = cpu_bandwidth() if stream is None else gpu_bandwidth(stream)
     for name in options.names:
-        print(f"timing {name}", file=sys.stderr)
-        workload = WORKLOADS[name](np.random.default_rng(size), size)
-        bench = Bench(name, workload, kfuse.Queue(options.device, stream=stream), stream)
-        results["steps"][name] = steps.measure(bench, options.peers, bandwidth)
+        results["steps"][name] = steps.measure(bench_for(name, options, stream), options.peers, bandwidth)
+
+
+def time_loop_steps(options: argparse.Namespace, results: dict[str, Any]) -> None:
+    stream = new_stream(options.device)
+    for name in options.time_loops:
+        gc.collect()  # frees the gigabytes of the one before, which could leave this one's tiles without scratch
+        results["time_loops"][name] = steps.measure_loop(bench_for(name, options, stream), options.peers)
 
 
 def time_all(options: argparse.Namespace, results: dict[str, Any]) -> None:
@@ -64,8 +79,13 @@ def time_all(options: argparse.Namespace, results: dict[str, Any]) -> None:
     if "loops" in options.parts:
         settings = long_loops.Settings(options.device, options.size, options.loop_seconds, options.loop_trials)
         results["loops"].update(long_loops.measure(options.cases, settings))
-    if "steps" in options.parts:  # last, since the peers' threads and memory stay in this process
+    if "time_loops" in options.parts and (planned := [name for name in options.time_loops if name in LOOPS]):
+        print("timing the planning of time loops", file=sys.stderr)
+        results["loop_planning"] = first_result.measure_planning(planned, options.device, options.size)
+    if "steps" in options.parts:  # these two last, since the peers' threads and memory stay in this process
         time_steps(options, results)
+    if "time_loops" in options.parts:
+        time_loop_steps(options, results)
 
 
 def save(results: dict[str, Any], folder: Path) -> None:
@@ -82,7 +102,8 @@ def save(results: dict[str, Any], folder: Path) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     only_loops = ", ".join(name for name in CASES if name not in WORKLOADS)
-    choices = f"any of {', '.join(WORKLOADS)}, and for the part loops also {only_loops}; by default all"
+    choices = f"any of {', '.join(WORKLOADS)}; for the part loops also {only_loops}; "
+    choices += f"for the part time_loops {', '.join(TIMED_LOOPS)}; by default all"
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=choices)
     parser.add_argument("--device", help="by default the GPU, or else the CPU")
     parser.add_argument("--size", type=int, help="about how many elements an array has")
@@ -92,12 +113,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--loop-trials", type=int, default=3, help="of a long loop that the host bounds; by default 3")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="by default %(default)s")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(CASES):
+    if unknown := set(options.names) - {*CASES, *TIMED_LOOPS}:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     if not (options.loop_seconds > 0 and options.loop_trials > 0):
         parser.error("--loop-seconds and --loop-trials must be positive")
-    options.cases = list(dict.fromkeys(options.names or CASES))
-    options.names = [name for name in options.cases if name in WORKLOADS]
+    chosen = dict.fromkeys(options.names or [*CASES, *TIMED_LOOPS])
+    options.cases = [name for name in chosen if name in CASES]
+    options.names = [name for name in chosen if name in WORKLOADS]
+    options.time_loops = [name for name in chosen if name in TIMED_LOOPS]
     try:
         options.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -117,7 +140,7 @@ def main() -> None:
         options.device = device.name
         options.size = options.size or (GPU_SIZE if device.name.startswith("cuda") else CPU_SIZE)
         results = {"device": device.name, "hardware": device.description, "cores": len(os.sched_getaffinity(0))}
-        results |= {"versions": versions(), **{part: {} for part in PARTS}}
+        results |= {"size": options.size, "versions": versions(), **{part: {} for part in PARTS}}
         try:
             time_all(options, results)
         finally:  # an interrupted run keeps what it has measured

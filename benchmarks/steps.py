@@ -1,22 +1,28 @@
-"""Times a step of one workload through kfuse and through each peer, and checks every result."""
+"""Times a step of one workload or time loop through kfuse and through each peer, and checks every result."""
 
 import importlib
 import sys
+import traceback
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from check import SUMMED_BY_FLOAT_ATOMICS
 from contenders import PEERS, Bench, Outcome, in_a_region, installed, replayed, to_host, unfused
+from time_loops import TimeLoop
 from timing import medians
 
 TOLERANCE = 1e-4
+PEERS_OF_A_LOOP = ("graph", "torch.compile")
+LOOPS_IN_A_BATCH = 5  # each has dozens of steps
 
 
 def changed_bits(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
     """Fused must equal unfused bit for bit, in its first run and with the rival that is timed."""
     plain, found = outcomes["unfused"].results, []
-    for name in sorted(plain.keys() - SUMMED_BY_FLOAT_ATOMICS):
+    exempt = set() if isinstance(bench.workload, TimeLoop) else SUMMED_BY_FLOAT_ATOMICS  # solver's rr has a fixed order
+    for name in sorted(plain.keys() - exempt):
         want = plain[name].tobytes()
         for contender in ("region", "replay"):
             runs = {"": outcomes[contender].results, " once settled": outcomes[contender].settled_results}
@@ -40,7 +46,12 @@ def wrong_values(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
     return found
 
 
-def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:300]
+
+
+def compare(bench: Bench, peers: list[str], steps: int = 1) -> dict[str, Any]:
+    """`steps` is how many steps one run of the workload has."""
     outcomes = {"region": in_a_region(bench)}  # first, so that its first result pays for all the compiling
     outcomes |= {"replay": replayed(bench), "unfused": unfused(bench)}
     failures = {}
@@ -49,12 +60,27 @@ def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
             if (outcome := PEERS[peer](bench)) is not None:
                 outcomes[peer] = outcome
         except Exception as error:  # one peer's failure must not cost the run
-            failures[peer] = f"{type(error).__name__}: {error}"[:300]
+            failures[peer] = describe(error)
             print(f"{peer} failed on {bench.name}: {failures[peer]}", file=sys.stderr)
     seconds = dict(zip(outcomes, medians([outcome.timer for outcome in outcomes.values()]), strict=True))
+    changed = changed_bits(bench, outcomes)
     return {
-        "floor": bench.workload.floor_bytes / bandwidth,
-        "contenders": {name: outcome.figures(seconds[name]) for name, outcome in outcomes.items()},
-        "faults": changed_bits(bench, outcomes) + wrong_values(bench, outcomes),
+        "contenders": {name: outcome.figures(seconds[name] / steps) for name, outcome in outcomes.items()},
+        "same_bits": not changed,
+        "faults": changed + wrong_values(bench, outcomes),
         "failures": failures,
     }
+
+
+def measure(bench: Bench, peers: list[str], bandwidth: float) -> dict[str, Any]:
+    return {"floor": bench.workload.floor_bytes / bandwidth} | compare(bench, peers)
+
+
+def measure_loop(bench: Bench, peers: list[str]) -> dict[str, Any]:
+    """Return the same for each step of a time loop. One that raises has a fault, and no times."""
+    steps, peers = bench.workload.steps, [peer for peer in peers if peer in PEERS_OF_A_LOOP]
+    try:
+        return {"steps": steps} | compare(replace(bench, runs_in_a_batch=LOOPS_IN_A_BATCH), peers, steps)
+    except Exception as error:  # the other loops are still worth measuring
+        traceback.print_exc()
+        return {"steps": steps, "contenders": {}, "faults": [describe(error)], "failures": {}}

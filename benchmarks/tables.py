@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from targets import TITLES, Results, timed_loops, times_of, verdicts
+from targets import LOOPS_OVER_THE_GRAPH, TITLES, Results, speedups_over, timed_loops, times_of, verdicts
 
 Row = list[str]
 
@@ -32,6 +32,10 @@ def number(value: float | None) -> str:
 
 def duration(seconds: float) -> str:
     return f"{number(1e6 * seconds)} µs" if seconds < 1e-3 else f"{number(seconds)} s"
+
+
+def holds(condition: bool) -> str:
+    return "yes" if condition else "**no**"
 
 
 def steps(results: Results) -> Iterator[Row]:
@@ -78,11 +82,29 @@ def loops(results: Results) -> Iterator[Row]:
         yield [name, f"{each['launches']:,}", f"{each['kernels']:,}", *times, str(len(each["trials"])), worst]
 
 
+def time_loops(results: Results) -> Iterator[Row]:
+    times = {title: found for each, title in TITLES.items() if (found := times_of(results, each, part="time_loops"))}
+    speedups = speedups_over(results, "graph", part="time_loops")
+    yield ["Loop", "Steps", "Launches", "Kernels", "Depth", *times, "Speed-up over the graph", "Target", "Same bits"]
+    for name, each in results.get("time_loops", {}).items():
+        if ours := each["contenders"].get("replay"):
+            counts = (f"{count:,}" for count in (each["steps"], ours["launches"], ours["kernels"], ours["depth"]))
+            micros = (number(1e6 * column[name]) if name in column else "" for column in times.values())
+            target = str(LOOPS_OVER_THE_GRAPH.get(name, "")) if name in speedups else ""
+            yield [name, *counts, *micros, number(speedups.get(name)), target, holds(each["same_bits"])]
+
+
+def loop_planning(results: Results) -> Iterator[Row]:
+    yield ["Loop", "Recorded", "In a region"]
+    for name, each in results.get("loop_planning", {}).items():
+        yield [name, *(number(each["seconds"].get(way)) for way in ("replay", "region"))]
+
+
 def targets(results: Results) -> Iterator[Row]:
     yield ["Target", "Measured", "Bound", "Holds"]
     for each in verdicts(results):
-        bound = f"{'≤' if each.is_upper else '≥'} {each.bound}"
-        yield [each.what, f"{each.ratio:#.4g}", bound, "yes" if each.holds else "**no**"]
+        bound = f"{'≤' if each.is_upper else '≥'} {each.bound:.3g}"
+        yield [each.what, f"{each.ratio:#.4g}", bound, holds(each.holds)]
 
 
 TABLES = {
@@ -91,6 +113,8 @@ TABLES = {
     "Host cost": host,
     "First result, in s": first_result,
     "A long loop in one region, from empty caches": loops,
+    "A step of a time loop, in µs": time_loops,
+    "Planning a time loop with empty caches, in s": loop_planning,
     "Targets": targets,
 }
 
@@ -105,7 +129,8 @@ def markdown(rows: Iterable[Row]) -> str:
 
 
 def faults(results: Results) -> list[str]:
-    checked = [pair for part in ("steps", "first_result", "loops") for pair in results.get(part, {}).items()]
+    parts = ("steps", "first_result", "loops", "time_loops", "loop_planning")
+    checked = [pair for part in parts for pair in results.get(part, {}).items()]
     return [f"WRONG: {name}: {fault}" for name, each in checked for fault in each["faults"]]
 
 

@@ -1,4 +1,4 @@
-"""The speed targets. All but one are ratios within one run, and each is judged only if the run measured it."""
+"""The speed targets. Most are ratios within one run, and each is judged only if the run measured it."""
 
 import statistics
 from collections.abc import Iterator
@@ -17,6 +17,20 @@ OVER_THE_FLOOR = {
 }
 FASTER_THAN = {"harris": ("torch.compile", 1.25), "fdtd": ("graph", 2.7), "tensors": ("graph", 15)}
 MEAN_FASTER_THAN = {"graph": 4.6, "torch.compile": 1.5}
+LOOPS_OVER_THE_GRAPH = {
+    "heat2d": 5.5,
+    "heat3d": 1.55,
+    "yee": 9.5,
+    "grayscott": 6.5,
+    "shallow": 3,
+    "solver": 1.6,
+    "heat2d_small": 3,
+    "yee_small": 6.5,
+    "solver_small": 2.3,
+}
+MEAN_OF_LOOPS = 3.6
+KEPT_WHEN_UNALIGNED = 2 / 3
+SECONDS_TO_PLAN_A_LOOP = 5
 TITLES = {
     "replay": "kfuse",
     "region": "kfuse, in a region",
@@ -44,15 +58,15 @@ class Verdict(NamedTuple):
         return self.ratio <= self.bound if self.is_upper else self.ratio >= self.bound
 
 
-def times_of(results: Results, contender: str, figure: str = "seconds") -> dict[str, float]:
+def times_of(results: Results, contender: str, figure: str = "seconds", part: str = "steps") -> dict[str, float]:
     """Return the time of a step, or another figure, for each workload that the contender ran."""
-    ran = {name: each["contenders"].get(contender) for name, each in results["steps"].items()}
+    ran = {name: each["contenders"].get(contender) for name, each in results.get(part, {}).items()}
     return {name: figures[figure] for name, figures in ran.items() if figures and figure in figures}
 
 
-def speedups_over(results: Results, peer: str, ours: str = "replay") -> dict[str, float]:
-    own = times_of(results, ours)
-    return {name: seconds / own[name] for name, seconds in times_of(results, peer).items()}
+def speedups_over(results: Results, peer: str, ours: str = "replay", part: str = "steps") -> dict[str, float]:
+    own = times_of(results, ours, part=part)
+    return {name: seconds / own[name] for name, seconds in times_of(results, peer, part=part).items()}
 
 
 def timed_loops(results: Results) -> dict[str, Results]:
@@ -61,7 +75,8 @@ def timed_loops(results: Results) -> dict[str, Results]:
 
 def verdicts(results: Results) -> list[Verdict]:
     if results["device"].startswith("cuda"):
-        return [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results), *_long_loops(results)]
+        found = [*_on_a_gpu(results), *_host_cost(results["host"]), *_first_results(results), *_long_loops(results)]
+        return [*found, *_time_loops(results)]
     return list(_on_a_cpu(results)) if results["device"] == "cpu" else []
 
 
@@ -106,6 +121,23 @@ def _first_results(results: Results) -> Iterator[Verdict]:
 def _long_loops(results: Results) -> Iterator[Verdict]:
     for name, each in timed_loops(results).items():
         yield Verdict(f"{name}: a long loop's speed-up over fusion off", each["off"] / each["on"], 0.95, is_upper=False)
+
+
+def _time_loops(results: Results) -> Iterator[Verdict]:
+    speedups = speedups_over(results, "graph", part="time_loops")
+    judged = {name: speedups[name] for name in LOOPS_OVER_THE_GRAPH if name in speedups}
+    for name, speedup in judged.items():
+        yield Verdict(f"{name}: speed-up over CUDA graph", speedup, LOOPS_OVER_THE_GRAPH[name], is_upper=False)
+    if len(judged) == len(LOOPS_OVER_THE_GRAPH):  # their targets differ too much for the bound to suit a part of them
+        what = f"Time loops over CUDA graph, geometric mean of {len(judged)}"
+        yield Verdict(what, statistics.geometric_mean(judged.values()), MEAN_OF_LOOPS, is_upper=False)
+    for name, speedup in judged.items():
+        if unaligned := speedups.get(f"{name}_unaligned"):
+            what = f"{name}: share of its speed-up that unaligned rows keep"
+            yield Verdict(what, unaligned / speedup, KEPT_WHEN_UNALIGNED, is_upper=False)
+    planned = results.get("loop_planning", {})
+    seconds = {name: max(each["seconds"].values()) for name, each in planned.items() if each["seconds"]}
+    yield from _worst("Planning a time loop, in s", seconds, SECONDS_TO_PLAN_A_LOOP)
 
 
 def _on_a_cpu(results: Results) -> Iterator[Verdict]:
