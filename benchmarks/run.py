@@ -6,7 +6,6 @@ It prints tables and which targets hold, and writes results.json and chart.svg. 
 import argparse
 import gc
 import importlib.metadata
-import json
 import os
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import first_result
 import host
 import kfuse
 import long_loops
+import merge
 import steps
 import tables
 from contenders import PEERS, Bench, installed
@@ -88,8 +88,12 @@ def time_all(options: argparse.Namespace, results: dict[str, Any]) -> None:
         time_loop_steps(options, results)
 
 
-def save(results: dict[str, Any], folder: Path) -> None:
-    (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+def save(results: dict[str, Any], folder: Path, merge_into: Path | None) -> None:
+    own = folder / "results.json"
+    if not (merge_into and merge_into.resolve() == own.resolve()):
+        merge.write(results, own)
+    if merge_into:
+        merge.write(merge.merged(merge_into, results), merge_into)
     print(tables.as_text(results))
     if results["steps"] and installed("matplotlib"):
         import chart
@@ -112,6 +116,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--loop-seconds", type=float, default=2, help="a long loop's time unfused; by default 2")
     parser.add_argument("--loop-trials", type=int, default=3, help="of a long loop that the host bounds; by default 3")
     parser.add_argument("--out", type=Path, default=Path("build/benchmark"), help="by default %(default)s")
+    parser.add_argument("--merge", type=Path, metavar="RESULTS.json", help="a saved run to add this one's rows to")
     options = parser.parse_args()
     if unknown := set(options.names) - {*CASES, *TIMED_LOOPS}:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
@@ -142,9 +147,14 @@ def main() -> None:
         results = {"device": device.name, "hardware": device.description, "cores": len(os.sched_getaffinity(0))}
         results |= {"size": options.size, "versions": versions(), **{part: {} for part in PARTS}}
         try:
+            if options.merge:
+                merge.merged(options.merge, results)  # refuses before the run, and not after it
+        except merge.MergeError as error:
+            sys.exit(str(error))
+        try:
             time_all(options, results)
         finally:  # an interrupted run keeps what it has measured
-            save(results, options.out)
+            save(results, options.out, options.merge)
     sys.exit(any(tables.faults(results)))
 
 
