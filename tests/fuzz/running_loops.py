@@ -1,13 +1,19 @@
 """Spells a random time loop in CUDA C++ or Numba, and runs it with fusion off and on."""
 
+import contextlib
 import math
+import random
 import re
 import textwrap
+from unittest import mock
 
 import numpy as np
 
 import kfuse
 from fuzz.time_loops import C_TYPES
+from kfuse.fusion.schedule import loops
+from kfuse.fusion.tile_cost import TileCost, shapes_for
+from kfuse.planner import client, work
 
 _BLOCKS = {1: (96,), 2: (16, 4), 3: (8, 4, 2)}
 _FLAT_BLOCK, _STRIDING_BLOCKS = 128, 3
@@ -17,10 +23,47 @@ _LOGIC = {"cuda": ("&&", "/"), "numba": ("and", "//")}
 def check_loop(queue, loop):
     """Return the report of the fused run, which must leave the same bits."""
     kernels = _compile(loop)
-    (plain, _), (fused, report) = (_run(queue, loop, kernels, fuse) for fuse in (False, True))
+    with forcing(loop.tiles) if loop.tiles else contextlib.nullcontext():
+        (plain, _), (fused, report) = (_run(queue, loop, kernels, fuse) for fuse in (False, True))
     for name, data in plain.items():
         assert data.tobytes() == fused[name].tobytes(), f"{name} changes with fusion in the loop of seed {loop.seed}"
     return report
+
+
+@contextlib.contextmanager
+def forcing(tiles):
+    """Plan in this process, and tile every loop that is legal, as nearly as can be in the given way."""
+    ranks = {}
+
+    def shapes(loop, target):
+        found = [
+            TileCost(loop, _resized(tile.shape, tiles), target, tile.unrolled)
+            for tile in shapes_for(loop, target)
+            if bool(tile.shape.planes) == bool(tiles.planes)
+        ]
+        random.Random(tiles.seed).shuffle(found)
+        ranks.update((tile, rank) for rank, tile in enumerate(found))
+        return found
+
+    def seconds(tile, periods):
+        """Next to nothing, and least at the depth that is wanted."""
+        if modelled(tile, periods) == math.inf:
+            return math.inf
+        return 1e-15 * periods * (1 + abs(periods - tiles.depth) + ranks[tile] / len(ranks))
+
+    modelled = TileCost.seconds
+    with (
+        mock.patch.object(client, "ask", lambda question, *arguments: question(*arguments)),
+        mock.patch.object(work, "_KERNELS", {}),
+        mock.patch.multiple(loops, shapes_for=shapes, _MOST_SHAPES=1, _HARMLESS_SPILLS=math.inf),
+        mock.patch.object(TileCost, "seconds", seconds),
+    ):
+        yield
+
+
+def _resized(shape, tiles):
+    *rows, width = shape.points
+    return shape._replace(points=(*rows, max(width // tiles.narrowing, 1)), planes=tiles.planes)
 
 
 def is_tiled(report):
@@ -39,6 +82,7 @@ def loop_features(loop, report):
 def loop_as_test(loop):
     """Return the text of a test file that runs one loop."""
     about = f"{loop.scheme}, {loop.edge} edges, shape {loop.shape}, {len(loop.steps)} steps, run as {loop.run}"
+    about += f", on {loop.tiles}" * bool(loop.tiles)
     return (
         "from fuzz.running_loops import check_loop\n"
         "from fuzz.time_loops import draw_loop\n\n"

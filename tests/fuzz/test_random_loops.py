@@ -25,6 +25,14 @@ def test_tiled_equals_unfused(device, seeds):
     assert 2 * tiled > len(seeds)
 
 
+@pytest.mark.parametrize(("seed", "streams"), [(137, 1), (148, 1), (156, 1), (173, 1), (160, 0), (192, 0)])
+@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tiles_that_the_cost_model_would_not_pick(queue, seed, streams):
+    loop = draw_loop(seed)
+    assert bool(loop.tiles.planes) == streams
+    assert is_tiled(check_loop(queue, loop)), loop_as_test(loop)
+
+
 def fuzz(*options):
     command, folder = [sys.executable, "-m", "fuzz", *options], Path(__file__).parents[1]
     return subprocess.run(command, cwd=folder, env=environment_with_kfuse(), capture_output=True, text=True)

@@ -17,6 +17,8 @@ SCHEMES = ("swap", "rotate", "copy back", "in place", "red-black", "work array")
 EDGES = ("fixed", "periodic", "clamped", "mirrored", "ghosts", "periodic ghosts")
 ORDERS = ("rows", "transposed", "reversed", "flat", "grid-stride")
 _EXTENTS = {1: (40, 3000), 2: (10, 290), 3: (10, 44)}
+_ROOMY = {1: (1500,), 2: (60, 180), 3: (36, 36, 80)}  # some small tiles lie far from every edge
+_FIRST_FORCED_SEED = 100
 
 
 class Kernel(NamedTuple):
@@ -38,6 +40,18 @@ class Kernel(NamedTuple):
         return 1 + max(k for target, _, taps in self.stores for k in (target, *(source for source, _ in taps)))
 
 
+class Tiles(NamedTuple):
+    """What to run a loop on, whatever the cost model says. It lets tiles stream only on grids too big for sim."""
+
+    depth: int
+    """The periods of a pass."""
+    planes: int = 0
+    narrowing: int = 1
+    """Divides the length of a thread's row."""
+    seed: int = 0
+    """Picks the block."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Loop:
     seed: int
@@ -53,6 +67,7 @@ class Loop:
     """The kernel and the arrays of each launch of each step."""
     run: str
     dead: tuple[str, ...]
+    tiles: Tiles | None
 
     @property
     def names(self):
@@ -63,6 +78,7 @@ class Loop:
         extras = {("extra", kernel.name) for kernel in self.kernels if kernel.name in ("source", "probe")}
         own = {name: getattr(self, name) for name in ("language", "dtype", "scheme", "edge", "radius", "run")}
         own |= {"rank": len(self.shape), "order": self.kernels[0].order, "padding": self.padding}
+        own["tiles"] = "planned" if self.tiles is None else "streaming" if self.tiles.planes else "forced"
         return extras | {(topic, str(case)) for topic, case in own.items()}
 
 
@@ -74,14 +90,27 @@ class _Draw:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
         choice, self.kernels = self.random.choice, []
-        self.rank = choice((1, 2, 2, 2, 3))
+        is_forced = seed >= _FIRST_FORCED_SEED and self.random.random() < 0.6
+        self.rank = choice((1, 2, 2, 3, 3, 3) if is_forced else (1, 2, 2, 2, 3))
         self.shape = tuple(self.random.randint(*_EXTENTS[self.rank]) for _ in range(self.rank))
         self.scheme, self.order = choice(SCHEMES), choice(ORDERS)
         self.edge = choice(("fixed", "ghosts") if self.scheme == "red-black" else EDGES)
         self.radius = 1 if self.rank == 3 else choice((1, 1, 1, 2, 3, 4))
+        self.tiles = self._force_tiles() if is_forced else None
         self.here, margin = (0,) * self.rank, self.radius if self.edge in ("fixed", *EDGES[-2:]) else 0
         self.box = tuple((margin, extent - margin) for extent in self.shape)
         self.has_coefficients = self.random.random() < 0.3
+
+    def _force_tiles(self):
+        """Draw the grid again, too: it is roomy, but may be thinner than a halo along an axis."""
+        choice, between = self.random.choice, self.random.randint
+        self.radius = choice((1, 1, 1, 2)) if self.rank == 3 else self.radius
+        self.shape = tuple(
+            between(2 * self.radius + 2, 12) if self.random.random() < 0.12 else between(least, least * 4 // 3)
+            for least in _ROOMY[self.rank]
+        )
+        planes = choice((0, 11, 14, 14, 32)) if self.rank == 3 else 0
+        return Tiles(between(1, 4), planes, choice((1, 2, 4, 4)), self.seed)
 
     def loop(self):
         choice, chance = self.random.choice, self.random.random
@@ -92,7 +121,7 @@ class _Draw:
         )
         probe = self._at_a_site("probe", (1, self.here, ((0, self.here),)), logs=True) if chance() < 0.3 else None
         steps = []
-        for step in range(choice((4, 5, 8, 13, 21, 21, 37, 70))):
+        for step in range(choice((8, 13, 16, 24) if self.tiles else (4, 5, 8, 13, 21, 21, 37, 70))):
             launches, newest = step_at(step)
             launches += [(kernel, (newest,)) for kernel in (source, *ghosts) if kernel is not None]
             steps.append(tuple(launches + [(probe, (newest, "log"))] * (probe is not None)))
@@ -109,6 +138,7 @@ class _Draw:
             tuple(steps),
             choice(("region", "region", "graph", "replays")),
             ("w",) * (self.scheme in ("copy back", "work array") and chance() < 0.5),
+            self.tiles,
         )
 
     # Each scheme returns what gives a step's launches, and the array that the step has updated.
