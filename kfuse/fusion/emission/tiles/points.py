@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import islpy as isl
 
+from kfuse.frontends.llvm_ir.arithmetic import define_results
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.emission.copies import MemberCopy
 from kfuse.fusion.emission.indexing import Evaluator
@@ -13,9 +14,22 @@ from kfuse.fusion.isl import sets
 from kfuse.fusion.time_loop import Field, Read, Shift, Sweep
 from kfuse.ir import edit
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import MEMORY, POISON_FLAGS, Instruction, Parameter
+from kfuse.ir.model import BINARY, MEMORY, POISON_FLAGS, Instruction, Parameter
+from kfuse.ir.rewriting import rewrite
 from kfuse.ir.types import I1, I64, PTR, Struct, Type
 from kfuse.ir.values import TRUE, Value, integer, zero
+
+_COUNTING = ("llvm.ctlz.", "llvm.cttz.", "llvm.abs.")
+
+
+def _tolerate_nonsense(builder: Builder, instruction: Instruction) -> Value | None:
+    """Take back what LLVM has proved from guards that are now gone: that nothing overflows, or divides by zero.
+
+    From a division by a coordinate, it would conclude that no site has the coordinate 0.
+    """
+    instruction.flags = tuple(flag for flag in instruction.flags if flag not in POISON_FLAGS)
+    is_partial = instruction.opcode in BINARY or instruction.callee_name.startswith(_COUNTING)
+    return define_results(builder, instruction) if is_partial else None
 
 
 class PointFunction(MemberCopy):
@@ -55,6 +69,7 @@ class PointFunction(MemberCopy):
         builder, sweep = self._builder, self._sweep
         self._slots = {field: self._in_a_slot(self._neighbour(field, self._here)) for field in sweep.written}
         self._redirect_accesses()
+        rewrite(self._code, _tolerate_nonsense)
         is_active = evaluator.holds(sweep.turn.cells)
         with builder.when(is_active if branches else TRUE, "active"):
             self._splice(builder, "site")
@@ -67,8 +82,6 @@ class PointFunction(MemberCopy):
     def _redirect_accesses(self) -> None:
         sweep = self._sweep
         left = {each for each in self._code.instructions() if each.opcode in MEMORY}
-        for instruction in self._code.instructions():  # nonsense may overflow
-            instruction.flags = tuple(flag for flag in instruction.flags if flag not in POISON_FLAGS)
         addresses = {
             access: functools.partial(self._slots.__getitem__, field) for access, field in sweep.writes.items()
         }
