@@ -131,10 +131,11 @@ def _check_conflicts(loop: TimeLoop) -> Objection | None:
     for (sweep, one, field), (later, other, same) in itertools.combinations_with_replacement(list(_uses(loop)), 2):
         if not one.may_conflict(other) or (field and field is same):
             continue
-        is_in_place = sweep is later and one is other and one.offset is not None
-        are_outputs = field is None and same is None and one.writes and other.writes
-        if are_outputs and (is_in_place or sweep.turn.cells.union(later.turn.cells).is_singleton()):
-            continue
+        if field is None and same is None and one.writes and other.writes:
+            # Threads that may store to one byte need not race: in each step, it may be another that does.
+            is_in_place = sweep is later and one is other and sweep.turn.member.relation(one).is_injective()
+            if is_in_place or sweep.turn.cells.union(later.turn.cells).is_singleton():
+                continue
         if not one.possible_bytes.is_disjoint(other.possible_bytes):
             names = " and ".join(dict.fromkeys(each.turn.member.name for each in (sweep, later)))
             return Objection(

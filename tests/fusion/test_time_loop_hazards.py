@@ -5,7 +5,7 @@ import pytest
 
 from fuzz.running_loops import forcing
 from fuzz.time_loops import Tiles
-from harness import cuda, fused, ints, plane
+from harness import cuda, each, fused, ints, plane
 
 pytestmark = pytest.mark.filterwarnings("error::kfuse.errors.InternalErrorWarning")
 
@@ -53,3 +53,21 @@ def test_an_operation_that_only_a_guard_makes_defined(queue, term):
     body = f"XY; if (INSIDE) b[AT] = CROSS(a, AT, w) + {term};"
     kernel = cuda(f"{PRELUDE} KERNEL radial(const T* a, T* b, int w, int h) {{ {body} }}")["radial"]
     assert decision(queue, lambda t, a, b: plane(queue, kernel, W, H, *in_turn(t, a, b)), grids("ab")) == [4, 4]
+
+
+@pytest.mark.parametrize("pair", [(1, 149), (149, 1)])  # either tile may run first
+@pytest.mark.parametrize(("place", "outcome"), [("0", "the accesses of pick to out fit no grid"), ("i", [4, 4])])
+def test_an_output_that_another_thread_stores_in_each_step(queue, pair, place, outcome):
+    """No launch has a race. But tiles keep no order, so the last step's store might not be the last."""
+    k = cuda(f"""{PRELUDE} KERNEL pick(const T* a, const int* tags, T* out, int tag, int n) {{
+        ID;
+        if (i < n && tags[i] == tag) out[{place}] = a[3 * n + i];
+    }}""")
+
+    def step(t, a, b, out, tags):
+        plane(queue, k["mix"], W, H, a, b)
+        plane(queue, k["back"], W, H, a, b)
+        each(queue, k["pick"], W, a, tags, out, pair[t % 2])
+
+    host = grids("ab") | grids(["out"], W) | {"tags": np.arange(W, dtype=np.int32)}
+    assert decision(queue, step, host) == outcome
