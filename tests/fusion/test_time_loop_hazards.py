@@ -71,3 +71,12 @@ def test_an_output_that_another_thread_stores_in_each_step(queue, pair, place, o
 
     host = grids("ab") | grids(["out"], W) | {"tags": np.arange(W, dtype=np.int32)}
     assert decision(queue, step, host) == outcome
+
+
+def test_neighbours_that_suggest_rows_of_no_length(queue):
+    kernel = cuda(f"""{PRELUDE} KERNEL echo(const T* a, T* b, int n) {{
+        ID;
+        if (i < n - 81) b[i] = a[i + 20] + 3 * a[i + 27] + 5 * a[i + 54] + 7 * a[i + 81];
+    }}""")["echo"]
+    why = decision(queue, lambda t, a, b: each(queue, kernel, a.size, *in_turn(t, a, b)), grids("ab", 3000))
+    assert why.startswith("echo reads a more than")

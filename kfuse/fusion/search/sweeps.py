@@ -31,6 +31,8 @@ def propose_loop(members: Sequence[Member], fields: Fields) -> TimeLoop | Object
         if access in fields
     }
     box = tuple(enclose(sets.bounds(each.range()) for each in sites.values()))
+    if not box:
+        return Objection(Reason.NO_PLACEMENT, "its accesses fit no grid")
     try:
         stages = tuple(Stage(member, tuple(_sweeps(member, fields, sites, box))) for member in members)
     except _Unplaceable as failure:
