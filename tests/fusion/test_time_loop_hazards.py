@@ -80,3 +80,46 @@ def test_neighbours_that_suggest_rows_of_no_length(queue):
     }}""")["echo"]
     why = decision(queue, lambda t, a, b: each(queue, kernel, a.size, *in_turn(t, a, b)), grids("ab", 3000))
     assert why.startswith("echo reads a more than")
+
+
+@pytest.mark.parametrize(("first", "second", "gap"), [(W * H + 3, 1, 1), (1, 2, 2)], ids=["misaligned", "interleaved"])
+def test_two_fields_in_one_allocation(queue, first, second, gap):
+    kernel = cuda(f"""{PRELUDE} KERNEL spread(const T* a, T* b, int gap, int w, int h) {{
+        XY;
+        if (INSIDE) b[gap * AT] = a[gap * (AT - 1)] + 3 * a[gap * (AT + w)];
+    }}""")["spread"]
+
+    def step(t, both):
+        plane(queue, kernel, W, H, *in_turn(t, both[first:], both[second:]), gap)
+
+    assert decision(queue, step, grids(["both"], 2 * W * H + 3)) == [4, 4]
+
+
+@pytest.mark.parametrize(("w", "h"), [(2, 2), (1, 50), (70, 2), (5, 7)])
+def test_a_torus_that_is_smaller_than_the_halo(queue, w, h):
+    kernel = cuda(f"""{PRELUDE} KERNEL around(const T* a, T* b, int w, int h) {{
+        XY;
+        int above = (y + h - 1) % h, below = (y + 1) % h;
+        if (x < w && y < h) b[AT] = a[y * w + (x + 1) % w] + 3 * a[above * w + x] + 5 * a[below * w + x];
+    }}""")["around"]
+    assert decision(queue, lambda t, a, b: plane(queue, kernel, w, h, *in_turn(t, a, b)), grids("ab", h, w)) == [4, 4]
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_tiles_that_stream_with_a_work_array_a_source_and_a_probe(queue, depth):
+    """The last pass is shallower than its code, and stores the work array. Some tiles lie far from every edge."""
+    k = cuda(f"""{PRELUDE}
+    #define XYZ XY; int z = blockIdx.z, layer = w * h, at = z * layer + AT; if (!INSIDE || z < 1 || z > d - 2) return
+    KERNEL flux(const T* a, T* f, int w, int h, int d) {{ XYZ; f[at] = 3 * a[at + layer + w] + a[at - layer - 1]; }}
+    KERNEL gather(T* a, const T* f, int w, int h, int d) {{ XYZ; a[at] += 5 * f[at - layer] + f[at + 1]; }}
+    KERNEL poke(T* a, int at, T* log, int t) {{ log[t] = a[at] += t; }}
+    """)
+    (d, h, w), steps = (44, 44, 72), 4 * depth - (depth > 1)
+
+    def step(t, a, f, log):
+        for name in ("flux", "gather"):
+            queue.launch(k[name], (5, 11, d), (16, 4), a, f, w, h, d)
+        queue.launch(k["poke"], 1, 1, a, (38 * h + 20) * w + 30, log, t)
+
+    host, tiles = grids("af", d, h, w) | grids(["log"], steps), Tiles(depth, planes=14, narrowing=4)
+    assert decision(queue, step, host, tiles, steps) == [depth] * 3 + [max(depth - 1, 1)]
