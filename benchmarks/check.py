@@ -18,7 +18,10 @@ from hazards import HAZARDS
 from time_loops import LOOP_HAZARDS, LOOPS
 from workloads import TEST_SIZE, WORKLOADS, View
 
-SUMMED_BY_FLOAT_ATOMICS = {"rr"}  # their order of addition is open even without fusion
+
+def exact_outputs(w):
+    """All but cg's `rr`: float atomics sum that, in an order that is open even without fusion."""
+    return sorted(name for name in w.outputs if (w.file.stem, name) != ("cg", "rr"))
 
 
 @functools.cache
@@ -51,7 +54,7 @@ def run(w, device, fused):
 def faults(w, device, count_kernels):
     plain, _, _ = run(w, device, False)
     fused, report, launched = run(w, device, True)
-    for name in sorted(set(w.outputs) - SUMMED_BY_FLOAT_ATOMICS):
+    for name in exact_outputs(w):
         if plain[name].tobytes() != fused[name].tobytes():
             yield f"{name} changes with fusion"
     wide = {name: data.astype(float) if data.dtype.kind == "f" else data for name, data in w.inputs.items()}

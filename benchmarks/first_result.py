@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 import kfuse
-from check import SUMMED_BY_FLOAT_ATOMICS
+from check import exact_outputs
 from contenders import NOT_FOR_TORCH, bind
 from time_loops import TIMED_LOOPS
 from workloads import WORKLOADS, Workload
@@ -60,7 +60,7 @@ def through_kfuse(workload: Workload, device: str, *, records: bool = False) -> 
     queue.wait()
     seconds = time.perf_counter() - start
 
-    results = b"".join(arrays[name].numpy().tobytes() for name in sorted({*workload.outputs} - SUMMED_BY_FLOAT_ATOMICS))
+    results = b"".join(arrays[name].numpy().tobytes() for name in exact_outputs(workload))
     return {"seconds": seconds, "bits": hashlib.sha256(results).hexdigest(), "compiles": kfuse.stats().compiles}
 
 

@@ -20,7 +20,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import kfuse
-from check import SUMMED_BY_FLOAT_ATOMICS
 from first_result import caches_in
 from loop_cases import CASES, Loop
 
@@ -62,8 +61,7 @@ def trial(loop: Loop, queue: kfuse.Queue, steps: int, seconds: float) -> Figures
     steps = steps or calibrated(loop, queue, seconds)
     (off, launches), plain = timed(loop, queue, steps, fuse=False), loop.results()
     (on, kernels), fused = timed(loop, queue, steps, fuse=True), loop.results()  # last, as its planner may run on
-    compared = sorted(plain.keys() - SUMMED_BY_FLOAT_ATOMICS)
-    faults = [f"fusion changes {name}" for name in compared if plain[name].tobytes() != fused[name].tobytes()]
+    faults = [f"fusion changes {name}" for name in sorted(plain) if plain[name].tobytes() != fused[name].tobytes()]
     return {"steps": steps, "launches": launches, "kernels": kernels, "off": off, "on": on, "faults": faults}
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 import kfuse
-from check import kernels_of
+from check import exact_outputs, kernels_of
 from contenders import Bench, Launches
 from timing import Action
 from workloads import KERNELS, WORKLOADS, normal
@@ -24,7 +24,8 @@ class Loop(Protocol):
     def start(self, steps: int) -> Action:
         """Put the arrays in their first state, and return what makes the launches of that many steps."""
 
-    def results(self) -> dict[str, np.ndarray]: ...
+    def results(self) -> dict[str, np.ndarray]:
+        """Return the arrays whose bits fusion must keep."""
 
 
 class Pipeline:
@@ -46,7 +47,8 @@ class Pipeline:
         return run
 
     def results(self) -> dict[str, np.ndarray]:
-        return self.launches.results()
+        results = self.launches.results()
+        return {name: results[name] for name in exact_outputs(self.workload)}
 
 
 class ChangingSizes:

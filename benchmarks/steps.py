@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from check import SUMMED_BY_FLOAT_ATOMICS
+from check import exact_outputs
 from contenders import PEERS, Bench, Outcome, in_a_region, installed, replayed, to_host, unfused
-from time_loops import TimeLoop
 from timing import medians
 
 TOLERANCE = 1e-4
@@ -21,8 +20,7 @@ LOOPS_IN_A_BATCH = 5  # each has dozens of steps
 def changed_bits(bench: Bench, outcomes: dict[str, Outcome]) -> list[str]:
     """Fused must equal unfused bit for bit, in its first run and with the rival that is timed."""
     plain, found = outcomes["unfused"].results, []
-    exempt = set() if isinstance(bench.workload, TimeLoop) else SUMMED_BY_FLOAT_ATOMICS  # solver's rr has a fixed order
-    for name in sorted(plain.keys() - exempt):
+    for name in exact_outputs(bench.workload):
         want = plain[name].tobytes()
         for contender in ("region", "replay"):
             runs = {"": outcomes[contender].results, " once settled": outcomes[contender].settled_results}
