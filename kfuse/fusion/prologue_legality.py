@@ -10,11 +10,13 @@ from typing import NamedTuple
 from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.analysis.divergence import exits_early
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.analysis.origins import Origins
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.refusal import Objection, Reason
+from kfuse.ir.types import Pointer
 
 MOST_HELD_BYTES = 256
 Launches = Mapping[int, Launch]
@@ -109,7 +111,19 @@ def _check_movable(buffer: Buffer, launches: Launches) -> Objection | None:
         is_kept = any(isinstance(each, Address) and each.buffer == buffer for each in escaping)
         if is_kept or (buffer.exposed and any(access.buffer is None for access in accesses_of(launch))):
             return Objection(Reason.UNKNOWN_POINTER, f"{launch.kernel.name} has a pointer that cannot be followed")
+        if any(isinstance(each, Address) and each.buffer == buffer for each in _compared(launch)):
+            return Objection(Reason.UNKNOWN_POINTER, f"{launch.kernel.name} compares an address that would change")
     return None
+
+
+def _compared(launch: Launch) -> list[Address | int | None]:
+    """Return the pointers that are compared, with null too: LLVM casts that to shared memory, where it may be valid."""
+    code = summary_of(launch.kernel).code
+    assert code is not None
+    origins = Origins(code.module, code.function)
+    operands = (operand for each in code.flow.home if each.opcode == "icmp" for operand in each.operands)
+    pointers = (each for each in operands if isinstance(each.type, Pointer))
+    return [launch.inputs[origin] for pointer in pointers for origin in origins.of(pointer) if origin >= 0]
 
 
 def _check_held(buffer: Buffer, prologue: Launches, reader: Launches) -> Objection | None:

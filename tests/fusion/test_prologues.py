@@ -53,6 +53,8 @@ KERNEL unordered(float* parts, float* out, int count) {
     if (threadIdx.x == 0) *out = value;
 }
 KERNEL keeping(float* x, const float* by, int n) { ID; if (i < n) x[i] = *by + ((size_t)by & 3); }
+KERNEL optional(float* parts, float* out, int count) { FINAL(if (out) *out = value) }
+KERNEL comparing(float* x, const float* by, const float* other, int n) { ID; if (i < n) x[i] *= *by * (other < by); }
 KERNEL leaving(float* x, const float* by, int n) { ID; if (i >= n) return; __syncthreads(); x[i] *= *by; }
 KERNEL updating(float* x, float* by, int n) { ID; if (i < n) x[i] *= *by; if (i == 0) by[1] = 2; }
 KERNEL looking_up(float* x, const float* by, int n) { ID; if (i < n) x[i] = by[x[i] > 0]; }
@@ -149,6 +151,7 @@ def test_a_later_reader_finds_the_sum_in_memory(queue, k):
         ("sometimes", "scale", "which elements of out are used depends on data"),
         ("far_apart", "scale", r"more than \d+ bytes of out are in use"),
         ("finish", "keeping", "keeping has a pointer that cannot be followed"),
+        ("optional", "scale", "optional compares an address that would change"),
         ("finish", "leaving", "some threads of leaving may leave before a barrier"),
         ("finish", "updating", "its reader writes out too"),
         ("finish", "looking_up", r"more than \d+ bytes of out are in use"),
@@ -162,6 +165,14 @@ def test_a_refusal_says_why(queue, k, final, reader, why):
     result = fused(queue, script, **arrays())
     assert len(result.report.kernels) == 3
     assert re.search(why, why_not(result))
+
+
+def test_an_address_that_is_compared_stays_in_place(queue, k):
+    def script(x, parts, s):
+        norm(queue, k, x, parts, s[100:])
+        each(queue, k["comparing"], N, x, s[100:], s)
+
+    assert why_not(fused(queue, script, **arrays())) == "comparing compares an address that would change"
 
 
 def test_a_reader_with_other_blocks_is_refused(queue, k):
