@@ -56,6 +56,14 @@ KERNEL keeping(float* x, const float* by, int n) { ID; if (i < n) x[i] = *by + (
 KERNEL optional(float* parts, float* out, int count) { FINAL(if (out) *out = value) }
 KERNEL comparing(float* x, const float* by, const float* other, int n) { ID; if (i < n) x[i] *= *by * (other < by); }
 KERNEL leaving(float* x, const float* by, int n) { ID; if (i >= n) return; __syncthreads(); x[i] *= *by; }
+KERNEL sampling(const float* x, float* parts) {
+    ID;
+    __shared__ float cache[40];
+    if (threadIdx.x >= 40) return;
+    cache[threadIdx.x] = x[i];
+    __syncthreads();
+    if (threadIdx.x == 0) parts[blockIdx.x] = cache[1] + cache[39];
+}
 KERNEL updating(float* x, float* by, int n) { ID; if (i < n) x[i] *= *by; if (i == 0) by[1] = 2; }
 KERNEL looking_up(float* x, const float* by, int n) { ID; if (i < n) x[i] = by[x[i] > 0]; }
 KERNEL by_blocks(float* x, const float* by, int n) {
@@ -215,6 +223,20 @@ def test_a_scalar_is_not_copied_by_the_kernel_that_writes_it(queue, k):
         solving(queue, k, 1)(x, parts, s)
 
     assert why_not(fused(queue, script, **arrays())) == "it updates out, which the kernel before it writes too"
+
+
+def test_no_barrier_follows_a_kernel_that_copies_a_scalar(queue, k):
+    """On a GPU, threads that leave before a barrier count as arrived only if they exit."""
+
+    def script(x, parts, s):
+        queue.launch(k["sampling"], BLOCKS, THREADS, x, parts)
+        queue.launch(k["finish"], 1, THREADS, parts, s[0:1], BLOCKS)
+        queue.launch(k["ratio"], 1, 1, s[1:2], s[2:3], s[0:1])
+        each(queue, k["scale"], N, x, s[1:2])
+
+    result = fused(queue, script, **arrays())
+    assert groups(result) == [[0], [1, 2, 3]]
+    assert result.report.kernels[0].ptx.count("bar.sync") == 1
 
 
 def test_without_scratch_a_solver_runs_as_written(queue, k, monkeypatch):

@@ -91,15 +91,23 @@ def emit_wrapped(wrapped: Wrapped, members: Sequence[Member]) -> FusedKernel:
         writer.barrier()
     with builder.when(builder.binary("and", is_first_thread, builder.compare("eq", block, 0)), "store"):
         _copy(writer, stores)
+    if prologue:
+        _take_turns(writer, body, block)
+    else:  # its threads may leave before a barrier, so nothing may follow it
+        _call(writer, body, "body", builder.resize(block, I32))
+    kernel = writer.finish(body.kernel.blocks, threads, shared_bytes, ())
+    parts = (prologue.kernel, body.kernel) if prologue else (body.kernel,)
+    return replace(kernel, eliminated=tuple(sorted(each for part in parts for each in part.eliminated)))
+
+
+def _take_turns(writer: KernelWriter, body: Part, block: Value) -> None:
+    builder = writer.builder
     stride, blocks = writer.register("nctaid"), writer.bound(body.kernel.blocks)
     with builder.loop(block, blocks, "turn", stride) as turn:
         if body.kernel.shared_bytes:  # the last turn may still be using that
             with builder.when(builder.compare("ne", turn, block), "again"):
                 writer.barrier()
         _call(writer, body, "body", builder.resize(turn, I32))
-    kernel = writer.finish(body.kernel.blocks, threads, shared_bytes, ())
-    parts = (prologue.kernel, body.kernel) if prologue else (body.kernel,)
-    return replace(kernel, eliminated=tuple(sorted(each for part in parts for each in part.eliminated)))
 
 
 def _copy(writer: KernelWriter, copies: Sequence[Word]) -> None:
