@@ -47,3 +47,11 @@ def test_only_a_few_threads_are_gathered(queue, k, ends, fuses):
 
     result = fused(queue, script, a=ints(2000))
     assert (len(result.report.kernels), reasons(result)) == ((1, []) if fuses else (2, [Reason.CROSS_THREAD_READ]))
+
+
+def test_a_kernel_whose_threads_all_conflict_is_not_run_by_one(queue, k):
+    def script(a):
+        each(queue, k["bump"], 6, a)
+        each(queue, k["swap_ends"], 6, a, 6, 5)
+
+    assert reasons(fused(queue, script, a=ints(12))) == [Reason.CROSS_THREAD_READ]

@@ -24,6 +24,7 @@ def test_the_plan_is_dumped_after_each_stage(monkeypatch, tmp_path, batch):
         "twice.plan.2-pull_producers.txt": (2, 2),
         "twice.plan.3-write_kernels.txt": (2, 0),
         "twice.plan.4-merge_horizontally.txt": (1, 0),
+        "twice.plan.5-repeat_reductions.txt": (1, 0),
         "twice.plan": (1, 0),
     }
 

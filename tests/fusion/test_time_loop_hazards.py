@@ -123,3 +123,20 @@ def test_tiles_that_stream_with_a_work_array_a_source_and_a_probe(queue, depth):
 
     host, tiles = grids("af", d, h, w) | grids(["log"], steps), Tiles(depth, planes=14, narrowing=4)
     assert decision(queue, step, host, tiles, steps) == [depth] * 3 + [max(depth - 1, 1)]
+
+
+@pytest.mark.parametrize("test", ["a < b", "a == first", "(size_t)a & 256"])
+def test_a_kernel_that_looks_at_addresses_sees_its_arrays_own(queue, test):
+    """Every other pass reads the second copies instead."""
+    body = f"XY; if (INSIDE) b[AT] = CROSS(a, AT, w) + (({test}) ? 7 : 1);"
+    kernel = cuda(f"{PRELUDE} KERNEL looks(const T* a, T* b, const T* first, int w, int h) {{ {body} }}")["looks"]
+    start, results = grids("a", 2, H, W)["a"], []
+    both = queue.array(start)
+    for fuse in (False, True):
+        queue.copy(both, queue.array(start))
+        with forcing(Tiles(depth=4)), queue.fusion(fuse) as region:
+            for t in range(STEPS):
+                plane(queue, kernel, W, H, *in_turn(t, both[0], both[1]), both[0])
+        results.append(both.numpy())
+    np.testing.assert_array_equal(*results)
+    assert [kernel.steps for kernel in region.report.kernels] == [4, 4]

@@ -62,6 +62,16 @@ def extend(group: Group, launch: Launch, index: int, target: Target, work: WorkB
     return grown
 
 
+def extend_gathering(group: Group, launch: Launch, index: int, target: Target, work: WorkBudget) -> Group | Rejection:
+    """As `extend`, but a few cells that conflict may become one."""
+    grown = extend(group, launch, index, target, work)
+    if isinstance(grown, Group) or grown.rival is None or group.space.threads:
+        return grown
+    if not work.afford(("gathering", launches_in(group), launch, index), steps_to_place(launch, group)):
+        return grown
+    return next(filter(None, (_with_corners(member, group, index, target) for member in members_of(launch))), grown)
+
+
 @memoized(4096)
 def _extend(group: Group, launch: Launch, index: int, target: Target) -> Group | Rejection:
     rejections = []
@@ -70,8 +80,6 @@ def _extend(group: Group, launch: Launch, index: int, target: Target) -> Group |
             for member in members_of(launch):
                 space = space_of(member) if member.is_block and not group.placements else group.space
                 grown = first_legal(replace(group, space=space), _proposals(member, replace(group, space=space)), index)
-                if isinstance(grown, Rejection) and grown.rival is not None and not space.threads:
-                    grown = _with_corners(member, group, index, target) or grown
                 if isinstance(grown, Group) and (objection := cost.check(grown, group, member, target)):
                     grown = Rejection(objection)
                 if isinstance(grown, Group):
@@ -97,18 +105,21 @@ def first_legal(group: Group, proposals: Iterable[Placement | None], index: int)
 
 @bounded(otherwise=None)
 def _with_corners(member: Member, group: Group, index: int, target: Target) -> Group | None:
-    """Gathering cells breaks a row's regular shape, so it is for kernels whose time is mostly that of their launch."""
+    if member.is_block or group.private or len(group.placements) > _MOST_GATHERED:
+        return None
     proposals = itertools.islice(filter(None, propose_on_row(member, group.placements)), _MOST_PROPOSALS)
     placement = next((each for each in proposals if not legality.check_member(each, group.space)), None)
-    if placement is None or len(group.placements) > _MOST_GATHERED or group.private:
+    if placement is None:
         return None
     placements = (*group.placements[:index], placement, *group.placements[index:])
+    # Gathering breaks a row's regular shape, so it is for kernels whose time is mostly that of their launch.
     is_short = cost.is_short(replace(group, placements=placements), target)
     if not is_short or not (gathered := gather(placements, placement)):
         return None
-    grown = (replace(group, placements=tuple(gathered[: count + 1])) for count in range(len(gathered)))
-    is_legal = not any(_check(each, len(each.placements) - 1) for each in grown)
-    return replace(group, placements=tuple(gathered)) if is_legal else None
+    *beginnings, grown = (replace(group, placements=tuple(gathered[: count + 1])) for count in range(len(gathered)))
+    if any(_check(each, len(each.placements) - 1) for each in (*beginnings, grown)):
+        return None
+    return None if cost.check(grown, group, member, target) else grown
 
 
 def _proposals(member: Member, group: Group) -> Iterator[Placement | None]:

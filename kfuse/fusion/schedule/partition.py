@@ -17,7 +17,7 @@ from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Buffer, Launch
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.fusion.schedule import work
-from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, why_unplaceable
+from kfuse.fusion.schedule.growth import EMPTY, Rejection, extend, extend_gathering, why_unplaceable
 from kfuse.fusion.schedule.prologues import is_left_to_a_prologue
 from kfuse.fusion.schedule.unit import Node, Unit
 
@@ -26,6 +26,7 @@ _DELAY = 32  # launches, before the neighbours that are not producers have their
 _LEAST_SHARED = 1 / 8  # of the bytes that a launch touches
 _MOST_REPLACED = 16  # placing a larger group anew, for each launch that fails to join it, would be quadratic
 _MOST_TWINS = 4  # more independent launches of one kernel are better served by one copy of its code
+_CONFLICTS = (Reason.CROSS_THREAD_READ, Reason.CROSS_THREAD_WRITE, Reason.NO_PLACEMENT)
 
 
 def partition(unit: Unit) -> None:
@@ -37,6 +38,7 @@ def partition(unit: Unit) -> None:
         elif position == loop.positions[0]:
             unit.graph.add(loop, unit.predecessors_of(loop))
     partitioner.catch_up(0)
+    partitioner.gather_corners()
 
 
 class _Partitioner:
@@ -46,6 +48,7 @@ class _Partitioner:
         self._last_reader: dict[Buffer, int] = {}
         self._delayed: collections.deque[tuple[int, list[int]]] = collections.deque()
         self._refused: set[tuple[Node, Node]] = set()
+        self._extend = extend
 
     def add(self, position: int, predecessors: list[int]) -> None:
         self._graph.add(Node((position,)), predecessors)
@@ -64,6 +67,14 @@ class _Partitioner:
         """Let all but the last `delay` launches merge with their other neighbours."""
         while len(self._delayed) > delay:
             self._merge_with(*self._delayed.popleft())
+
+    def gather_corners(self) -> None:
+        """Try again where threads conflict. This comes last, since little else can join cells that were gathered."""
+        self._extend = extend_gathering
+        for refusal in (each for each in self._refusals if each.reason in _CONFLICTS):
+            old, new = self._graph.node_of[refusal.first], self._graph.node_of[refusal.second]
+            if old is not new:
+                self._merge(old, new, (refusal.first, refusal.second))
 
     def _merge_with(self, position: int, neighbours: list[int]) -> None:
         for neighbour in reversed(neighbours[-_MOST_NEIGHBOURS:]):
@@ -129,7 +140,7 @@ class _Partitioner:
             has_choice = positions and len(waiting) > 1
             position = max(waiting, key=lambda each: _closeness(launches[each], group)) if has_choice else waiting[0]
             index = bisect.bisect(positions, position)
-            grown = extend(group, launches[position], index, self._target, self._work)
+            grown = self._extend(group, launches[position], index, self._target, self._work)
             if isinstance(grown, Rejection):
                 first, second = sorted(pair if grown.rival is None else (positions[grown.rival], position))
                 return Refusal(first, second, *grown.objection)

@@ -18,13 +18,14 @@ _MOST_CELLS = 8
 def gather(placements: Sequence[Placement], new: Placement) -> list[Placement] | None:
     """Return all placements anew, unless `new`, which is among them, conflicts across too many cells."""
     cells: set[int] = set()
+    most = min(_MOST_CELLS, new.member.size // 2)  # a kernel whose threads all conflict has no corners
     others = (access for placement in placements if placement is not new for access in placement.accesses)
     for one, other in itertools.product(new.accesses, others):
         if one.cells and other.cells and one.access.may_conflict(other.access):
             meeting = sets.parse_relation(one.cells).reverse().apply_range(sets.parse_relation(other.cells))
             apart = meeting.subtract(sets.parse_relation(ROW.same_cell))
-            cells.update(itertools.islice(sets.ascending(apart.domain().union(apart.range())), _MOST_CELLS + 1))
-            if len(cells) > _MOST_CELLS:
+            cells.update(itertools.islice(sets.ascending(apart.domain().union(apart.range())), most + 1))
+            if len(cells) > most:
                 return None
     return [_gathered(placement, sorted(cells)) for placement in placements] if cells else None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kfuse.backends.device import Stream
 from kfuse.scheduler.graphs.schedules import Schedule
 from kfuse.scheduler.launch.pending import Pending
-from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.cache import wait_for
 from kfuse.scheduler.plans.keys import Fate, parts_of
 from kfuse.scheduler.plans.planning import Planning
 from kfuse.scheduler.plans.stretches import dependent_steps
@@ -40,7 +40,7 @@ class Unroller:
     def _plan(self, count: int) -> Schedule | None:
         (part,) = parts_of(Trace.of(self._once.repeated(count)), self._fate, repeats=True)
         found = self._planning.order([part._replace(key=part.key._replace(only_loops=True))], _HALVINGS)
-        wait_for(each for each in found if isinstance(each, Order))
+        wait_for(found)
         (plan,), failure = self._planning.receive(found)
         if failure:
             self._planning.warn_of(failure)
