@@ -302,6 +302,23 @@ def test_workers_end_quietly_at_exit_and_can_still_be_had_then():
     assert all(has_ended(int(pid)) for pid in pids)
 
 
+def test_a_worker_that_gets_ready_during_exit_ends_quietly():
+    code = """
+        import atexit, functools, threading, time
+        def wait_for_the_worker():
+            while threading.active_count() > 1:
+                time.sleep(0.01)
+            print(len(workers.pool.pool_for(time.sleep)._all))
+        atexit.register(wait_for_the_worker)
+        from kfuse import workers
+        chore = functools.partial(time.sleep, 0.5)
+        chore.__module__ = "time"
+        workers.warm_up(chore)
+    """
+    ended = subprocess.run([sys.executable, "-W", "error", "-c", textwrap.dedent(code)], capture_output=True, text=True)
+    assert (ended.stdout, ended.stderr) == ("0\n", "")
+
+
 def test_a_forked_child_has_workers_of_its_own():
     code = """
         before = workers.call(os.getpid)

@@ -33,6 +33,7 @@ class Pool:
         """Those that are getting ready."""
         self._waiting = 0
         """How many callers are waiting for one."""
+        self._is_closed = False
         self._failure: Exception | None = None
         """Why a worker could not get ready, if the next would fare no better."""
         self._deaths: list[Exception] = []
@@ -73,7 +74,7 @@ class Pool:
 
     def trim(self) -> None:
         with self._changed:
-            while len(self._idle) > max(MOST_IDLE, sum(_reservations)):
+            while len(self._idle) > (self._waiting if self._is_closed else max(MOST_IDLE, sum(_reservations))):
                 self.discard(self._idle.pop(0))
 
     def warm_up(self, function: Callable[[], object]) -> None:
@@ -82,10 +83,9 @@ class Pool:
                 self._prepare(self._start(), function)
 
     def close(self) -> None:
-        """End the idle workers. A busy one ends by itself when this process does."""
-        with self._changed:
-            while self._idle:
-                self.discard(self._idle.pop())
+        """From now on, end each worker that nobody waits for. A busy one ends by itself when this process does."""
+        self._is_closed = True
+        self.trim()
 
     def disown(self) -> None:
         for worker in self._all:
