@@ -120,7 +120,7 @@ def first_failure(fault: Fault) -> str | None:
             subprocess.run(["cc", "-shared", "-fPIC", *source.parent.glob("*.c"), "-o", library], check=True)
         tests = [f"tests/{name}" for name in fault.tests.split()]
         run = pytest_in(folder, *tests)
-    failure = re.search(r"^FAILED (\S+)", run.stdout, re.MULTILINE)
+    failure = re.search(r"^FAILED (.+?)( - .*)?$", run.stdout, re.MULTILINE)
     if failure and pytest_in(str(ROOT), failure[1]).returncode:
         sys.exit(f"{failure[1]} fails without a fault too")
     return failure[1] if failure else "a crash" if run.returncode < 0 else None
