@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import networkx as nx
@@ -84,7 +83,7 @@ def plan_fusion(batch: Batch, target: Target, assemble: Assemble) -> Plan:
         for number, stage in enumerate(PIPELINE):
             _run(stage, unit)
             if batch.only_loops and not unit.loops:
-                return Plan(())
+                return Plan((), remarks=tuple(each.text for each in unit.remarks))
             if is_dumping() and unit.graph.node_of:
                 _dump(f"plan.{number}-{stage.run.__name__}.txt", _plan_of(unit), batch)
         plan = _plan_of(unit)
@@ -158,5 +157,5 @@ def _with_remarks(refusals: list[Refusal], unit: Unit) -> list[Refusal]:
     for positions, text in unit.remarks:
         inside = (k for k, each in enumerate(refusals) if each.first in positions and each.second in positions)
         if (first := min(inside, key=lambda k: refusals[k].second, default=None)) is not None:
-            refusals[first] = replace(refusals[first], detail=f"{refusals[first].detail}; {text}")
+            refusals[first] = refusals[first].with_remark(text)
     return refusals

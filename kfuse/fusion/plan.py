@@ -51,6 +51,8 @@ class Plan(NamedTuple):
     """The edges of the command graph, which join launches and not steps."""
     written: tuple[Written, ...] = ()
     """Those of the launches that follow too, since a store may be dropped for their sake."""
+    remarks: tuple[str, ...] = ()
+    """Why a batch that was planned only for its loops has no steps."""
 
 
 def plan_text(plan: Plan, batch: Batch) -> str:

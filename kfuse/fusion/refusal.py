@@ -1,7 +1,7 @@
 """Declining to fuse is an answer."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -48,3 +48,6 @@ class Refusal:
     def __str__(self) -> str:
         launches = self.first if self.first == self.second else f"{self.first} and {self.second}"
         return f"{launches}: {self.reason.name}: {self.detail}"
+
+    def with_remark(self, text: str) -> "Refusal":
+        return replace(self, detail=f"{self.detail}; {text}")

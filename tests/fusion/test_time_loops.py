@@ -404,6 +404,15 @@ def test_replays_with_params_are_tiled(queue, k, kind, times):
     assert times < 8 or steps_in_tiles(report) >= times
 
 
+@pytest.mark.parametrize("steps", [2, 6])
+def test_a_refusal_says_why_replays_are_not_tiled(queue, k, steps):
+    record = swapping(lambda _, a, b, other: plane(queue, k["where_odd"], W, H, a, b, other), steps)
+    for _ in range(2):  # the second graph finds the plans of the first
+        report = replays(queue, record, grids(["a", "b", "other"]), 12)
+        (detail,) = {refusal.detail for refusal in report.refusals if NOT_TILED in refusal.detail}
+        assert detail.partition(NOT_TILED)[2] == "whether where_odd writes b depends on data"
+
+
 def test_replays_on_other_arrays_are_right(queue, k):
     host = grids("abc")
     wanted = fused(queue, mixing(queue, k, 24), a=host["c"], b=host["b"])

@@ -113,7 +113,7 @@ class Replays:
         if binding.schedule.is_planned and binding.schedule.has_refusals and not self._planning.verifies:
             if binding.unroller is None:
                 binding.unroller = Unroller(
-                    binding.pending, self.recording.fate, self._planning, self._scheduler.stream
+                    binding.pending, binding.schedule, self.recording.fate, self._planning, self._scheduler.stream
                 )
             for count, schedule in binding.unroller.batches(times):
                 schedule.run(binding.pending.commands * count, b"".join(itertools.islice(tapes, count)))

@@ -43,6 +43,7 @@ class Schedule:
         self._key = [plan.name for plan in plans], device.description
         self._choices = {plan: rivals_of(plan.loader) for plan in plans}
         self._rivals: dict[int, _Rival] = {}
+        self._remarks: Sequence[str] = ()
         self.is_planned = all(plan.name for plan in plans)
         self.has_refusals = any(plan.answer.plan.refusals for plan in plans)
         self.is_general = any(None in facts for plan in self._choices for facts in plan.key.facts)
@@ -54,6 +55,23 @@ class Schedule:
     @property
     def submissions(self) -> list[Submission]:
         return [each.submission for each in self._latest.loaded]
+
+    def add_remarks(self, remarks: Sequence[str]) -> None:
+        """Add to the first refusal what was learnt from planning several replays as one."""
+        self._remarks = remarks
+        for rival in (self._best, *self._rivals.values()):
+            self._remark_on(rival.loaded)
+
+    def _remark_on(self, loaded: Sequence[LoadedPlan]) -> None:
+        submission = next((each.submission for each in loaded if each.submission.refusals), None)
+        if submission is None:
+            return
+        first, *others = submission.refusals
+        for text in self._remarks:
+            topic = text.partition(":")[0]  # a graph of many steps has its own remark, with other figures
+            if not any(topic in each.detail for each in (first, *others)):
+                first = first.with_remark(text)
+        submission.refusals = (first, *others)
 
     @functools.cached_property
     def matches(self) -> Matcher:
@@ -99,6 +117,7 @@ class Schedule:
         if rival not in self._rivals:
             by_plan = {plan: self._loaded(plan, rival) for plan in self._choices}
             loaded = [by_plan[plan] for plan in self.plans]
+            self._remark_on(loaded)
             placed = [
                 (kernel, start) for each, start in zip(loaded, self._starts, strict=False) for kernel in each.kernels
             ]

@@ -20,8 +20,9 @@ _HALVINGS = 4  # the end of a long loop takes shorter batches
 class Unroller:
     """Plans replays of some commands as they are needed. Once a batch cannot be tiled, no shorter one is tried."""
 
-    def __init__(self, once: Pending, fate: Fate, planning: Planning, stream: Stream) -> None:
-        self._once, self._fate, self._planning, self._stream = once, fate, planning, stream
+    def __init__(self, once: Pending, single: Schedule, fate: Fate, planning: Planning, stream: Stream) -> None:
+        """`single` runs one replay, and is told why more of them are not tiled."""
+        self._once, self._single, self._fate, self._planning, self._stream = once, single, fate, planning, stream
         self._shortest = 2 if planning.device.target.is_gpu and once.commands and not once.switches else math.inf
         self._known: dict[int, Schedule] = {}
 
@@ -46,6 +47,8 @@ class Unroller:
             self._planning.warn_of(failure)
         if plan is None or not plan.answer.plan.listings:
             self._shortest = count + 1
+            if plan and not self._known:
+                self._single.add_remarks(plan.answer.plan.remarks)
             return None
         plan.note_kept()
         schedule = Schedule([plan], self._planning.device, self._stream, is_lasting=True)
