@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import kfuse
 
@@ -14,6 +15,12 @@ PRELUDE = """
 #define ID int i = blockIdx.x * blockDim.x + threadIdx.x
 #define XY int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y
 """
+GPUS = ["sim", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def gpu_fixture():
+    """Return a `device` fixture for a file whose tests do not apply to cpu."""
+    return pytest.fixture(params=GPUS)(lambda request: request.param)
 
 
 @functools.cache

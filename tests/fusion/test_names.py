@@ -7,7 +7,7 @@ import pytest
 from numba import cuda as numba_cuda
 
 import kfuse
-from harness import PRELUDE, each
+from harness import PRELUDE, each, gpu_fixture
 from kfuse.fusion.emission.naming import LONGEST_NAME, kernel_name
 
 SOURCE = """
@@ -23,9 +23,7 @@ def k():
     return kfuse.Program.from_cuda(PRELUDE + SOURCE, instantiate=["ops::scale<int>"])
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+device = gpu_fixture()
 
 
 def entries(region):

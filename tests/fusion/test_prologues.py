@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kfuse
-from harness import cuda, each, floats, fused, groups
+from harness import cuda, each, floats, fused, gpu_fixture, groups
 from kfuse.backends.device import Stream
 from kfuse.fusion import cost
 
@@ -80,9 +80,7 @@ def k():
     return cuda(SOURCE)
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+device = gpu_fixture()
 
 
 def arrays(n=N):

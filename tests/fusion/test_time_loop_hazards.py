@@ -5,7 +5,7 @@ import pytest
 
 from fuzz.running_loops import forcing
 from fuzz.time_loops import Tiles
-from harness import cuda, each, fused, ints, plane
+from harness import cuda, each, fused, gpu_fixture, ints, plane
 
 pytestmark = pytest.mark.filterwarnings("error::kfuse.errors.InternalErrorWarning")
 
@@ -20,9 +20,7 @@ KERNEL back(T* a, const T* b, int w, int h) { XY; if (INSIDE) a[AT] = b[AT]; }
 """
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+device = gpu_fixture()
 
 
 def grids(names, *shape):

@@ -14,7 +14,7 @@ from numba import cuda as numba_cuda
 from numpy.testing import assert_array_equal
 
 import kfuse
-from harness import cuda, each, floats, fused, ints, plane
+from harness import cuda, each, floats, fused, gpu_fixture, ints, plane
 from kfuse import Param
 from kfuse.backends.device import Stream
 from kfuse.backends.host.records import TracedAccess
@@ -79,9 +79,7 @@ def k():
     return cuda(SOURCE)
 
 
-@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
+device = gpu_fixture()
 
 
 def grids(names, *shape):

@@ -7,11 +7,11 @@ import pytest
 import kfuse
 from fuzz.running_loops import check_loop, is_tiled, loop_as_test
 from fuzz.time_loops import draw_loop
-from harness import environment_with_kfuse
+from harness import GPUS, environment_with_kfuse
 
 
 @pytest.mark.parametrize("seeds", [(7, 8, 10), (18, 19, 23), (25, 26, 36)], ids=lambda seeds: f"from {seeds[0]}")
-@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", GPUS)
 def test_tiled_equals_unfused(device, seeds):
     """Between them, these loops catch each fault that `planted_faults.py` plants in tiles."""
     tiled = 0
@@ -26,7 +26,7 @@ def test_tiled_equals_unfused(device, seeds):
 
 
 @pytest.mark.parametrize(("seed", "streams"), [(137, 1), (148, 1), (156, 1), (173, 1), (160, 0), (192, 0)])
-@pytest.mark.parametrize("device", ["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", GPUS)
 def test_tiles_that_the_cost_model_would_not_pick(queue, seed, streams):
     loop = draw_loop(seed)
     assert bool(loop.tiles.planes) == streams
