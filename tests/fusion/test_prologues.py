@@ -10,6 +10,7 @@ import kfuse
 from harness import cuda, each, floats, fused, gpu_fixture, groups
 from kfuse.backends.device import Stream
 from kfuse.fusion import cost
+from kfuse.fusion.schedule import prologues
 
 N, BLOCKS, THREADS = 5000, 12, 64
 SOURCE = """
@@ -128,6 +129,7 @@ def test_a_solver_takes_one_kernel_for_each_sum(queue, k):
 @pytest.mark.parametrize("reader", ["scale", "by_blocks"])
 def test_a_block_takes_several_of_its_readers_blocks(queue, monkeypatch, reader):
     monkeypatch.setattr(cost, "MULTIPROCESSORS", 1)
+    monkeypatch.setattr(prologues, "_WAVES", (1,))
     k, n = cuda(f"{SOURCE}// few blocks"), 30_011  # new kernels have no plans yet
 
     def script(x, parts, s):

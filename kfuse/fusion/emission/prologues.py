@@ -74,7 +74,7 @@ def words(addresses: Iterable[Address], source: Origin, target: Origin) -> Itera
         left -= run
 
 
-def emit_wrapped(wrapped: Wrapped, members: Sequence[Member]) -> FusedKernel:
+def emit_wrapped(wrapped: Wrapped, members: Sequence[Member], resident_blocks: int | None = None) -> FusedKernel:
     """Return a kernel for the body's blocks. With a prologue, it is right on fewer blocks too."""
     body, shared_bytes, prologue, loads, stores = wrapped
     if not prologue and not stores:
@@ -95,7 +95,7 @@ def emit_wrapped(wrapped: Wrapped, members: Sequence[Member]) -> FusedKernel:
         _take_turns(writer, body, block)
     else:  # its threads may leave before a barrier, so nothing may follow it
         _call(writer, body, "body", builder.resize(block, I32))
-    kernel = writer.finish(body.kernel.blocks, threads, shared_bytes, ())
+    kernel = writer.finish(body.kernel.blocks, threads, shared_bytes, (), resident_blocks)
     parts = (prologue.kernel, body.kernel) if prologue else (body.kernel,)
     return replace(kernel, eliminated=tuple(sorted(each for part in parts for each in part.eliminated)))
 

@@ -29,7 +29,7 @@ from kfuse.fusion.schedule.work import OutOfWorkError
 from kfuse.ir.types import round_up
 
 _LONGEST_IN_LAUNCHES = 1.4  # with its own launch; every multiprocessor runs it several times over
-_WAVES = (1, 0.25, 4)  # rival grids, in blocks that the device holds at a time. Each block repeats the prologue
+_WAVES = (16, 2, 0.5)  # rival grids, in blocks that the device holds at a time. Each block repeats the prologue
 _PROOF_BUDGET = 4
 _ONE_BLOCK = (1, 1, 1)
 
@@ -182,9 +182,7 @@ def _node_of(step: _Step, unit: Unit) -> Node | Objection:
     rivals: list[list[Pass]] = [[] for _ in _WAVES]
     for call in step.calls:
         positions = tuple(sorted(call.prologue_positions + call.positions))
-        kernel = emit_wrapped(call.wrapped, [members_of(launch)[0] for launch in _launches(positions, unit).values()])
-        unit.work.compile(kernel.module)
-        if not keeps_occupancy(kernel, [call.wrapped.body.kernel], unit.assemble, unit.target):
+        if (kernel := _emit(call.wrapped, positions, unit)) is None:
             return Objection(Reason.SPILLS, "together they would need too many registers or too much shared memory")
         wave = cost.MULTIPROCESSORS * occupancy(kernel, unit.assemble, unit.target) // kernel.block_threads
         for rival, waves in zip(rivals, _WAVES, strict=True):
@@ -193,6 +191,17 @@ def _node_of(step: _Step, unit: Unit) -> Node | Objection:
     distinct = {tuple(each.kernel.blocks for each in rival): tuple(rival) for rival in rivals}
     positions = tuple(sorted(position for each in rivals[0] for position in each.positions))
     return Node(positions, passes=tuple(distinct.values()), scratch_bytes=step.scratch_bytes)
+
+
+def _emit(wrapped: Wrapped, positions: Iterable[int], unit: Unit) -> FusedKernel | None:
+    """First hold it to its body's registers: authors often size a reduction's grid to fill the device just once."""
+    body, members = wrapped.body.kernel, [members_of(launch)[0] for launch in _launches(positions, unit).values()]
+    for resident_blocks in (occupancy(body, unit.assemble, unit.target) // body.block_threads, None):
+        kernel = emit_wrapped(wrapped, members, resident_blocks)
+        unit.work.compile(kernel.module)
+        if keeps_occupancy(kernel, [body], unit.assemble, unit.target):
+            return kernel
+    return None
 
 
 def _candidate(node: Node, unit: Unit) -> Candidate | None:
