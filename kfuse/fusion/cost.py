@@ -155,6 +155,12 @@ def code_size(footprint: Footprint) -> int:
     return sum(min(_weight(instruction, footprint), 2) for instruction in footprint.code.flow.home)
 
 
+@memoized(4096)
+def divides(footprint: Footprint) -> bool:
+    """Whether the code has a precise division or square root."""
+    return any(_weight(instruction, footprint) == _SLOW for instruction in footprint.code.flow.home)
+
+
 def _weight(instruction: Instruction, footprint: Footprint) -> int:
     if instruction.opcode in _FREE or (instruction.name and footprint.code.integers.is_knowable(instruction.result)):
         return 0

@@ -159,10 +159,11 @@ def _keeps_its_blocks(placement: Placement, space: CellSpace) -> bool:
 @memoized(4096)
 def check_split(member: Member) -> Objection | None:
     """Refuse if iterations of one thread conflict, since as points they may run in any order."""
-    if not member.split:
+    is_flattened = bool(member.footprint.evaluation.grid.iterations)
+    if not member.split and not is_flattened:
         return None
     apart = isl.Map.lex_lt(member.points.get_space())  # to later iterations of the same thread
-    for axis in range(member.thread_rank):
+    for axis in range(0 if is_flattened else member.thread_rank):  # if flattened, any two points may be one thread's
         apart = apart.equate(sets.IN, axis, sets.OUT, axis)
     for first, second in itertools.product(member.accesses, repeat=2):
         if first.may_conflict(second) and not _commute(first, second):

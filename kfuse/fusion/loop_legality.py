@@ -1,7 +1,7 @@
 """The legality check for placements on a lattice, where tiles compute the sites around their own again.
 
-A tile's outermost sites hold nonsense. So a member must come to no harm from any values, and each of its accesses must
-be shown to be the field's value at a neighbour, or else to conflict with nothing that the tiles hold.
+Each access of a member must be shown to be a field's value at a neighbour, or else to conflict with nothing that the
+tiles hold. That the nonsense at a tile's outermost sites does no harm is for `tolerance.py` to show.
 """
 
 import functools
@@ -11,38 +11,12 @@ from collections.abc import Iterator
 import islpy as isl
 
 from kfuse.fusion.accesses import BufferAccess
-from kfuse.fusion.analysis.effects import Effect, effect_of
 from kfuse.fusion.isl import sets
-from kfuse.fusion.legality import check_split
-from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.time_loop import Field, Stage, Sweep, TimeLoop
-from kfuse.ir.model import MEMORY
 
 _LARGEST_ELEMENT = 8
 _LONGEST_AXIS = 2**30
-
-
-def check_tolerant(member: Member) -> Objection | None:
-    """Refuse unless a point can run again, and on nonsense: no value may become an address, a bound or a trap."""
-    summary, flow, name = member.footprint.summary, member.footprint.code.flow, member.name
-    if member.is_block:
-        return Objection(Reason.BLOCK_KERNEL, f"{name} has {summary.constraint}")
-    if summary.outputs or any(each.opcode == "unreachable" for each in flow.home):
-        return Objection(Reason.OUTPUT_ORDER if summary.prints else Reason.NO_PLACEMENT, f"{name} can print or abort")
-    if len(flow.loops) > len(member.split):
-        return Objection(Reason.NO_PLACEMENT, f"{name} has a loop that cannot be unrolled")
-    sites = {site.instruction for site in summary.sites}
-    if any((each.opcode in MEMORY and each not in sites) or effect_of(each) is Effect.BULK for each in flow.home):
-        return Objection(Reason.UNKNOWN_INDEX, f"{name} indexes a local array or a table")
-    for access in member.accesses:
-        if access.buffer is None:
-            return Objection(Reason.UNKNOWN_POINTER, f"{name} follows a pointer of unknown origin")
-        if access.reads and access.writes:
-            return Objection(Reason.CROSS_THREAD_WRITE, f"{name} has an atomic on {_array(member, access)}")
-        if access.reads and access.offset is None:
-            return Objection(Reason.UNKNOWN_INDEX, f"{name} reads {_array(member, access)} at an unknown index")
-    return check_split(member)
 
 
 def check_loop(loop: TimeLoop) -> Objection | None:
@@ -88,11 +62,13 @@ def _check_stores(stage: Stage, loop: TimeLoop) -> Objection | None:
             or not graph.domain().is_subset(loop.sites)
             or (field and not _is_at(sweeps[0], access, field, own_site))
         ):
-            return Objection(Reason.NO_PLACEMENT, f"{member.name} does not write {_array(member, access)} site by site")
+            return Objection(
+                Reason.NO_PLACEMENT, f"{member.name} does not write {member.array_of(access)} site by site"
+            )
         certain = (member.reach[each].must for each, other in sweeps[0].writes.items() if other is field)
         if field and not member.reach[access].may.is_subset(sets.union(certain, member.rank)):
             return Objection(
-                Reason.NO_PLACEMENT, f"whether {member.name} writes {_array(member, access)} depends on data"
+                Reason.NO_PLACEMENT, f"whether {member.name} writes {member.array_of(access)} depends on data"
             )
     for first, second in itertools.combinations(stage.sweeps, 2):
         for (one, field), (other, same) in itertools.product(first.writes.items(), second.writes.items()):
@@ -107,7 +83,7 @@ def _check_reads(stage: Stage, loop: TimeLoop) -> Objection | None:
     for sweep in stage.sweeps:
         stores = [*sweep.writes, *(each for each in sweep.in_memory if each.writes)]
         for access in (each for each in member.reads_behind(stores) if each not in sweep.in_memory):
-            read, array = sweep.reads[access], _array(member, access)
+            read, array = sweep.reads[access], member.array_of(access)
             pieces = [loop.shifted(shift).intersect_domain(sites) for shift, sites in read.shifts.items()]
             neighbour = functools.reduce(isl.Map.union, pieces, isl.Map.empty(loop.sites.get_space().map_from_set()))
             if not (neighbour.is_single_valued() and _is_at(sweep, access, read.field, neighbour)):
@@ -139,7 +115,7 @@ def _check_conflicts(loop: TimeLoop) -> Objection | None:
         if not one.possible_bytes.is_disjoint(other.possible_bytes):
             names = " and ".join(dict.fromkeys(each.turn.member.name for each in (sweep, later)))
             return Objection(
-                Reason.NO_PLACEMENT, f"the accesses of {names} to {_array(sweep.turn.member, one)} fit no grid"
+                Reason.NO_PLACEMENT, f"the accesses of {names} to {sweep.turn.member.array_of(one)} fit no grid"
             )
     return None
 
@@ -148,7 +124,7 @@ def _check_speculation(loop: TimeLoop) -> Objection | None:
     """A read that depends on data may happen in any case, so it must lie between bytes that are certainly touched."""
     accesses = [access for stage in loop.stages for access in stage.member.accesses]
     for sweep, access, _ in _uses(loop):
-        if access.reads:
+        if access.reads and sweep.turn.member.offset(access) is not None:  # any other is not speculated
             same = (each for each in accesses if each.buffer == access.buffer)
             spans = [
                 [each.base + end for end in span]
@@ -158,11 +134,6 @@ def _check_speculation(loop: TimeLoop) -> Objection | None:
             if not spans or access.span[0] < min(spans)[0] or access.span[1] > max(last for _, last in spans):
                 member = sweep.turn.member
                 return Objection(
-                    Reason.NO_PLACEMENT, f"whether {member.name} reads {_array(member, access)} depends on data"
+                    Reason.NO_PLACEMENT, f"whether {member.name} reads {member.array_of(access)} depends on data"
                 )
     return None
-
-
-def _array(member: Member, access: BufferAccess) -> str:
-    assert access.pattern is not None
-    return member.launch.kernel.input_name(access.pattern.site.origin)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import islpy as isl
 
 from kfuse.fusion.accesses import BufferAccess, bind_accesses
+from kfuse.fusion.analysis.effects import Effect, effect_of
 from kfuse.fusion.analysis.evaluation import Reach
 from kfuse.fusion.analysis.footprint import Footprint
 from kfuse.fusion.analysis.launches import footprint_of
@@ -19,7 +20,7 @@ from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Launch
 from kfuse.ir import edit
 from kfuse.ir.cfg import Loop
-from kfuse.ir.model import Instruction
+from kfuse.ir.model import MEMORY, Instruction
 from kfuse.memos import memoized
 
 
@@ -99,10 +100,22 @@ class Member:
             self._offsets[access] = sets.keep_arguments(access.offset, self.rank)
         return self._offsets[access]
 
+    def array_of(self, access: BufferAccess) -> str:
+        """Return what the kernel calls the array of one of its accesses."""
+        assert access.pattern is not None
+        return self.launch.kernel.input_name(access.pattern.site.origin)
+
+    @functools.cached_property
+    def private_accesses(self) -> tuple[Instruction, ...]:
+        """Those of a map to its local arrays and its constant tables, which no footprint shows."""
+        sites = {site.instruction for site in self.footprint.summary.sites}
+        others = (each for each in self.footprint.code.flow.home if each not in sites)
+        return tuple(each for each in others if each.opcode in MEMORY or effect_of(each) is Effect.BULK)
+
     def reads_behind(self, writes: Iterable[BufferAccess]) -> list[BufferAccess]:
-        """Return the reads that these writes, or any branch, may depend on."""
+        """Return the reads that these writes, any branch, or any local array may depend on."""
         code = self.footprint.code
-        roots = [each.pattern.site.instruction for each in writes if each.pattern]
+        roots = [*(each.pattern.site.instruction for each in writes if each.pattern), *self.private_accesses]
         needed = edit.needed_by([*roots, *(block.terminator for block in code.flow.blocks.values())], code.function)
         return [
             each for each in self.accesses if each.reads and each.pattern and each.pattern.site.instruction in needed
@@ -133,7 +146,8 @@ def _variants(footprint: Footprint) -> list[tuple[Footprint, tuple[Loop, ...]]]:
     for depth in range(len(nest), -1, -1):
         unrolled = unroll_short_loops(footprint, keep=nest[:depth])
         variants.append((unrolled, tuple(unrolled.code.flow.loops[loop.header] for loop in nest[:depth])))
-    return sorted(variants, key=lambda variant: _repeats_reads(*variant))
+    variants.sort(key=lambda variant: _repeats_reads(*variant))
+    return [*variants, (unroll_short_loops(footprint.looping), ())] if footprint.looping else variants
 
 
 def _repeats_reads(footprint: Footprint, split: tuple[Loop, ...]) -> bool:

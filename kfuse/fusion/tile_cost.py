@@ -7,30 +7,34 @@ computes a wider halo again.
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kfuse.fusion import cost
 from kfuse.fusion.analysis.divergence import WARP_THREADS
-from kfuse.fusion.emission.tiles.registers import foreign_rows, shared_bytes
+from kfuse.fusion.emission.tiles.points import is_inlined
+from kfuse.fusion.emission.tiles.registers import shared_bytes
 from kfuse.fusion.emission.tiles.shape import Axis, TileShape
+from kfuse.fusion.halos import LONGEST_TILE, halos_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.target import Target
 from kfuse.fusion.time_loop import Sweep, TimeLoop
 
 _ROWS_AND_WARPS: dict[int, list[tuple[tuple[int, ...], tuple[int, ...]]]] = {
     1: [((), ())],
-    2: [((rows,), (warps,)) for rows in (8, 4, 2, 1) for warps in (4, 8, 16)],
+    2: [((rows,), (warps,)) for rows in (8, 6, 4, 3, 2, 1) for warps in (4, 8, 16)],
     3: [(rows, warps) for rows in ((8, 2), (4, 4), (4, 2), (2, 2), (2, 1)) for warps in ((2, 4), (2, 8), (4, 4))],
 }
-_ROW_VECTORS: dict[int, tuple[int, ...]] = {1: (4, 2, 1), 2: (1,), 3: (1,)}
+_MOST_VECTORS = {1: 4, 2: 1, 3: 1}  # in a thread's row
 _STREAMING_ROWS_AND_WARPS = [(rows, warps) for rows in (4, 2, 1) for warps in (8, 16)]
-_PLANES, _MOST_UNROLLED = (32, 64, 128), 4
-_MOST_REGISTERS, _BASE_REGISTERS = 168, 32
+_PLANES, _MOST_UNROLLED = (32, 48), 4  # longer tiles drift apart, and no longer find their halo in the cache
+_LEAST_REGISTERS, _MOST_REGISTERS, _BASE_REGISTERS, _DIVISION_REGISTERS = 64, 168, 32, 24
 _MOST_INSTRUCTIONS = 2_500  # of one period in one thread
-_SATURATING_WARPS = 8
-_PASS_SECONDS = 3e-6  # a launch, and a round trip to memory
-_ELEMENT_SECONDS = 5e-8  # at an edge, a thread moves its elements one by one
-_BARRIER_SECONDS = 6e-8
+_SATURATING_WARPS = 16  # with fewer, each thread's own points hide a part of the latency
+_PASS_SECONDS = 1e-6  # a launch, and a round trip to memory
+_ELEMENT_SECONDS = 7.5e-8  # at an edge, a thread moves its elements one by one
+_SETUP = 225  # instructions for a thread to find its sites, and to load and store them
+_GUARDS = 1.1  # what a tile at an edge has for each instruction of one in the interior
 _PLANE_SECONDS = 7e-7  # a round of a tile that streams waits for its load
 _HALO_MISSES = 0.3  # the rest of a halo is found in the cache, where its owner has just loaded it
 
@@ -46,8 +50,17 @@ class TileCost:
     @functools.cached_property
     def code_size(self) -> int:
         """About how many instructions its periods have in a thread."""
-        at_one_site = sum(cost.code_size(sweep.turn.member.footprint) for sweep in self.loop.sweeps)
-        return self.unrolled * at_one_site * math.prod(self.shape.points)
+        total = 0
+        for sweep in self.loop.sweeps:
+            member = sweep.turn.member
+            size = cost.code_size(member.footprint)
+            if is_inlined(sweep, is_rare=self.loop.is_rare(sweep)):
+                if len(member.footprint.code.flow.loops) > len(member.split):  # the compilers unroll those
+                    size = max(size, cost.work_of(member))
+                total += size * self.unrolled * math.prod(self.shape.points)
+            else:
+                total += size // 2  # only one of the two bodies has it
+        return total
 
     @functools.cached_property
     def registers(self) -> int:
@@ -67,14 +80,17 @@ class TileCost:
     def resident_blocks(self) -> int:
         """How many blocks a multiprocessor has room for."""
         threads, shared = self.shape.block_threads, shared_bytes(self.loop, self.shape)
-        return cost.resident_threads(max(self.registers * 5 // 4, 64), shared, threads, self.target) // threads
+        divides = any(cost.divides(sweep.turn.member.footprint) for sweep in self._common_sweeps)
+        registers = max(self.registers * 6 // 5, self.registers + _DIVISION_REGISTERS * divides, _LEAST_REGISTERS)
+        return cost.resident_threads(registers, shared, threads, self.target) // threads
 
     @property
     def fits(self) -> bool:
-        return self.registers <= _MOST_REGISTERS and self.resident_blocks > 0 and self.code_size <= _MOST_INSTRUCTIONS
+        is_small = self.code_size <= _MOST_INSTRUCTIONS and max(self.shape.extents) <= LONGEST_TILE
+        return is_small and self.registers <= _MOST_REGISTERS and self.resident_blocks > 0
 
     def cover(self, periods: int) -> list[Axis] | None:
-        return self.shape.cover(self.loop.box, self.loop.halos[periods])
+        return self.shape.cover(self.loop.box, halos_of(self.loop)[periods])
 
     def seconds(self, periods: int) -> float:
         """Return the time of a pass of so many periods."""
@@ -83,25 +99,22 @@ class TileCost:
         rates, blocks, sites = self.target.rates, math.prod(axis.tiles for axis in axes), math.prod(self.shape.extents)
         turns = -(-blocks // cost.MULTIPROCESSORS)
         together = min(turns, self.resident_blocks)
-        busy = min(together * self.shape.block_threads / WARP_THREADS / _SATURATING_WARPS, 1)
-        issuing = turns * sites * self._work * cost.MULTIPROCESSORS / (rates.instructions_per_second * busy)
-        rounds = turns * (self.shape.planes or 1) / together
-        computing = periods * (issuing + rounds * self._barriers * _BARRIER_SECONDS)
+        busy = math.sqrt(min(together * self.shape.block_threads / WARP_THREADS / _SATURATING_WARPS, 1))
+        at_an_edge = 1 - math.prod(max(axis.tiles - 2, 0) for axis in axes) / blocks
+        work = periods * sites * self._work * (1 + _GUARDS * at_an_edge) + _SETUP * self.shape.block_threads
+        computing = turns * work * cost.MULTIPROCESSORS / (rates.instructions_per_second * busy)
         own, renamed = sets.volume(self.loop.box), self.loop.renamed
         moved = sum(field.type.size for field in renamed) * (2 * own + _HALO_MISSES * (blocks * sites - own))
         moving = moved / rates.bytes_per_second
         if self.shape.planes:
-            return _PASS_SECONDS + max(computing, moving, rounds * _PLANE_SECONDS) + computing / (together + 1)
+            waiting = turns / together * self.shape.planes * _PLANE_SECONDS
+            return _PASS_SECONDS + max(computing, moving, waiting) + computing / (together + 1)
         latency = _PASS_SECONDS + _ELEMENT_SECONDS * len(renamed) * math.prod(self.shape.points)
         return latency + max(computing, moving) + min(computing, moving) / together
 
-    @functools.cached_property
-    def _common_sweeps(self) -> list[Sweep]:
-        return [sweep for sweep in self.loop.sweeps if not self.loop.is_rare(sweep)]
-
-    @functools.cached_property
-    def _barriers(self) -> int:
-        return sum(bool(foreign_rows(sweep.neighbours, self.shape)) for sweep in self._common_sweeps)
+    @property
+    def _common_sweeps(self) -> Iterator[Sweep]:
+        return itertools.filterfalse(self.loop.is_rare, self.loop.sweeps)
 
     @functools.cached_property
     def _work(self) -> float:
@@ -123,9 +136,10 @@ class TileCost:
 def shapes_for(loop: TimeLoop, target: Target) -> list[TileCost]:
     """Return the shapes that fit. A thread's row is as wide as its widest accesses."""
     width = min(target.vector_bytes // max(field.type.size for field in loop.fields), 4)
+    lengths = [each for each in (16, 8, 4, 2, 1) if each <= width * _MOST_VECTORS[loop.rank]]
     tiles = [
-        TileCost(loop, TileShape((*rows, vectors * width), (*warps, WARP_THREADS)), target)
-        for (rows, warps), vectors in itertools.product(_ROWS_AND_WARPS[loop.rank], _ROW_VECTORS[loop.rank])
+        TileCost(loop, TileShape((*rows, length), (*warps, WARP_THREADS)), target)
+        for (rows, warps), length in itertools.product(_ROWS_AND_WARPS[loop.rank], lengths)
     ]
     tiles += [
         TileCost(loop, TileShape((1, rows, width), (1, warps, WARP_THREADS), planes), target, unrolled + 1)

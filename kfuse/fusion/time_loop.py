@@ -24,8 +24,6 @@ MOST_PERIODS = 24
 """Of one pass."""
 Box = tuple[tuple[int, int], ...]
 Shift = tuple[int, ...]
-Halo = tuple[tuple[int, int], ...]
-"""For each axis, how many sites at a tile's lower and upper end hold nonsense."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,26 +163,3 @@ class TimeLoop:
     def renamed(self) -> tuple[Field, ...]:
         """The fields that one period hands to the next. A pass writes them to another copy than the one it reads."""
         return tuple(each for each in self.fields if not self.live_in[each].is_disjoint(self.written[each]))
-
-    @functools.cached_property
-    def halos(self) -> list[Halo]:
-        """What a tile must have around its own sites, for those to be right after 0, 1, ... periods."""
-        found: list[Halo] = [((0, 0),) * self.rank]
-        of_fields = dict.fromkeys(self.fields, found[0])
-        for _ in range(MOST_PERIODS):
-            found.append(found[-1])
-            for stage in self.stages:
-                before = dict(of_fields)
-                for sweep in stage.sweeps:
-                    needed = [_widened(before[field], shift) for field, shift in sweep.neighbours]
-                    found[-1] = _widest(found[-1], *needed)
-                    of_fields |= {field: _widest(of_fields[field], *needed) for field in sweep.written}
-        return found
-
-
-def _widened(halo: Halo, shift: Shift) -> Halo:
-    return tuple((max(low - step, 0), max(high + step, 0)) for (low, high), step in zip(halo, shift, strict=True))
-
-
-def _widest(*halos: Halo) -> Halo:
-    return tuple((max(low for low, _ in axis), max(high for _, high in axis)) for axis in zip(*halos, strict=True))

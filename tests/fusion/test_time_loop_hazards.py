@@ -6,6 +6,8 @@ import pytest
 from fuzz.running_loops import forcing
 from fuzz.time_loops import Tiles
 from harness import cuda, each, fused, gpu_fixture, ints, plane
+from kfuse.fusion.halos import halos_of
+from kfuse.fusion.schedule import loops
 
 pytestmark = pytest.mark.filterwarnings("error::kfuse.errors.InternalErrorWarning")
 
@@ -51,6 +53,78 @@ def test_an_operation_that_only_a_guard_makes_defined(queue, term):
     body = f"XY; if (INSIDE) b[AT] = CROSS(a, AT, w) + {term};"
     kernel = cuda(f"{PRELUDE} KERNEL radial(const T* a, T* b, int w, int h) {{ {body} }}")["radial"]
     assert decision(queue, lambda t, a, b: plane(queue, kernel, W, H, *in_turn(t, a, b)), grids("ab")) == [4, 4]
+
+
+def with_a_term(queue, statements):
+    """`statements` add to `term`. They may use the step's number `t`, a `radius` of 2, and a `table` of indices."""
+    kernel = cuda(f"""{PRELUDE} KERNEL forced(const T* a, T* b, const T* table, int t, int radius, int w, int h) {{
+        XY;
+        if (x < 2 || y < 2 || x >= w - 2 || y >= h - 2) return;
+        T term = CROSS(a, AT, w);
+        {statements};
+        b[AT] = term;
+    }}""")["forced"]
+
+    def step(t, a, b, table):
+        plane(queue, kernel, W, H, *in_turn(t, a, b), table, t, 2)
+
+    return decision(queue, step, grids("ab") | {"table": grids(["table"], 64)["table"] % 64}, Tiles(4, narrowing=4))
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "for (int k = 1; k <= radius; k++) term += k * (a[AT - k] + a[AT + k * w])",
+        "term += table[table[(x - 2 + t) % 64]]",
+        "for (int k = 0; k != (x - 2) % 5; k++) term = term * term + t",  # endless to the left of the guard
+        "T own[3] = {a[AT], a[AT - 1], 5}; own[(y - 2) % 3] += 7; term += own[t % 3]",
+    ],
+    ids=["unrolled loop", "look-up", "loop", "local array"],
+)
+def test_what_the_loops_values_do_not_steer_runs_in_tiles(queue, statements):
+    assert with_a_term(queue, statements) == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("statements", "what"),
+    [
+        ("term += table[a[AT] & 63]", "an index"),
+        ("if (a[AT] & 1) term += table[table[t]]", "an index"),
+        ("T own[2] = {a[AT] & 63, 1}; own[x & 1] ^= 2; term += table[own[t & 1]]", "an index"),
+        ("T own[3] = {1, 2, 3}; own[t % 3] = 9; term += own[a[AT] % 3]", "an access to a local array or a table"),
+        ("for (T k = a[AT] & 63; k > 1; k /= 3) term += k", "a loop"),
+    ],
+)
+def test_nonsense_steers_no_address_and_no_loop(queue, statements, what):
+    assert with_a_term(queue, statements) == f"in forced, {what} depends on values that the loop computes"
+
+
+def test_a_source_with_a_sine(queue):
+    k = cuda(f"{PRELUDE} KERNEL source(T* a, int at, int t) {{ a[at] += (T)(100 + 99 * sinf(1e5f * t)); }}")
+
+    def step(t, a, b):
+        plane(queue, k["mix"], W, H, *in_turn(t, a, b))
+        queue.launch(k["source"], 1, 1, in_turn(t, a, b)[1], 20 * W + 70, t)
+
+    assert decision(queue, step, grids("ab")) == [4, 4]
+
+
+@pytest.mark.parametrize(("sources", "across"), [("1, last = w - 2", 0), ("w - 2, last = 1", 2)], ids=["walls", "ring"])
+def test_a_boundary_kernel_widens_the_halo_once(queue, monkeypatch, sources, across):
+    k = cuda(f"""{PRELUDE} KERNEL ghosts(T* a, int w, int h) {{
+        int first = {sources}; ID;
+        if (i < h) a[i * w] = a[i * w + first], a[i * w + w - 1] = a[i * w + last];
+    }}""")
+    found = []
+    monkeypatch.setattr(loops, "halos_of", lambda loop: found.append(halos_of(loop)) or found[-1])
+
+    def step(_, a, b):
+        queue.launch(k["ghosts"], 1, 64, a, W, H)
+        plane(queue, k["mix"], W, H, a, b)
+        plane(queue, k["back"], W, H, a, b)
+
+    assert decision(queue, step, grids("ab")) == [4, 4]
+    assert found[0][6] == ((6, 6), (6 + across, 6 + across))
 
 
 @pytest.mark.parametrize("pair", [(1, 149), (149, 1)])  # either tile may run first

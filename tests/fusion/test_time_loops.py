@@ -264,7 +264,7 @@ def test_without_tiles_a_kernel_is_one_step_and_nothing_is_borrowed(queue, k, st
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        ("by_table", "by_table reads other at an unknown index"),
+        ("by_table", "in by_table, an index depends on values that the loop computes"),
         ("counting", "counting has an atomic on other"),
         ("where_odd", "whether where_odd writes b depends on data"),
         ("far", r"far reads a more than \d+ sites from its own"),

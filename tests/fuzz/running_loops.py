@@ -18,6 +18,23 @@ from kfuse.planner import client, work
 _BLOCKS = {1: (96,), 2: (16, 4), 3: (8, 4, 2)}
 _FLAT_BLOCK, _STRIDING_BLOCKS = 128, 3
 _LOGIC = {"cuda": ("&&", "/"), "numba": ("and", "//")}
+_TABLE_LENGTH, _LEAST_REPLAYS = 7, 8
+_FORCINGS = {  # outside a kernel's box `within` may be negative, and some then never end or leave their array
+    "cuda": {
+        None: "",
+        "loop": "for (int k = 0; k != within % 3; k++) f = T(f / 2 + k + step);",
+        "local array": "T own[4] = {s, 1, T(step), 3}; own[within % 4] += 2; f = own[step % 4];",
+        "look-up": "f = table[(int)table[(within + step) % 7] % 7];",
+        "sine": "f = T(2 + sinf(within + 1e5f * step));",
+    },
+    "numba": {
+        None: "",
+        "loop": "for k in range(within % 3): f = T(f / 2 + k + step)",
+        "local array": "own = cuda.local.array(2, T); own[0] = s; own[1] = 1; own[within % 2] += 2; f = own[step % 2]",
+        "look-up": "f = table[int(table[(within + step) % 7]) % 7]",
+        "sine": "f = T(2 + math.sin(np.float32(within + 100000 * step)))",
+    },
+}
 
 
 def check_loop(queue, loop):
@@ -49,13 +66,17 @@ def forcing(tiles):
         """Next to nothing, and least at the depth that is wanted."""
         if modelled(tile, periods) == math.inf:
             return math.inf
-        return 1e-15 * periods * (1 + abs(periods - tiles.depth) + ranks[tile] / len(ranks))
+        overlap = math.prod(tile.shape.extents) / math.prod(axis.core for axis in tile.cover(periods))
+        penalty = abs(periods - tiles.depth) + ranks[tile] / len(ranks) + max(overlap - tiles.overlap, 0)
+        return 1e-15 * periods * (1 + penalty)
 
     modelled = TileCost.seconds
     with (
         mock.patch.object(client, "ask", lambda question, *arguments: question(*arguments)),
         mock.patch.object(work, "_KERNELS", {}),
-        mock.patch.multiple(loops, shapes_for=shapes, _MOST_SHAPES=1, _HARMLESS_SPILLS=math.inf),
+        mock.patch.multiple(
+            loops, shapes_for=shapes, _MOST_SHAPES=1, _HARMLESS_SPILLS=math.inf, _HARMLESS_IN_A_STREAM=math.inf
+        ),
         mock.patch.object(TileCost, "seconds", seconds),
     ):
         yield
@@ -100,7 +121,7 @@ def _compile(loop):
     if loop.language == "cuda":
         found = kfuse.Program.from_cuda(source_of(loop))
     else:
-        exec(f"import numpy as np\nfrom numba import cuda\nT = np.{loop.dtype}\n{source_of(loop)}", found := {})
+        exec(f"import math, numpy as np\nfrom numba import cuda\nT = np.{loop.dtype}\n{source_of(loop)}", found := {})
     return [found[f"{kernel.name}{k}"] for k, kernel in enumerate(loop.kernels)]
 
 
@@ -108,7 +129,7 @@ def _run(queue, loop, kernels, fuse):
     rng, padded = np.random.default_rng(loop.seed), (*loop.shape[:-1], loop.shape[-1] + loop.padding)
     shapes = {name: len(loop.steps) if name == "log" else padded for name in loop.names}
     whole = {name: queue.array(rng.uniform(0, 100, shape).astype(loop.dtype)) for name, shape in shapes.items()}
-    arrays = whole
+    arrays, table = whole, queue.array(rng.uniform(0, 100, _TABLE_LENGTH).astype(loop.dtype))
     if loop.language == "numba":
         arrays = {name: each if name == "log" else each[..., : loop.shape[-1]] for name, each in whole.items()}
 
@@ -117,7 +138,7 @@ def _run(queue, loop, kernels, fuse):
             for number, names in loop.steps[step]:
                 scalar = np.dtype(loop.dtype).type(step * step % 7)
                 given = [arrays[name] for name in names][: loop.kernels[number].arrays]
-                queue.launch(kernels[number], *_geometry(loop.kernels[number]), *given, scalar, np.int32(step))
+                queue.launch(kernels[number], *_geometry(loop.kernels[number]), *given, table, scalar, np.int32(step))
 
     if loop.run == "region":
         with queue.fusion(fuse) as region:
@@ -129,7 +150,7 @@ def _run(queue, loop, kernels, fuse):
         with queue.record(fuse) as graph:
             launch(period if loop.run == "replays" else len(loop.steps))
         with queue.fusion(fuse) as region:
-            graph.replay(len(loop.steps) // period if loop.run == "replays" else 2)
+            graph.replay(max(len(loop.steps) // period, _LEAST_REPLAYS + loop.seed % 2) if loop.run == "replays" else 2)
         report = region.report
     return {name: each.numpy() for name, each in whole.items() if name not in loop.dead}, report
 
@@ -191,7 +212,7 @@ def _statements(kernel, loop):
             for weight, (source, shift) in zip(weights, taps, strict=True)
         ]
         place = "step" if kernel.logs else _index(kernel, loop, offset)
-        yield f"p{target}[{place}] = {' + '.join(terms + ['s'] * kernel.has_scalar)}"
+        yield f"p{target}[{place}] = {' + '.join(terms + ['s'] * kernel.has_scalar + ['f'] * bool(kernel.forcing))}"
 
 
 def _parity(kernel):
@@ -208,8 +229,9 @@ def _cuda_kernel(name, kernel, loop):
         head = f"for (int t = {ids[0]}; {guard}; t += gridDim.x * blockDim.x)"
     parameters = "".join(f"T* p{k}, " for k in range(kernel.arrays))
     body = "".join(f"int c{axis} = {each}; " for axis, each in enumerate(coordinates))
+    body += f"T f = 0; int within = c0 - {kernel.box[0][0]}; {_FORCINGS['cuda'][kernel.forcing]} "
     body += f"if ({_parity(kernel)}) {{ {'; '.join(_statements(kernel, loop))}; }}"
-    signature = f'extern "C" __global__ void {name}({parameters}T s, int step)'
+    signature = f'extern "C" __global__ void {name}({parameters}const T* table, T s, int step)'
     return f"typedef {C_TYPES[loop.dtype]} T;\n{signature} {{ {head} {{ {body} }} }}"
 
 
@@ -220,9 +242,10 @@ def _numba_kernel(name, kernel, loop):
         head = f"for t in range(x, {math.prod(_counts(kernel))}, cuda.gridsize(1)):"
     return "\n".join(
         [
-            f"@cuda.jit\ndef {name}({''.join(f'p{k}, ' for k in range(kernel.arrays))}s, step):",
+            f"@cuda.jit\ndef {name}({''.join(f'p{k}, ' for k in range(kernel.arrays))}table, s, step):",
             f"    x, y, z = cuda.grid(3)\n    t = x\n    {head}",
             *(f"        c{axis} = {each}" for axis, each in enumerate(coordinates)),
+            f"        f, within = T(0), c0 - {kernel.box[0][0]}\n        {_FORCINGS['numba'][kernel.forcing]}",
             f"        if {_parity(kernel)}:",
             *(f"            {statement}" for statement in _statements(kernel, loop)),
         ]

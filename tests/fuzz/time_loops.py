@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import random
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ C_TYPES = {
 SCHEMES = ("swap", "rotate", "copy back", "in place", "red-black", "work array")
 EDGES = ("fixed", "periodic", "clamped", "mirrored", "ghosts", "periodic ghosts")
 ORDERS = ("rows", "transposed", "reversed", "flat", "grid-stride")
+FORCINGS = ("loop", "local array", "look-up", "sine")
 _EXTENTS = {1: (40, 3000), 2: (10, 290), 3: (10, 44)}
 _ROOMY = {1: (1500,), 2: (60, 180), 3: (36, 36, 80)}  # some small tiles lie far from every edge
-_FIRST_FORCED_SEED = 100
+_CRAMPED = (14, 14, 30)  # all its tiles are at an edge, and sim is done ten times sooner
+_FIRST_FORCED_SEED, _FIRST_LATER_SEED = 100, 200
 
 
 class Kernel(NamedTuple):
@@ -34,6 +37,8 @@ class Kernel(NamedTuple):
     has_scalar: bool = False
     logs: bool = False
     """Whether it stores to its last array at the step's number instead."""
+    forcing: str | None = None
+    """How it computes one more term, from the site and the step's number alone."""
 
     @property
     def arrays(self):
@@ -50,6 +55,8 @@ class Tiles(NamedTuple):
     """Divides the length of a thread's row."""
     seed: int = 0
     """Picks the block."""
+    overlap: float = math.inf
+    """Tiles that compute each site more often than this are a last resort, since sim takes long over them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Loop:
     @property
     def features(self):
         extras = {("extra", kernel.name) for kernel in self.kernels if kernel.name in ("source", "probe")}
+        extras |= {("forcing", kernel.forcing) for kernel in self.kernels if kernel.forcing}
         own = {name: getattr(self, name) for name in ("language", "dtype", "scheme", "edge", "radius", "run")}
         own |= {"rank": len(self.shape), "order": self.kernels[0].order, "padding": self.padding}
         own["tiles"] = "planned" if self.tiles is None else "streaming" if self.tiles.planes else "forced"
@@ -105,12 +113,13 @@ class _Draw:
         """Draw the grid again, too: it is roomy, but may be thinner than a halo along an axis."""
         choice, between = self.random.choice, self.random.randint
         self.radius = choice((1, 1, 1, 2)) if self.rank == 3 else self.radius
+        is_cramped = self.rank == 3 and self.seed >= _FIRST_LATER_SEED and self.random.random() < 0.85
         self.shape = tuple(
             between(2 * self.radius + 2, 12) if self.random.random() < 0.12 else between(least, least * 4 // 3)
-            for least in _ROOMY[self.rank]
+            for least in (_CRAMPED if is_cramped else _ROOMY[self.rank])
         )
         planes = choice((0, 11, 14, 14, 32)) if self.rank == 3 else 0
-        return Tiles(between(1, 4), planes, choice((1, 2, 4, 4)), self.seed)
+        return Tiles(between(1, 4), planes, choice((1, 2, 4, 4)), self.seed, overlap=6)
 
     def loop(self):
         choice, chance = self.random.choice, self.random.random
@@ -125,7 +134,7 @@ class _Draw:
             launches, newest = step_at(step)
             launches += [(kernel, (newest,)) for kernel in (source, *ghosts) if kernel is not None]
             steps.append(tuple(launches + [(probe, (newest, "log"))] * (probe is not None)))
-        return Loop(
+        loop = Loop(
             self.seed,
             choice(("cuda", "cuda", "cuda", "numba")),
             choice((*C_TYPES, "uint32", "uint32")),
@@ -140,6 +149,10 @@ class _Draw:
             ("w",) * (self.scheme in ("copy back", "work array") and chance() < 0.5),
             self.tiles,
         )
+        if self.seed >= _FIRST_LATER_SEED and chance() < 0.3:
+            at = choice((0, 0 if source is None else source))
+            self.kernels[at] = self.kernels[at]._replace(forcing=choice(FORCINGS))
+        return dataclasses.replace(loop, kernels=tuple(self.kernels))
 
     # Each scheme returns what gives a step's launches, and the array that the step has updated.
 

@@ -129,6 +129,8 @@ class Arithmetic:
 
     def apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:
         result = self._apply(operation, left, right)
+        if result.n_piece() > _MOST_PIECES:  # an index that is clamped at both ends often reaches only one
+            result = result.intersect_domain(self.context)
         if result.n_piece() > 1:
             result = result.coalesce()
         return result if _is_tractable(result) else self.unknown
@@ -168,7 +170,8 @@ class Arithmetic:
                 return value.scale_val(sets.val(1 << constant))
             case "lshr" | "ashr" if 0 <= constant < self.bits:
                 read = self.unsigned if operation == "lshr" else self.signed
-                return sets.floor_divide(read(value), 1 << constant)
+                is_sign = constant == self.bits - 1  # as Python's `//` asks for
+                return (self._floor_divide if is_sign else sets.floor_divide)(read(value), 1 << constant)
             case "udiv" if constant:
                 return self._floor_divide(self.unsigned(value), divisor)
             case "urem" if constant:

@@ -5,6 +5,8 @@ import re
 
 from kfuse.ir.model import MEMORY, Instruction
 
+ITERATION = "kfuse.iteration"
+"""Reads which iteration of its grid-stride loop a thread stands for. Emission replaces it, like any thread id."""
 _THREAD_ID = re.compile(r"llvm\.nvvm\.read\.ptx\.sreg\.(n?tid|n?ctaid)\.([xyz])\Z")
 _COOPERATIVE = re.compile(
     r"llvm\.nvvm\.(barrier\.cta\.|bar\.warp\.|shfl\.|vote\.|match\.|redux\.|activemask"
@@ -29,7 +31,9 @@ class Effect(enum.Enum):
 
 
 def thread_id(instruction: Instruction) -> tuple[str, int] | None:
-    """Return the register (`tid`, `ntid`, `ctaid` or `nctaid`) and the axis that an instruction reads."""
+    """Return the register (`tid`, `ntid`, `ctaid`, `nctaid` or `ITERATION`) and axis that an instruction reads."""
+    if instruction.callee_name == ITERATION:
+        return ITERATION, 0
     found = _THREAD_ID.match(instruction.callee_name)
     return (found[1], "xyz".index(found[2])) if found else None
 

@@ -10,9 +10,9 @@ import islpy as isl
 from kfuse.fusion.analysis.arithmetic import Arithmetic
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.analysis.grid import Grid
-from kfuse.fusion.analysis.summary import Code, Site, Summary, summarize
+from kfuse.fusion.analysis.summary import Code, Freedom, Site, Summary, summarize
 from kfuse.fusion.isl import sets
-from kfuse.fusion.isl.budgets import OverBudgetError, budget
+from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
 
@@ -62,6 +62,8 @@ class Footprint:
     code: Code
     evaluation: Evaluation
     accesses: tuple[Access, ...]
+    looping: "Footprint | None" = None
+    """That of the launch's own threads, if this one's are the iterations of their grid-stride loop."""
 
     def of_variant(self, module: Module) -> "Footprint | None":
         """Return the footprint, in the same launch, of other code with the same parameters."""
@@ -71,13 +73,17 @@ class Footprint:
 def analyze(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
     """Return the footprint in coordinates that make every offset linear, if there are such."""
     plain = _analyze_on(summary, grid, inputs)
-    if plain is not None and not _divisors(plain):
+    if plain is not None and (pieced := divisors_of_pieces(plain) - divisors_of(plain)):
+        digits = grid.with_digits(divisors_of(plain) | pieced)
+        if (cut := digits and _analyze_on(summary, digits, inputs)) and not divisors_of(cut):
+            return cut
+    if plain is not None and not divisors_of(plain):
         return plain
-    others = [replace(grid, split=True)]
-    if plain is not None and (digits := grid.with_digits(_divisors(plain))):
+    others = [] if grid.iterations else [replace(grid, split=True)]
+    if plain is not None and (digits := grid.with_digits(divisors_of(plain))):
         others.append(digits)
     found = (_analyze_on(summary, coordinates, inputs) for coordinates in others)
-    return next((each for each in found if each is not None and (plain is None or not _divisors(each))), plain)
+    return next((each for each in found if each is not None and (plain is None or not divisors_of(each))), plain)
 
 
 def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
@@ -94,9 +100,18 @@ def _analyze_on(summary: Summary, grid: Grid, inputs: tuple[int | None, ...]) ->
     return Footprint(summary, summary.code, evaluation, spanned)
 
 
-def _divisors(footprint: Footprint) -> set[int]:
+def divisors_of(footprint: Footprint) -> set[int]:
+    """Return the numbers that its offsets divide by."""
     offsets = (each.offset for each in footprint.accesses if each.offset is not None)
     return {divisor for offset in offsets for divisor in sets.divisors(offset)}
+
+
+@bounded(otherwise=set[int]())
+def divisors_of_pieces(footprint: Footprint) -> set[int]:
+    """Return those by which a map tells where its offsets jump, as they do at a periodic edge."""
+    offsets = (each.offset for each in footprint.accesses if each.offset is not None and each.offset.n_piece() > 1)
+    pieces = (where for offset in offsets for where, _ in offset.get_pieces())
+    return set[int]().union(*map(sets.divisors, pieces)) if footprint.summary.freedom is Freedom.MAP else set()
 
 
 def _access(site: Site, code: Code, evaluation: Evaluation) -> Access:

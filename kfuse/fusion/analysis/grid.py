@@ -9,6 +9,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from kfuse.frontends.kernel import Dim3
+from kfuse.fusion.analysis.effects import ITERATION
 from kfuse.fusion.isl import sets
 
 _MOST_DIGITS = 5
@@ -28,13 +29,14 @@ class Grid:
 
     Most kernels use only `ctaid * ntid + tid`, and get that as one coordinate for each axis in use. With `split`,
     `ctaid` and `tid` are coordinates of their own. With `radices`, the x coordinate is cut into the digits that the
-    kernel gets by dividing it by these.
+    kernel gets by dividing it by these. With `iterations`, x counts on through those of a grid-stride loop.
     """
 
     blocks: Dim3
     block: Dim3
     split: bool = False
     radices: tuple[int, ...] = ()
+    iterations: int = 0
 
     def with_digits(self, divisors: Collection[int]) -> "Grid | None":
         """Return the grid with x cut at these divisors, if each divides the next and they are few."""
@@ -54,7 +56,7 @@ class Grid:
         return [each for each in every if each.extent > 1] or every[-1:]
 
     def _extent(self, axis: int) -> int:
-        return self.blocks[axis] * self.block[axis]
+        return self.iterations if self.iterations and axis == 0 else self.blocks[axis] * self.block[axis]
 
     @property
     def rank(self) -> int:
@@ -63,17 +65,19 @@ class Grid:
     def threads(self, rank: int) -> isl.Set:
         """Return all threads, in a space that has further, free dimensions up to `rank`."""
         box = sets.keep_dims(sets.box((0, each.extent - 1) for each in self._coordinates), rank)
-        return box.intersect(sets.between(self._position(0, rank), 0, self._extent(0) - 1)) if self.radices else box
+        return box.intersect(sets.between(self._index(0, rank), 0, self._extent(0) - 1)) if self.radices else box
 
     def register(self, name: str, axis: int, rank: int) -> isl.PwAff:
-        """Return the value of `tid`, `ntid`, `ctaid` or `nctaid`."""
+        """Return the value of `tid`, `ntid`, `ctaid`, `nctaid` or `ITERATION`."""
+        if name == ITERATION:
+            return sets.floor_divide(self._index(0, rank), self.blocks[0] * self.block[0])
         extent = (self.block if name.endswith("tid") else self.blocks)[axis]
         if name.startswith("n") or extent == 1:
             return sets.constant(rank, extent if name.startswith("n") else 0)
         if self.split:
             own = [int((each.register, each.axis) == (name, axis)) for each in self._coordinates]
             return sets.linear(own + [0] * (rank - self.rank))
-        position, size = self._position(axis, rank), self.block[axis]
+        position, size = self.position(axis, rank), self.block[axis]
         if name == "ctaid":
             return sets.floor_divide(position, size)
         return position if self.blocks[axis] == 1 else position.mod_val(sets.val(size))
@@ -83,15 +87,20 @@ class Grid:
         shape = self.block if name == "tid" else self.blocks
         return sets.flatten([self.register(name, axis, rank) for axis in (2, 1, 0)], shape[::-1])
 
-    def _position(self, axis: int, rank: int) -> isl.PwAff:
+    def position(self, axis: int, rank: int) -> isl.PwAff:
+        """Return `ctaid * ntid + tid`."""
+        index, threads = self._index(axis, rank), self.blocks[axis] * self.block[axis]
+        return index.mod_val(sets.val(threads)) if self._extent(axis) > threads else index
+
+    def _index(self, axis: int, rank: int) -> isl.PwAff:
         return sets.linear([each.weight * (each.axis == axis) for each in self._coordinates] + [0] * (rank - self.rank))
 
     def positions(self, rank: int) -> isl.Map:
         """Return the relation from points to `ctaid * ntid + tid` on each of the three axes."""
-        return sets.stack([self._position(axis, rank) for axis in range(3)]).as_map()
+        return sets.stack([self.position(axis, rank) for axis in range(3)]).as_map()
 
     def name_thread(self, point: list[int]) -> str:
         """Name a thread by `ctaid * ntid + tid`, as its author would."""
         used = 1 + max(each.axis for each in self._coordinates)
-        position = [sets.value_at(self._position(axis, len(point)), point) for axis in range(used)]
+        position = [sets.value_at(self.position(axis, len(point)), point) for axis in range(used)]
         return str(position[0]) if used == 1 else str(tuple(position))

@@ -4,6 +4,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.fusion.analysis.footprint import Footprint, analyze
 from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.rerolling import reroll
+from kfuse.fusion.analysis.striding import flatten_grid_stride_loop
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.analysis.tables import resolve_tables
 from kfuse.fusion.analysis.unrolling import dissolve_alternative_loops
@@ -26,4 +27,4 @@ def footprint_of(launch: Launch) -> Footprint | None:
 @memoized(4096)
 def _footprint(kernel: Kernel, grid: Grid, inputs: tuple[int | None, ...]) -> Footprint | None:
     footprint = analyze(summary_of(kernel), grid, inputs)
-    return footprint and dissolve_alternative_loops(resolve_tables(reroll(footprint)))
+    return footprint and flatten_grid_stride_loop(dissolve_alternative_loops(resolve_tables(reroll(footprint))))

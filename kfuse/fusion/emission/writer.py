@@ -186,10 +186,10 @@ class KernelWriter:
             self._parameters[key] = parameter.value
         return self._parameters[key]
 
-    def helper(self, hint: str, returns: Type) -> Function:
-        """Return a new function, which will be inlined wherever the kernel calls it."""
-        name = f"{hint}{len(self.module.functions)}"
-        self.module.functions[name] = Function(name, returns, linkage="internal", attributes=("alwaysinline",))
+    def helper(self, hint: str, returns: Type, *, inlined: bool = True) -> Function:
+        """Return a new function for the kernel to call."""
+        name, attributes = f"{hint}{len(self.module.functions)}", ("alwaysinline" if inlined else "noinline",)
+        self.module.functions[name] = Function(name, returns, linkage="internal", attributes=attributes)
         return self.module.functions[name]
 
     def bound(self, value: int) -> Value:

@@ -182,7 +182,7 @@ def keep_inputs(relation: isl.Map, count: int) -> isl.Map:
 
 
 def keep_arguments(function: isl.PwAff, count: int) -> isl.PwAff:
-    """Return the function of its first `count` arguments. It must not depend on those that go."""
+    """Return the function of its first `count` arguments, with any others at 0."""
     given = function.dim(IN)
     arguments = [coordinate(count, axis) if axis < count else constant(count, 0) for axis in range(given)]
     return function.pullback_pw_multi_aff(stack(arguments))
@@ -205,6 +205,11 @@ def _pieces(points: isl.Set) -> list[isl.Set]:
 def bounds(points: isl.Set) -> list[tuple[int, int]]:
     """Return the bounding box, which is empty if the set is."""
     return [extent(points, axis) or (0, -1) for axis in range(rank_of(points))]
+
+
+def boxes(points: isl.Set) -> list[list[tuple[int, int]]]:
+    """Return the bounding box of each convex part."""
+    return list(map(bounds, _pieces(points)))
 
 
 def volume(box: Iterable[tuple[int, int]]) -> int:

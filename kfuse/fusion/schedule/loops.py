@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfuse.fusion import cost, loop_legality
+from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.emission.tiles.kernel import Tiling, emit_tiles
 from kfuse.fusion.emission.tiles.scalars import columns_of
 from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.halos import halos_of
 from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
@@ -22,6 +24,7 @@ from kfuse.fusion.search.sweeps import propose_loop
 from kfuse.fusion.target import Target
 from kfuse.fusion.tile_cost import TileCost, shapes_for
 from kfuse.fusion.time_loop import MOST_PERIODS, Field, TimeLoop
+from kfuse.fusion.tolerance import check_tolerant
 from kfuse.memos import memoized
 
 _PROOF_BUDGET = _EMISSION_BUDGET = 20
@@ -31,7 +34,7 @@ _CLOSE = 1.5  # the estimates are no better than this
 _SHARE_FOR_RIVALS = 0.3
 _LEAST_GAIN = 1.2  # over the launches as written
 _GAIN_WITHIN_A_STEP = 1.25  # what the later stages would get from a step of several launches
-_HARMLESS_SPILLS = 128  # in bytes; those of the body for the edges
+_HARMLESS_SPILLS, _HARMLESS_IN_A_STREAM = 640, 128  # in bytes; they are in the body for the edges
 
 
 class _Option(NamedTuple):
@@ -63,9 +66,11 @@ def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | No
     if not work.afford(repeat.period, steps_to_place_on_a_lattice(repeat.period)):
         return work.objection("proving that tiles can run it")
     loop = _on_a_lattice(repeat.period)
-    if not isinstance(loop, TimeLoop) or not loop.renamed or not any(map(any, loop.halos[1])):
+    if not isinstance(loop, TimeLoop) or not loop.renamed or not any(map(any, halos_of(loop)[1])):
         return loop if isinstance(loop, Objection) else None
     if not (options := _options(loop, repeat, unit.target, work)):
+        if any(_times(tile, repeat) for tile in shapes_for(loop, unit.target)):
+            return work.objection("compiling its tiles")
         return Objection(Reason.TOO_LARGE, "no tile has room for its arrays and their halo")
     target = cost.in_a_graph(unit.target) if unit.repeats else unit.target
     apart = repeat.periods * sum(cost.seconds_as_written(stage.member, target) for stage in loop.stages)
@@ -77,8 +82,8 @@ def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | No
 
 
 def _options(loop: TimeLoop, repeat: Repeat, target: Target, work: WorkBudget) -> list[_Option]:
-    """Return the best block for each amount of work in a thread, the quickest first."""
-    options: dict[tuple[int, int], _Option] = {}
+    """Return the best block for each thread's share of a tile, the quickest first."""
+    options: dict[tuple[tuple[int, ...], int], _Option] = {}
     tiles = (
         tile for tile in shapes_for(loop, target) if steps_to_compile_tile(tile.code_size) <= work.steps_per_kernel
     )
@@ -86,7 +91,7 @@ def _options(loop: TimeLoop, repeat: Repeat, target: Target, work: WorkBudget) -
         _Option(times[0][0], tile, [count for _, count in times]) for tile in tiles if (times := _times(tile, repeat))
     )
     for option in sorted(timed, key=lambda option: option.seconds):
-        options.setdefault((math.prod(option.tile.shape.points), option.tile.unrolled), option)
+        options.setdefault((option.tile.shape.points, option.tile.unrolled), option)
     return list(options.values())
 
 
@@ -113,7 +118,8 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
         kernel = _emit(
             tiling := Tiling(loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
         )
-        if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > _HARMLESS_SPILLS:
+        harmless = _HARMLESS_IN_A_STREAM if tile.shape.planes else _HARMLESS_SPILLS
+        if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > harmless:
             objection = Objection(Reason.SPILLS, f"its tiles would spill {assembled.spilled_bytes} bytes")
         else:
             rivals += (tuple(passes_of(repeat, tiling, kernel, count)) for count in counts)
@@ -130,9 +136,9 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
 def _on_a_lattice(period: Sequence[Launch]) -> TimeLoop | Objection | None:
     """Return the first proposal that is legal, or what is wrong with the first. Return None if there is none."""
     with budget(_PROOF_BUDGET):
-        members = []
+        members, writes = [], [access for launch in period for access in accesses_of(launch) if access.writes]
         for launch in period:
-            if not isinstance(member := _tolerant_member(launch), Member):
+            if not isinstance(member := _tolerant_member(launch, writes), Member):
                 return member
             members.append(member)
         objections = []
@@ -144,10 +150,10 @@ def _on_a_lattice(period: Sequence[Launch]) -> TimeLoop | Objection | None:
         return next(iter(objections), None)
 
 
-def _tolerant_member(launch: Launch) -> Member | Objection:
+def _tolerant_member(launch: Launch, writes: Sequence[BufferAccess]) -> Member | Objection:
     objections = []
     for member in members_of(launch):
-        if (objection := loop_legality.check_tolerant(member)) is None:
+        if (objection := check_tolerant(member, writes)) is None:
             return member
         objections.append(objection)
     return objections[0]

@@ -14,6 +14,7 @@ from kfuse.fusion.emission.tiles.kernel import IS_LAST_PASS, PERIODS, ZERO, Tili
 from kfuse.fusion.emission.tiles.memory import SOURCE, TARGET
 from kfuse.fusion.emission.tiles.scalars import TABLE, columns_of
 from kfuse.fusion.emission.writer import Argument, Blank, Constant, FusedKernel, KernelWriter, Scalar, Scratch
+from kfuse.fusion.halos import halos_of
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.search.periods import Repeat
 from kfuse.fusion.time_loop import TimeLoop
@@ -53,7 +54,7 @@ def passes_of(repeat: Repeat, tiling: Tiling, kernel: FusedKernel, count: int) -
     starts = itertools.accumulate(depths(repeat.periods, count), initial=0)
     for index, (first, last) in enumerate(itertools.pairwise(starts)):
         positions = repeat.positions[first * length : last * length]
-        axes = tiling.shape.cover(loop.box, loop.halos[last - first])
+        axes = tiling.shape.cover(loop.box, halos_of(loop)[last - first])
         assert axes is not None
         numbers = {PERIODS: last - first, IS_LAST_PASS: int(index == count - 1), ZERO: 0}
         numbers |= {Blank(name, k): value for k, axis in enumerate(axes) for name, value in axis._asdict().items()}

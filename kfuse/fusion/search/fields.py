@@ -1,5 +1,6 @@
 """Guesses how the buffers of a time loop are laid out as fields. Legality checks every access against the guess."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -20,14 +21,18 @@ Fields = dict[BufferAccess, Field]
 def propose_fields(members: Sequence[Member]) -> Iterator[Fields]:
     """Yield the field of each access that a tile must serve. Strides come from how threads write, or else from where
     they read, as they must if the threads are numbered in one row."""
-    known = [access for member in members for access in member.accesses if access.offset is not None]
+    known = [access for member in members for access in member.accesses if member.offset(access) is not None]
     largest = max((access.count for access in known if access.writes), default=0)
     clusters = [each for each in _clusters(known) if _is_state(each, largest)]
-    if clusters:
-        anchor = _element_strides(max(clusters, key=lambda each: max(access.count for access in each)))
-        yield _fields(clusters, lambda cluster: _own_strides(cluster, anchor))
-        if (strides := _strides_of_neighbours(members)) != anchor:
-            yield _fields(clusters, lambda cluster: _in_bytes(strides, cluster))
+    if not clusters:
+        return
+    anchor = _element_strides(max(clusters, key=lambda each: max(access.count for access in each)))
+    yield _fields(clusters, lambda cluster: _own_strides(cluster, anchor))
+    large = (access for cluster in clusters for access in cluster if access.writes and 4 * access.count > largest)
+    finest = max((_element_strides([access]) for access in large), key=len, default=anchor)  # a copy may ignore rows
+    for strides in dict.fromkeys([finest, _strides_of_neighbours(members)]):
+        if strides != anchor:
+            yield _fields(clusters, functools.partial(_in_bytes, strides))
 
 
 def _clusters(accesses: Iterable[BufferAccess]) -> list[Cluster]:

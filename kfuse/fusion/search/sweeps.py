@@ -87,8 +87,7 @@ def _shifts(turn: Turn, read: BufferAccess, sites: isl.Map, box: Box) -> dict[Sh
         translation = sets.stack(list(map(sets.plus, sets.identity(len(box)), distance))).as_map()
         shifts[shift] = sets.tidy(left.intersect(translation).domain().union(shifts.get(shift, sets.empty(len(box)))))
         left = left.subtract_domain(shifts[shift])
-    assert read.pattern is not None
-    name, array = turn.member.name, turn.member.launch.kernel.input_name(read.pattern.site.origin)
+    name, array = turn.member.name, turn.member.array_of(read)
     raise _Unplaceable(Reason.CROSS_THREAD_READ, f"{name} reads {array} more than {_FURTHEST} sites from its own")
 
 

@@ -67,7 +67,7 @@ class _Body:
         self._position, self._wraps = position, box == loop.box
         self._memory = {each: FieldMemory(writer, loop, each, context, wraps=self._wraps) for each in loop.fields}
         self._functions = {
-            sweep: PointFunction(writer, sweep, context, branches=loop.is_rare(sweep))
+            sweep: PointFunction(writer, sweep, context, is_rare=loop.is_rare(sweep))
             for sweep in loop.sweeps
             if (self._wraps or not loop.is_rare(sweep)) and not sweep.turn.cells.is_disjoint(context)
         }
@@ -90,28 +90,31 @@ class _Body:
         self._store(self._loop.renamed, self._sites(self._periods))
 
     def _stream(self) -> None:
-        builder, loop, registers = self._builder, self._loop, self._registers
-        lags, length = lags_of(loop, self._tiling.most_periods), len(loop.stages)
-        registers.clear()
+        builder, lags = self._builder, lags_of(self._loop, self._tiling.most_periods)
+        self._registers.clear()
         with builder.loop(integer(I32, 0), builder.binary("add", self._position.core_end, lags[-1]), "plane") as newest:
+            self._run_round(newest, lags)
 
-            def sites_at(lag: int) -> Sites:
-                registers.lag = lag
-                return self._sites(plane=builder.binary("sub", newest, lag))
+    def _run_round(self, newest: Value, lags: list[int]) -> None:
+        builder, loop, registers, length = self._builder, self._loop, self._registers, len(self._loop.stages)
 
-            coming = sites_at(-_PREFETCHED_PLANES)
-            for field, row in itertools.product(loop.renamed, self._rows):
-                self._memory[field].prefetch(coming.of(row[-1]))
-            self._load(sites_at(0))
-            for first in range(0, len(lags), length):
-                period = integer(I32, first // length)
-                with builder.when(builder.compare("ult", period, self._periods) if first else TRUE, "period"):
-                    for index, lag in enumerate(lags[first : first + length]):
-                        self._run_stage(index, period, sites_at(lag))
-                        self._keep(index, period, functools.partial(sites_at, lag))
-            for index, lag in enumerate(lags[-length:]):
-                self._store(self._finished_by(index, loop.renamed), sites_at(lag))
-            registers.advance()
+        def sites_at(lag: int) -> Sites:
+            registers.lag = lag
+            return self._sites(plane=builder.binary("sub", newest, lag))
+
+        coming = sites_at(-_PREFETCHED_PLANES)
+        for field, row in itertools.product(loop.renamed, self._rows):
+            self._memory[field].prefetch(coming.of(row[-1]))
+        self._load(sites_at(0))
+        for first in range(0, len(lags), length):
+            period = integer(I32, first // length)
+            with builder.when(builder.compare("ult", period, self._periods) if first else TRUE, "period"):
+                for index, lag in enumerate(lags[first : first + length]):
+                    self._run_stage(index, period, sites_at(lag))
+                    self._keep(index, period, functools.partial(sites_at, lag))
+        for index, lag in enumerate(lags[-length:]):
+            self._store(self._finished_by(index, loop.renamed), sites_at(lag))
+        registers.advance()
 
     def _sites(self, unforeseen: Value | None = None, plane: Value | None = None) -> Sites:
         """Return the thread's sites, computed no earlier than an `unforeseen` value."""

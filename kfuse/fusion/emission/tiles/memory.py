@@ -16,8 +16,8 @@ from kfuse.fusion.isl import sets
 from kfuse.fusion.time_loop import Field, TimeLoop
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Parameter
-from kfuse.ir.types import GLOBAL, I1, I64, PTR, VOID, Pointer, Type
-from kfuse.ir.values import FALSE, TRUE, Value, zero
+from kfuse.ir.types import GLOBAL, I1, I32, I64, PTR, VOID, Pointer, Type
+from kfuse.ir.values import FALSE, TRUE, Value, integer, zero
 
 SOURCE, TARGET = "source", "target"
 Site = Sequence[Value]
@@ -31,10 +31,8 @@ class FieldMemory:
         self._is_renamed, written, live = field in loop.renamed, loop.written[field], loop.live_in[field]
         self._is_dense = not wraps and field.strides[-1] == field.type.size
         self._is_live = not live.is_disjoint(context)
-        self._is_written, self._is_loaded = self._test_of(written), None
-        if self._is_live:  # whatever lies between bytes that the loop reads can be read too
-            hull = sets.between(field.offset, *field.span(live)).intersect(field.layout.domain())
-            self._is_loaded = self._test_of(sets.tidy(hull if self._is_renamed else hull.subtract(written)))
+        self._is_written = self._test_of(written)
+        self._touched, self._reached = field.span(live.union(written)), field.span(context)
 
     def load(self, row: Sequence[Site]) -> list[Value]:
         """Return the values at a thread's row of sites."""
@@ -43,15 +41,16 @@ class FieldMemory:
             return [zero(field.type)] * len(row)
         home = self._writer.pointer(field.buffer)
         source = self._copy(SOURCE) if self._is_renamed else home
-        if self._is_dense and not (self._is_loaded or self._is_written):
+        if self._is_dense and not self._is_written:
             parts = (builder.load(of, self._address(source, row[first])) for first, of in self._chunks(len(row)))
             return [value for part in parts for value in split(builder, part)]
         values = []
         for site in row:
             builder.store(zero(field.type), slot := builder.alloca(field.type))
-            copy = builder.select(self._is_written(site), source, home) if self._is_written else source
-            with builder.when(self._is_loaded(site) if self._is_loaded else TRUE, "load"):
-                builder.store(builder.load(field.type, self._address(copy, site)), slot)
+            is_written = self._is_written(site) if self._is_written else TRUE
+            with builder.when(TRUE if self._is_renamed else builder.binary("xor", is_written, TRUE), "load"):
+                address = self._nearest_address(builder.select(is_written, source, home), site)
+                builder.store(builder.load(field.type, address), slot)
             values.append(builder.load(field.type, slot))
         return values
 
@@ -89,6 +88,19 @@ class FieldMemory:
     def _address(self, pointer: Value, site: Site) -> Value:
         offset = sets.plus(self._field.offset, -self._writer.origin(self._field.buffer))
         return self._builder.offset(pointer, Evaluator(self._builder, site, self._context).value(offset))
+
+    def _nearest_address(self, pointer: Value, site: Site) -> Value:
+        """Whatever lies between bytes that the loop touches can be read. Any other site gets the nearest of those."""
+        builder, (first, last), (lowest, highest) = self._builder, self._touched, self._reached
+        of = I32 if max(highest, last) - min(lowest, first) < 2**31 else I64
+        distance = Evaluator(builder, site, self._context).value(sets.plus(self._field.offset, -first))
+        distance = builder.resize(distance, of)
+        if lowest < first:
+            distance = builder.call(of, f"llvm.smax.{of}", distance, integer(of, 0))
+        if highest > last:
+            distance = builder.call(of, f"llvm.smin.{of}", distance, integer(of, last - first))
+        start = builder.offset(pointer, first - self._writer.origin(self._field.buffer))
+        return builder.offset(start, builder.resize(distance, I64))
 
     def _test_of(self, sites: isl.Set) -> Callable[[Site], Value] | None:
         """Return what tests a site, or None if every one passes. isl writes the test once, as a function."""

@@ -6,27 +6,38 @@ from collections.abc import Callable, Mapping, Sequence
 import islpy as isl
 
 from kfuse.frontends.llvm_ir.arithmetic import define_results
+from kfuse.fusion import cost
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.emission.copies import MemberCopy
 from kfuse.fusion.emission.indexing import Evaluator
 from kfuse.fusion.emission.writer import KernelWriter
 from kfuse.fusion.isl import sets
 from kfuse.fusion.time_loop import Field, Read, Shift, Sweep
+from kfuse.fusion.tolerance import unspeculatable
 from kfuse.ir import edit
 from kfuse.ir.builder import Builder
-from kfuse.ir.model import BINARY, MEMORY, POISON_FLAGS, Instruction, Parameter
+from kfuse.ir.model import BINARY, POISON_FLAGS, Instruction, Parameter
 from kfuse.ir.rewriting import rewrite
 from kfuse.ir.types import I1, I64, PTR, Struct, Type
 from kfuse.ir.values import TRUE, Value, integer, zero
 
 _COUNTING = ("llvm.ctlz.", "llvm.cttz.", "llvm.abs.")
+_LONGEST_INLINED = 64
+
+
+def is_inlined(sweep: Sweep, *, is_rare: bool) -> bool:
+    """A long sweep on few sites, such as a source with a sine, is not worth a copy for each point of a thread."""
+    return not is_rare or cost.code_size(sweep.turn.member.footprint) <= _LONGEST_INLINED
 
 
 def _tolerate_nonsense(builder: Builder, instruction: Instruction) -> Value | None:
-    """Take back what LLVM has proved from guards that are now gone: that nothing overflows, or divides by zero.
+    """Take back what LLVM has proved from guards that are now gone: that nothing overflows, divides by zero, or
+    goes round an unrolled loop again.
 
     From a division by a coordinate, it would conclude that no site has the coordinate 0.
     """
+    if instruction.opcode == "unreachable":
+        instruction.opcode = "ret"
     instruction.flags = tuple(flag for flag in instruction.flags if flag not in POISON_FLAGS)
     is_partial = instruction.opcode in BINARY or instruction.callee_name.startswith(_COUNTING)
     return define_results(builder, instruction) if is_partial else None
@@ -35,20 +46,22 @@ def _tolerate_nonsense(builder: Builder, instruction: Instruction) -> Value | No
 class PointFunction(MemberCopy):
     """The function for the sites in `context`. It returns the sweep's fields, changed or not.
 
-    Unless it `branches`, it also computes where the sweep has no work, and drops the result.
+    Where that is harmless and the sweep is not rare, it also computes at sites with no work, and drops the result.
     """
 
-    def __init__(self, writer: KernelWriter, sweep: Sweep, context: isl.Set, *, branches: bool) -> None:
+    def __init__(self, writer: KernelWriter, sweep: Sweep, context: isl.Set, *, is_rare: bool) -> None:
         super().__init__(sweep.turn.member, writer.body(sweep.turn.member, {}))
         self._writer, self._sweep, self._sites = writer, sweep, sets.tidy(sweep.turn.cells.intersect(context))
-        self._function = writer.helper("point", Struct(tuple(field.type for field in sweep.written)))
+        results = Struct(tuple(field.type for field in sweep.written))
+        self._function = writer.helper("point", results, inlined=is_inlined(sweep, is_rare=is_rare))
         self._builder, self._here = Builder(self._function), (0,) * sets.rank_of(context)
         self._coordinates = [self._parameter(I64) for _ in self._here]
         self._is_owner = self._parameter(I1)
         self.neighbours: dict[tuple[Field, Shift], Value] = {}
         self.inputs: dict[int, Value] = {}
         """The parameters for what it reads, and for its member's inputs."""
-        self._write(Evaluator(self._builder, self._coordinates, context), branches=branches or bool(sweep.in_memory))
+        branches = is_rare or bool(sweep.in_memory or unspeculatable(self._member))
+        self._write(Evaluator(self._builder, self._coordinates, context), branches=branches)
 
     def call(
         self,
@@ -81,7 +94,7 @@ class PointFunction(MemberCopy):
 
     def _redirect_accesses(self) -> None:
         sweep = self._sweep
-        left = {each for each in self._code.instructions() if each.opcode in MEMORY}
+        left = {self._twin[site.instruction] for site in self._member.footprint.summary.sites}
         addresses = {
             access: functools.partial(self._slots.__getitem__, field) for access, field in sweep.writes.items()
         }

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kfuse.fusion.time_loop import Box, Halo
+from kfuse.fusion.halos import Halo
+from kfuse.fusion.time_loop import Box
 from kfuse.ir.types import round_up
 
 Point = tuple[int, ...]
@@ -51,11 +52,14 @@ class TileShape(NamedTuple):
 
     def cover(self, box: Box, halo: Halo) -> list[Axis] | None:
         """Return the tiles whose cores cover a box, or None if the halo leaves none. No core splits a thread's row."""
-        axes = []
+        axes: list[Axis] = []
         units = (*[1] * (len(box) - 1), self.points[-1])
         for (low, high), (before, after), extent, unit in zip(box, halo, self.extents, units, strict=True):
             margin, start = round_up(before, unit), low // unit * unit
             if (core := extent - margin - round_up(after, unit)) <= 0:
                 return None
-            axes.append(Axis(start - margin, margin, core, (high - start) // core + 1))
+            tiles = (high - start) // core + 1
+            if self.planes and not axes:  # these take as long as their cores are, so all get the same share
+                core = (high - start) // tiles + 1
+            axes.append(Axis(start - margin, margin, core, tiles))
         return axes
