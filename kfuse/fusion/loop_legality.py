@@ -14,6 +14,7 @@ from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.time_loop import Field, Stage, Sweep, TimeLoop
+from kfuse.fusion.tolerance import check_steering
 
 _LARGEST_ELEMENT = 8
 _LONGEST_AXIS = 2**30
@@ -24,7 +25,7 @@ def check_loop(loop: TimeLoop) -> Objection | None:
     if max(loop.extents) > _LONGEST_AXIS or not all(map(_is_one_to_one, loop.fields)):
         return Objection(Reason.NO_PLACEMENT, f"its arrays are no grids of elements of up to {_LARGEST_ELEMENT} bytes")
     for stage in loop.stages:
-        if objection := _check_stores(stage, loop) or _check_reads(stage, loop):
+        if objection := _check_stores(stage, loop) or _check_reads(stage, loop) or check_steering(stage):
             return objection
     return _check_conflicts(loop) or _check_speculation(loop)
 

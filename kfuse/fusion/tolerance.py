@@ -1,6 +1,6 @@
 """Whether a member comes to no harm in a tile, whose outer sites run it again, and on nonsense.
 
-Only what the loop writes can be nonsense. Inputs, coordinates and all other memory are right at every site.
+Only what a tile holds in its fields can be nonsense. Inputs, coordinates and all other memory are right at every site.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,23 +9,27 @@ import networkx as nx
 
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.effects import Effect, effect_of
+from kfuse.fusion.analysis.origins import PRIVATE, Origins
 from kfuse.fusion.legality import check_split
 from kfuse.fusion.members import Member
 from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.time_loop import Stage
 from kfuse.ir import edit
 from kfuse.ir.model import Instruction
 
 
 def check_tolerant(member: Member, writes: Sequence[BufferAccess]) -> Objection | None:
-    """Refuse if a point cannot run twice, or if what the loop `writes` may become an address, a bound or a trap."""
-    summary, name = member.footprint.summary, member.name
+    """Refuse if a point cannot run twice, or it is not known where it touches what the loop `writes`."""
+    summary, code, name = member.footprint.summary, member.footprint.code, member.name
     if member.is_block:
         return Objection(Reason.BLOCK_KERNEL, f"{name} has {summary.constraint}")
     if summary.outputs:
         return Objection(Reason.OUTPUT_ORDER if summary.prints else Reason.NO_PLACEMENT, f"{name} can print or abort")
     if any(effect_of(site.instruction) is Effect.BULK for site in summary.sites):
         return Objection(Reason.UNKNOWN_INDEX, f"{name} copies or fills a range of memory")
-    nonsense = set()
+    origins = Origins(code.module, code.function)
+    if any(PRIVATE in origins.of(site.instruction.address) for site in summary.sites):
+        return Objection(Reason.UNKNOWN_POINTER, f"{name} follows a pointer that may or may not be to a local array")
     for access in member.accesses:
         if access.buffer is None or access.pattern is None:
             return Objection(Reason.UNKNOWN_POINTER, f"{name} follows a pointer of unknown origin")
@@ -37,11 +41,17 @@ def check_tolerant(member: Member, writes: Sequence[BufferAccess]) -> Objection 
             return Objection(Reason.UNKNOWN_INDEX, f"{name} reads {member.array_of(access)} at an unknown index")
         if len(access.pattern.loops) > len(member.split):
             return Objection(Reason.NO_PLACEMENT, f"{name} has a loop that cannot be unrolled")
-        nonsense.add(access.pattern.site.instruction)
+    return check_split(member)
+
+
+def check_steering(stage: Stage) -> Objection | None:
+    """Refuse if what a member reads from a field may become an address or a loop's bound."""
+    member, reads = stage.member, (access.pattern for sweep in stage.sweeps for access in sweep.reads)
+    nonsense = {each.site.instruction for each in reads if each}
     for what, instructions in unspeculatable(member).items():
         if not nonsense.isdisjoint(_steering(member, instructions)):
-            return Objection(Reason.UNKNOWN_INDEX, f"in {name}, {what} depends on values that the loop computes")
-    return check_split(member)
+            return Objection(Reason.UNKNOWN_INDEX, f"in {member.name}, {what} depends on an array that the loop writes")
+    return None
 
 
 def unspeculatable(member: Member) -> dict[str, list[Instruction]]:

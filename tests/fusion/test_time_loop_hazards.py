@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numba import cuda as numba_cuda
 
 from fuzz.running_loops import forcing
 from fuzz.time_loops import Tiles
@@ -96,7 +97,40 @@ def test_what_the_loops_values_do_not_steer_runs_in_tiles(queue, statements):
     ],
 )
 def test_nonsense_steers_no_address_and_no_loop(queue, statements, what):
-    assert with_a_term(queue, statements) == f"in forced, {what} depends on values that the loop computes"
+    assert with_a_term(queue, statements) == f"in forced, {what} depends on an array that the loop writes"
+
+
+def test_a_row_that_is_never_written_is_nonsense_at_a_tiles_end_too(queue):
+    k = cuda(f"""{PRELUDE} KERNEL inlet(T* a, const T* table, int n) {{
+        ID;
+        if (i > 0 && i < n - 1) a[n + i] += table[a[i + 1] - (i + 1)];
+    }}""")
+
+    def step(_, a, b, table):
+        plane(queue, k["mix"], W, H, a, b)
+        plane(queue, k["back"], W, H, a, b)
+        each(queue, k["inlet"], W, a, table)
+
+    host = grids("ab") | grids(["table"], 64)
+    host["a"][0] = np.arange(W)
+    assert decision(queue, step, host) == "in inlet, an index depends on an array that the loop writes"
+
+
+def test_a_store_that_may_be_to_a_local_array_is_not_left_to_one_tile(queue):
+    @numba_cuda.jit
+    def source(a, log, flags, t):
+        own = numba_cuda.local.array(2, np.uint32)
+        own[0], own[1] = 1, 2
+        (log if flags[0] else own)[t & 1] = t + 7
+        a[20, 28] = own[0] + own[1]
+
+    def step(t, a, b, log, flags):
+        for name in ("mix", "back"):
+            plane(queue, cuda(PRELUDE)[name], W, H, a, b)
+        queue.launch(source, 1, 1, a, log, flags, t)
+
+    host = grids("ab") | {name: np.zeros(2, np.uint32) for name in ("log", "flags")}
+    assert decision(queue, step, host).endswith("follows a pointer that may or may not be to a local array")
 
 
 def test_a_source_with_a_sine(queue):

@@ -264,7 +264,7 @@ def test_without_tiles_a_kernel_is_one_step_and_nothing_is_borrowed(queue, k, st
 @pytest.mark.parametrize(
     ("name", "why"),
     [
-        ("by_table", "in by_table, an index depends on values that the loop computes"),
+        ("by_table", "in by_table, an index depends on an array that the loop writes"),
         ("counting", "counting has an atomic on other"),
         ("where_odd", "whether where_odd writes b depends on data"),
         ("far", r"far reads a more than \d+ sites from its own"),
