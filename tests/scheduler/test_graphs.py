@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 import kfuse
 from kfuse import Param, ReplayWarning
+from kfuse.executor import library
 
 
 @pytest.fixture
@@ -42,6 +43,19 @@ def test_a_plain_graph(grow, x, y, host):
     graph.replay(a=1)
     assert groups(graph) == [(0,), (1,)]
     assert_array_equal(y.numpy(), 5 * host)
+
+
+def test_arguments_of_equal_replays_are_packed_once(grow, x, y, monkeypatch):
+    packs, pack = [], library.pack
+    monkeypatch.setattr(library, "pack", lambda *given: packs.append(given) or pack(*given))
+    graph = grow(x, 2, y)
+    for _ in range(20):  # any trial is over
+        graph.replay().wait()
+    assert packs
+    packs.clear()
+    for _ in range(3):
+        graph.replay()
+    assert not packs
 
 
 def test_an_empty_graph_and_no_replays(queue, grow, x, y):

@@ -14,6 +14,7 @@ from kfuse.executor.tables import Matcher, Packer
 from kfuse.fusion.schedule.dependencies import without_shortcuts
 from kfuse.report import Submission
 from kfuse.scheduler.launch.commands import Command
+from kfuse.scheduler.memory.allocation import Allocation
 from kfuse.scheduler.plans.keys import Part
 from kfuse.scheduler.plans.loaded import LoadedPlan, packer_for
 from kfuse.scheduler.plans.ready import ReadyPlan
@@ -29,6 +30,16 @@ class _Rival(NamedTuple):
     pack: Packer
     loaded: list[LoadedPlan]
     scratch_bytes: int
+
+
+class _Packed(NamedTuple):
+    """The arguments of the last run. Only the same tape will do: an equal one may name new allocations."""
+
+    rival: _Rival
+    tape: bytes
+    scratch: int
+    epoch: int
+    arguments: bytes
 
 
 class Schedule:
@@ -50,11 +61,12 @@ class Schedule:
         count = max(map(len, self._choices.values()), default=1) if device.is_hardware and self.is_planned else 1
         known = _FASTEST.get(self._key) if count > 1 else 0
         self._trial = Trial(count) if known is None else None
-        self._best = self._latest = self._rival(known or 0)
+        self._best = self._rival(known or 0)
+        self._packed: _Packed | None = None
 
     @property
     def submissions(self) -> list[Submission]:
-        return [each.submission for each in self._latest.loaded]
+        return [each.submission for each in (self._packed.rival if self._packed else self._best).loaded]
 
     def add_remarks(self, remarks: Sequence[str]) -> None:
         """Add to the first refusal what was learnt from planning several replays as one."""
@@ -93,9 +105,7 @@ class Schedule:
             if not stream.borrow_scratch(rival.scratch_bytes):
                 rival, turn = self._rival(_WITHOUT_SCRATCH), None
         try:
-            while (arguments := rival.pack(tape, stream.scratch)) is None:
-                self._allocate(rival, commands)
-            self._latest = rival
+            arguments = self._arguments(rival, commands, tape)
             if trial is None or turn is None:
                 rival.replayer.run(arguments)
             else:
@@ -105,6 +115,16 @@ class Schedule:
         finally:
             if rival.scratch_bytes:
                 stream.return_scratch()
+
+    def _arguments(self, rival: _Rival, commands: Sequence[Command], tape: bytes) -> bytes:
+        """Most replays are like the last, and packing hundreds of arguments takes as long as a launch."""
+        last, scratch, epoch = self._packed, self._stream.scratch, Allocation.epoch
+        if last and last.rival is rival and last.tape is tape and (last.scratch, last.epoch) == (scratch, epoch):
+            return last.arguments
+        while (arguments := rival.pack(tape, scratch)) is None:
+            self._allocate(rival, commands)
+        self._packed = _Packed(rival, tape, scratch, epoch, arguments)
+        return arguments
 
     def _allocate(self, rival: _Rival, commands: Sequence[Command]) -> None:
         position = 0

@@ -67,7 +67,7 @@ class Allocation:
     __slots__ = ("__weakref__", "_starts_zeroed", "handle", "owner", "state")
 
     epoch: ClassVar[int] = 0
-    """Moves on whenever the fate or the owner of an allocation changes in a way that a graph may need to know."""
+    """Moves on whenever an allocation's fate, owner or memory changes in a way that a graph may need to know."""
 
     def __init__(self, owner: Owner, nbytes: int, *, zeroed: bool = False) -> None:
         self.state = AllocationState(0, nbytes)
@@ -120,6 +120,8 @@ class Allocation:
 
     def release(self) -> None:
         address, self.state.address = self.state.address, 0
+        if address and self.state.graphs:
+            _next_epoch()
         if address:
             self.owner.stream.free(address)
 
