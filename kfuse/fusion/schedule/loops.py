@@ -1,13 +1,14 @@
 """Runs several steps of each time loop in one kernel, on tiles that overlap."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kfuse.fusion import cost, loop_legality
 from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.emission.tiles.kernel import Tiling, emit_tiles
 from kfuse.fusion.emission.tiles.scalars import columns_of
+from kfuse.fusion.emission.tiles.shape import TileShape
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.halos import halos_of
 from kfuse.fusion.isl.budgets import OverBudgetError, budget
@@ -30,7 +31,7 @@ from kfuse.memos import memoized
 _PROOF_BUDGET = _EMISSION_BUDGET = 20
 _MOST_TABLE_BYTES = 4000
 _MOST_SHAPES, _DEPTHS_OF_THE_BEST, _DEPTHS_OF_A_RIVAL = 3, 3, 2
-_CLOSE = 1.5  # the estimates are no better than this
+_CLOSE = 1.2  # the estimates are no better than this
 _SHARE_FOR_RIVALS = 0.3
 _LEAST_GAIN = 1.2  # over the launches as written
 _GAIN_WITHIN_A_STEP = 1.25  # what the later stages would get from a step of several launches
@@ -83,7 +84,7 @@ def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | No
 
 def _options(loop: TimeLoop, repeat: Repeat, target: Target, work: WorkBudget) -> list[_Option]:
     """Return the best block for each thread's share of a tile, the quickest first."""
-    options: dict[tuple[tuple[int, ...], int], _Option] = {}
+    options: dict[tuple[TileShape, int], _Option] = {}
     tiles = (
         tile for tile in shapes_for(loop, target) if steps_to_compile_tile(tile.code_size) <= work.steps_per_kernel
     )
@@ -91,7 +92,7 @@ def _options(loop: TimeLoop, repeat: Repeat, target: Target, work: WorkBudget) -
         _Option(times[0][0], tile, [count for _, count in times]) for tile in tiles if (times := _times(tile, repeat))
     )
     for option in sorted(timed, key=lambda option: option.seconds):
-        options.setdefault((option.tile.shape.points, option.tile.unrolled), option)
+        options.setdefault((option.tile.shape._replace(threads=()), option.tile.unrolled), option)
     return list(options.values())
 
 
@@ -105,31 +106,36 @@ def _times(tile: TileCost, repeat: Repeat) -> list[tuple[float, int]]:
 
 
 def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection:
-    """Write the best tiles that do not spill, as far as the budget goes. Each runs at a few depths."""
-    loop, rivals, objection = options[0].tile.loop, list[tuple[Pass, ...]](), work.objection("compiling its tiles")
-    kept, best = _kept(loop, repeat, unit), math.inf
-    for seconds, tile, counts in options[:_MOST_SHAPES]:
-        work.share = _SHARE_FOR_RIVALS if rivals else 1.0
-        if seconds > _CLOSE * best or not work.afford(
-            (repeat.period, tile.shape, tile.unrolled), steps_to_compile_tile(tile.code_size)
-        ):
+    """Write the best tiles that do not spill, a few at a time and as far as the budget goes."""
+    loop, objection = options[0].tile.loop, work.objection("compiling its tiles")
+    kept, options = _kept(loop, repeat, unit), options[:_MOST_SHAPES]
+    while written := list(_close_to_the_best(options, repeat, kept, work)):
+        unit.assemble_ahead(kernel for _, kernel, _ in written)
+        rivals, options = list[tuple[Pass, ...]](), options[len(written) :]
+        for tiling, kernel, counts in written:
+            harmless = _HARMLESS_IN_A_STREAM if tiling.shape.planes else _HARMLESS_SPILLS
+            if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > harmless:
+                objection = Objection(Reason.SPILLS, f"its tiles would spill {assembled.spilled_bytes} bytes")
+            else:
+                rivals += (tuple(passes_of(repeat, tiling, kernel, count)) for count in counts)
+        if rivals:
+            return Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=lay_out_scratch(loop)[1])
+    return objection
+
+
+def _close_to_the_best(
+    options: list[_Option], repeat: Repeat, kept: tuple[Field, ...], work: WorkBudget
+) -> Iterator[tuple[Tiling, FusedKernel, list[int]]]:
+    """Yield the kernels of the first options, each with the numbers of passes that are worth timing."""
+    for rank, (seconds, tile, counts) in enumerate(options):
+        work.share = _SHARE_FOR_RIVALS if rank else 1.0
+        what, steps = (repeat.period, tile.shape, tile.unrolled), steps_to_compile_tile(tile.code_size)
+        if seconds > _CLOSE * options[0].seconds or not work.afford(what, steps):
             break
-        counts = counts[: _DEPTHS_OF_A_RIVAL if rivals else _DEPTHS_OF_THE_BEST]
-        kernel = _emit(
-            tiling := Tiling(loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
-        )
-        harmless = _HARMLESS_IN_A_STREAM if tile.shape.planes else _HARMLESS_SPILLS
-        if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > harmless:
-            objection = Objection(Reason.SPILLS, f"its tiles would spill {assembled.spilled_bytes} bytes")
-        else:
-            rivals += (tuple(passes_of(repeat, tiling, kernel, count)) for count in counts)
-            best = min(best, seconds)
+        counts = counts[: _DEPTHS_OF_A_RIVAL if rank else _DEPTHS_OF_THE_BEST]
+        tiling = Tiling(tile.loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
+        yield tiling, _emit(tiling), counts
     work.share = 1.0
-    return (
-        Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=lay_out_scratch(loop)[1])
-        if rivals
-        else objection
-    )
 
 
 @memoized(256)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import networkx as nx
 
+from kfuse import workers
+from kfuse.frontends.listing import Listing
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch
@@ -17,8 +20,11 @@ from kfuse.fusion.refusal import Refusal
 from kfuse.fusion.schedule.candidates import Assemble, Candidate
 from kfuse.fusion.schedule.kernel_graph import KernelGraph
 from kfuse.fusion.schedule.passes import Pass
-from kfuse.fusion.schedule.work import WorkBudget
+from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_module
 from kfuse.fusion.target import Target
+
+_STEPS_WORTH_A_HANDOVER = 1000
+_MOST_COMPILERS = 4  # more would take the program's cores and memory, and longer to start than they save
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +76,13 @@ class Unit:
     def predecessors_of(self, node: Node) -> set[int]:
         before = {each for position in node.positions for each in self.commands.predecessors(position)}
         return before.difference(node.positions)
+
+    def assemble_ahead(self, kernels: Iterable[FusedKernel]) -> None:
+        """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
+        distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
+        steps = sorted(map(steps_to_compile_module, distinct.values()))
+        if sum(steps[:-1]) > _STEPS_WORTH_A_HANDOVER:
+            workers.run_each(self.assemble, list(distinct.values()), min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
 
     def part(self, positions: tuple[int, ...]) -> Unit:
         """Return a convex part of these launches, to be planned anew from the same budget."""

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from kfuse import workers
-from kfuse.frontends.listing import Listing
 from kfuse.fusion.emission.writer import FusedKernel
 from kfuse.fusion.isl.budgets import OverBudgetError
 from kfuse.fusion.refusal import Objection, Reason, Refusal
@@ -24,10 +21,7 @@ from kfuse.fusion.schedule.kernel_graph import KernelGraph
 from kfuse.fusion.schedule.partition import partition
 from kfuse.fusion.schedule.stencils import pull_producers
 from kfuse.fusion.schedule.unit import Node, Unit
-from kfuse.fusion.schedule.work import OutOfWorkError, steps_to_compile_module
-
-_STEPS_WORTH_A_HANDOVER = 1000
-_MOST_COMPILERS = 4  # more would take the program's cores and memory, and longer to start than they save
+from kfuse.fusion.schedule.work import OutOfWorkError
 
 
 class _Options(NamedTuple):
@@ -49,7 +43,7 @@ def _written_nodes(unit: Unit) -> Iterator[Node]:
     groups_first = sorted(nodes, key=lambda node: node.group is None)  # they gain more from the budget
     options = {node: _options(unit, node) for node in groups_first}
     if unit.target.is_gpu:
-        _assemble_ahead(unit, (each for own in options.values() if isinstance(own, _Options) for each in own.likely))
+        unit.assemble_ahead(each for own in options.values() if isinstance(own, _Options) for each in own.likely)
     for node in nodes:
         fitted = _fit(unit, node, own) if isinstance(own := options[node], _Options) else own
         if isinstance(fitted, Candidate):
@@ -88,14 +82,6 @@ def _options(unit: Unit, node: Node) -> _Options | Objection:
         return _Options(likely_kernels(first), itertools.chain([first], candidates))
     except (OverBudgetError, OutOfWorkError) as error:
         return _given_up(unit, node, error)
-
-
-def _assemble_ahead(unit: Unit, kernels: Iterable[FusedKernel]) -> None:
-    """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
-    distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
-    steps = sorted(map(steps_to_compile_module, distinct.values()))
-    if sum(steps[:-1]) > _STEPS_WORTH_A_HANDOVER:
-        workers.run_each(unit.assemble, list(distinct.values()), min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
 
 
 def _fit(unit: Unit, node: Node, options: _Options) -> Candidate | Objection:
