@@ -2,10 +2,13 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from kfuse.cli import options
+from kfuse.frontends.binaries.binary import Binary
+from kfuse.frontends.binaries.fmas import Unproved
 from kfuse.frontends.kernel import Kernel, Parameter
-from kfuse.frontends.program import Program
+from kfuse.frontends.program import Program, binary_at
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 
 _VERDICTS = {
@@ -16,7 +19,7 @@ _VERDICTS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a .cu, .ll, .bc or .ptx file")
+    parser.add_argument("file", metavar="FILE", help="a .cu, .ll, .bc or .ptx file, or a binary that nvcc has built")
     options.add_preprocessor(parser)
     options.add_repeatable(
         parser, "--instantiate", dest="templates", metavar="TEMPLATE", help="compile a template, such as 'scale<float>'"
@@ -29,11 +32,12 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if program.log:
         print(program.log, file=sys.stderr)
-    descriptions = "\n\n".join(map(_describe, program.kernels.values()))
+    binary = binary_at(Path(arguments.file))
+    descriptions = "\n\n".join(_describe(kernel, binary) for kernel in program.kernels.values())
     print(descriptions or f"{arguments.file} has no kernels. A template needs --instantiate 'name<type>'.")
 
 
-def _describe(kernel: Kernel) -> str:
+def _describe(kernel: Kernel, binary: Binary | None) -> str:
     summary = summary_of(kernel)
     lines = [f"{position}. {_parameter(each)}" for position, each in enumerate(kernel.parameters, start=1)]
     lines = lines or ["no parameters"]
@@ -42,6 +46,9 @@ def _describe(kernel: Kernel) -> str:
     if kernel.required_block is not None:
         lines.append(f"launch bounds: only the block {kernel.required_block}")
     lines.append(_VERDICTS[summary.freedom].format(summary.constraint))
+    for architecture, found in binary.fmas_of(kernel.symbol).items() if binary else ():
+        verdict = f"not known, since {found.why}" if isinstance(found, Unproved) else "proved"
+        lines.append(f"FMAs of its machine code for {architecture}: {verdict}")
     title = kernel.name if kernel.name == kernel.symbol else f"{kernel.name}  ({kernel.symbol})"
     return "\n  ".join([title, *lines])
 

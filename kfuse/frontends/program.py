@@ -9,6 +9,8 @@ from typing import Any, Self
 
 from kfuse.errors import CompileError
 from kfuse.frontends import sources
+from kfuse.frontends.binaries.binary import Binary
+from kfuse.frontends.binaries.modules import is_binary
 from kfuse.frontends.cached_source import CachedSource, Source
 from kfuse.frontends.cuda import saved_headers
 from kfuse.frontends.cuda.nvrtc import Unit
@@ -19,6 +21,7 @@ from kfuse.frontends.kernel_table import KernelTable
 from kfuse.frontends.llvm_ir import LlvmSource, is_bitcode
 from kfuse.frontends.ptx.source import PtxSource
 from kfuse.frontends.recipe import Recipe
+from kfuse.frontends.several_sources import SeveralSources
 
 _EXTENSIONS = (".cu", ".ll", ".bc", ".ptx")
 _PROGRAMS: Identities[Program] = Identities(most_kept=32)  # a pool's worker, as in Dask, drops them after each task
@@ -34,7 +37,8 @@ class Program:
     def __init__(self, recipe: Recipe) -> None:
         if not isinstance(recipe, Recipe):
             raise CompileError("make a Program with Program.from_cuda, from_ptx, from_llvm or from_file")
-        self._recipe, self._source = recipe, CachedSource(recipe, _source_of)
+        parts = [CachedSource(each, _source_of) for each in recipe.parts]
+        self._recipe, self._source = recipe, parts[0] if len(parts) == 1 else SeveralSources(parts)
         self._kernels = KernelTable(self, self._source, recipe.instances)
         _PROGRAMS.add(recipe.identity, self)
 
@@ -73,19 +77,25 @@ class Program:
         options: Iterable[str] = (),
         instantiate: Iterable[str] = (),
     ) -> Program:
-        """Read a `.cu`, `.ll`, `.bc` or `.ptx` file. The keywords are those of `from_cuda`, and only for `.cu`."""
+        """Read a `.cu`, `.ll`, `.bc` or `.ptx` file, or the PTX in a binary that nvcc has built.
+
+        The keywords are those of `from_cuda`, and only for `.cu`.
+        """
         if not isinstance(path, str | os.PathLike):
             raise CompileError(f"the path must be a str or a Path, not {type(path).__name__}")
         path = Path(path)
         file, extension = str(path), path.suffix.lower()
-        if extension not in _EXTENSIONS:
-            raise _unknown_extension(file, extension)
-        data = sources.read_bytes(path)
+        if (binary := binary_at(path)) is None and extension not in _EXTENSIONS:
+            raise _unknown_extension(file)
+        data = b"" if binary else sources.read_bytes(path)
         if extension == ".cu":
             beside = f"-I{path.absolute().parent}"
             return cls._compile(data, file, headers, (beside, *_strings(options, "options")), instantiate)
         if headers or options or instantiate:
             raise CompileError(f"headers, options and instantiate are only for CUDA C++, and {file} is not", file=file)
+        if binary:
+            code = binary.ptx if len(binary.ptx) > 1 else binary.ptx[0]
+            return cls(Recipe("ptx", code, f"the PTX in {file}", binary.warning))
         return cls(Recipe("ptx", _text(data, file, file), file) if extension == ".ptx" else _llvm_recipe(data, file))
 
     @classmethod
@@ -152,6 +162,14 @@ def _load_program(plain: Mapping[str, Any]) -> Program:
 _load_program.__module__ = "kfuse"
 
 
+def binary_at(path: Path) -> Binary | None:
+    """An executable has no extension, so anything but a source file may be a binary."""
+    if path.suffix.lower() in _EXTENSIONS or not os.path.isfile(path):  # noqa: PTH113, since Path's raises on a long name
+        return None
+    data = sources.read_bytes(path)
+    return Binary(data, str(path)) if is_binary(data) else None
+
+
 def _text(source: object, what: str, file: str | None) -> str:
     text = sources.decode(source, what, file)
     if not text.strip():
@@ -171,6 +189,7 @@ def _header_texts(headers: object) -> dict[str, str]:
 def _source_of(recipe: Recipe) -> Source:
     """Start the front end that reads a recipe's code."""
     if recipe.language == "llvm":
+        assert not isinstance(recipe.code, tuple)
         return LlvmSource(recipe.code, recipe.file)
     assert isinstance(recipe.code, str)
     return PtxSource(recipe.code, recipe.file, recipe.declaration_of)
@@ -192,11 +211,8 @@ def _strings(values: object, what: str) -> tuple[str, ...]:
     return strings
 
 
-def _unknown_extension(file: str, extension: str) -> CompileError:
-    if extension in (".cubin", ".fatbin", ".o", ".so"):
-        return CompileError(f"{file} is machine code, which cannot be fused; give kfuse its source, or PTX", file=file)
+def _unknown_extension(file: str) -> CompileError:
     if "\n" in file or "__global__" in file:
         return CompileError("Program.from_file takes a path; for source text use Program.from_cuda")
-    return CompileError(
-        f"cannot tell the language of {file}: it must end in one of {', '.join(_EXTENSIONS)}", file=file
-    )
+    kinds = f"end in one of {', '.join(_EXTENSIONS)}, or be a binary that exists and that nvcc has built"
+    return CompileError(f"cannot tell the language of {file}: it must {kinds}", file=file)

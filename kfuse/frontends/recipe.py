@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from kfuse.errors import CompileError
 from kfuse.frontends.cuda.declarations import Declaration
 from kfuse.frontends.declared_types import DeclaredTypes
 
-_VERSION = 1
+_VERSION = 2
+"""It adds programs of several modules. Any other is still written as version 1, which every release reads."""
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Recipe:
     """All that is needed to make a `Program` again, with no compiler for C++."""
 
     language: Literal["ptx", "llvm"]
-    code: str | bytes
-    """Text, or LLVM's bitcode."""
+    code: str | bytes | tuple[str, ...]
+    """Text, LLVM's bitcode, or the PTX of each of a binary's files."""
     file: str | None = None
     """Only for messages."""
     log: str = ""
@@ -37,10 +38,15 @@ class Recipe:
     identity: str = field(default_factory=lambda: os.urandom(16).hex())
     """Two programs of the same code are still two, each with its own variables."""
 
+    @property
+    def parts(self) -> list[Recipe]:
+        """One for each module."""
+        return [replace(self, code=each) for each in self.code] if isinstance(self.code, tuple) else [self]
+
     def to_plain(self, symbols: Iterable[str]) -> dict[str, Any]:
         declared = self.declaration_of and {symbol: tuple(self.declaration_of(symbol)) for symbol in symbols}
         return {
-            "version": _VERSION,
+            "version": _VERSION if isinstance(self.code, tuple) else 1,
             "identity": self.identity,
             "language": self.language,
             "code": self.code,

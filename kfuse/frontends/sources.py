@@ -50,7 +50,7 @@ def _check_size(size: int, what: str, file: str | None) -> None:
 
 def _text_of(data: bytes, what: str, file: str | None) -> str:
     if kind := _BINARIES.get(data[:4]):
-        message = f"{what} is {kind}, and machine code cannot be fused; give kfuse its source, or PTX (nvcc -ptx)"
+        message = f"{what} is {kind}, not source text; Program.from_file reads one whose name has no source's extension"
         raise CompileError(message, file=file)
     if is_wide(data):
         from charset_normalizer import from_bytes  # slow to import, and seldom needed

@@ -179,7 +179,7 @@ def test_ptx_and_ir_files_are_told_by_their_extension(tmp_path):
         ("absent.cu", None, "No such file"),
         ("empty.cu", b" \n", "is empty"),
         ("empty.bc", b"", "is empty"),
-        ("a.cubin", b"\x7fELF", "machine code"),
+        ("a.cubin", b"\x7fELF", "is damaged"),
         ("disguised.ptx", b"\x7fELF\x02\x01", "cubin"),
         ("cut.bc", b"BC\xc0\xde\x35\x14", "not valid"),
         ("binary.cu", b"a\0b", "not text"),

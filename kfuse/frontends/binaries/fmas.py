@@ -1,0 +1,61 @@
+"""Proves which FMAs a kernel's machine code has.
+
+The assembler may contract a multiply and an add that have no rounding, and kfuse never does. So a guess at its choices
+is written into the PTX, which is then assembled with contraction off. If that gives the original machine code, the two
+compute the same.
+"""
+
+import functools
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from kfuse.frontends.binaries import elf, ptxas
+from kfuse.frontends.binaries.contraction import Contractions
+from kfuse.frontends.binaries.fatbin import Image
+from kfuse.frontends.binaries.modules import kernels_in, text_of
+
+_MOST_GUESSES = 24
+_CODE = re.compile(r"\.(?:text|nv\.constant2)\.(.*)")  # a function's instructions, and its literals
+
+
+class Unproved(NamedTuple):
+    why: str
+
+
+class NativeCode:
+    """A cubin, and the PTX that it may have been assembled from."""
+
+    def __init__(self, ptx: Image, cubin: Image) -> None:
+        self._ptx, self._cubin, self._options = ptx, cubin, ptxas.known_options(ptx.options)
+
+    @functools.cached_property
+    def kernels(self) -> set[str]:
+        return set(kernels_in(self._cubin))
+
+    def with_its_fmas(self, symbol: str) -> str | Unproved:
+        """Return PTX in which a kernel, with nothing contracted, computes what its machine code does."""
+        if (assembler := self._assembler) is None:
+            return Unproved("no ptxas here gives that code again, as the one that built it may")
+        options = [*(each for each in self._options if "fmad" not in each), "--fmad=false"]
+        others = self.kernels - {symbol}
+        wanted = _code_of(self._cubin.data, others)
+        for text in itertools.islice(Contractions(text_of(self._ptx), symbol).guesses(), _MOST_GUESSES):
+            cubin = ptxas.assemble(assembler, text, self._cubin.architecture, options)
+            if cubin and _code_of(cubin, others) == wanted:
+                return text
+        return Unproved("no choice that was tried gives that code")
+
+    @functools.cached_property
+    def _assembler(self) -> Path | None:
+        wanted = _code_of(self._cubin.data, set())
+        for each in ptxas.installed():
+            cubin = ptxas.assemble(each, text_of(self._ptx), self._cubin.architecture, self._options)
+            if cubin and _code_of(cubin, set()) == wanted:
+                return each
+        return None
+
+
+def _code_of(cubin: bytes, left_out: set[str]) -> dict[str, bytes]:
+    return elf.sections_of(cubin, lambda name: (found := _CODE.match(name)) and found[1] not in left_out)

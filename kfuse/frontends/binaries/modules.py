@@ -1,0 +1,56 @@
+"""Finds the device code of each source file that went into a binary."""
+
+import re
+from dataclasses import dataclass
+
+from kfuse.frontends.binaries import elf, fatbin
+from kfuse.frontends.binaries.fatbin import Image, Kind
+
+_LINKED, _RELOCATABLE, _LISTED_PTX = ".nv_fatbin", "__nv_relfatbin", ".nv_debug_ptx_txt"
+_TARGET = re.compile(rb"\.target\s+sm_(\d{1,4})([af]?)")
+_PARAMETERS = re.compile(r"\A\.nv\.constant0\.")  # only kernels have such a section
+
+
+@dataclass(frozen=True)
+class DeviceModule:
+    """What nvcc made of one source file. Each list has the oldest architecture first."""
+
+    ptx: list[Image]
+    cubins: list[Image]
+
+    @classmethod
+    def of(cls, images: list[Image]) -> "DeviceModule":
+        ordered = sorted(images, key=lambda each: (each.capability, each.suffix))
+        return cls(*([each for each in ordered if each.kind is kind] for kind in (Kind.PTX, Kind.CUBIN)))
+
+
+def is_binary(data: bytes) -> bool:
+    return data.startswith((elf.MAGIC, fatbin.MAGIC))
+
+
+def modules_in(data: bytes) -> list[DeviceModule]:
+    """Return those of a fatbin, a cubin, an object, a shared library or an executable, or raise `DamagedError`."""
+    if elf.is_cubin(data):
+        return [_module_of_a_cubin(data)]
+    if data.startswith(elf.MAGIC):
+        rows = list(elf.sections_of(data, {_LINKED, _RELOCATABLE}.__contains__).values())
+    else:
+        rows = [data]
+    return [DeviceModule.of(images) for row in rows for images in fatbin.read_fatbins(row) if images]
+
+
+def kernels_in(cubin: Image) -> list[str]:
+    return [_PARAMETERS.sub("", name) for name in elf.sections_of(cubin.data, _PARAMETERS.match)]
+
+
+def text_of(ptx: Image) -> str:
+    return ptx.data.rstrip(b"\0").decode(errors="replace")
+
+
+def _module_of_a_cubin(data: bytes) -> DeviceModule:
+    """With `-lineinfo`, the assembler keeps its input, with zeros for line ends and without its options."""
+    listed = b"".join(elf.sections_of(data, _LISTED_PTX.__eq__).values()).replace(b"\0", b"\n")
+    target = _TARGET.search(listed)
+    capability, suffix = (int(target[1]), target[2].decode()) if target else (0, "")
+    ptx = [Image(Kind.PTX, capability, suffix, "", memoryview(listed))] if target else []
+    return DeviceModule(ptx, [Image(Kind.CUBIN, capability, suffix, "", memoryview(data))])
