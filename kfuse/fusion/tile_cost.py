@@ -19,6 +19,7 @@ from kfuse.fusion.halos import LONGEST_TILE, halos_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.target import Target
 from kfuse.fusion.time_loop import Sweep, TimeLoop
+from kfuse.memos import memoized
 
 _ROWS_AND_WARPS: dict[int, list[tuple[tuple[int, ...], tuple[int, ...]]]] = {
     1: [((), ())],
@@ -74,6 +75,8 @@ class TileCost:
                 steps = [shift[0] for sweep in stage.sweeps for each, shift in sweep.neighbours if each is field]
                 copies[field] += self.unrolled * (max([0, *steps]) - min([0, *steps]))
         words = sum(-(-field.type.size // 4) * count for field, count in copies.items())
+        if not self.shape.planes:  # LLVM loads coefficients once, in front of the loop
+            words += sum(-(-size // 4) for size in _coefficient_sizes(loop))
         return _BASE_REGISTERS + int(words * math.prod(self.shape.points))
 
     @functools.cached_property
@@ -104,8 +107,8 @@ class TileCost:
         work = periods * sites * self._work * (1 + _GUARDS * at_an_edge) + _SETUP * self.shape.block_threads
         computing = turns * work * cost.MULTIPROCESSORS / (rates.instructions_per_second * busy)
         own, renamed = sets.volume(self.loop.box), self.loop.renamed
-        moved = sum(field.type.size for field in renamed) * (2 * own + _HALO_MISSES * (blocks * sites - own))
-        moving = moved / rates.bytes_per_second
+        state, loaded = sum(field.type.size for field in renamed), own + _HALO_MISSES * (blocks * sites - own)
+        moving = (state * own + (state + sum(_coefficient_sizes(self.loop))) * loaded) / rates.bytes_per_second
         if self.shape.planes:
             waiting = turns / together * self.shape.planes * _PLANE_SECONDS
             return _PASS_SECONDS + max(computing, moving, waiting) + computing / (together + 1)
@@ -131,6 +134,14 @@ class TileCost:
             )
             total += words * (max(arithmetic, 1) + 2 * sum(min(share, 1) for share in shares))
         return total
+
+
+@memoized(256)
+def _coefficient_sizes(loop: TimeLoop) -> list[int]:
+    """Return the bytes of each value that a site reads from an array that the loop does not write."""
+    reads = (each for sweep in loop.sweeps if not loop.is_rare(sweep) for each in sweep.in_memory if each.reads)
+    varying = (each for each in reads if each.offset is not None and not each.offset.is_cst())
+    return list({(each.buffer, each.span): each.pattern.site.size for each in varying if each.pattern}.values())
 
 
 def shapes_for(loop: TimeLoop, target: Target) -> list[TileCost]:
