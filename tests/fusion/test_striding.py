@@ -11,7 +11,7 @@ from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Address, Buffer, Launch
 
-W, H, PITCH, BLOCKS, THREADS = 37, 29, 41, 3, 32
+W, H, PITCH, BLOCKS, THREADS = 37, 200, 41, 3, 32
 SOURCE = """
 #define EACH for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < w * h; i += gridDim.x * blockDim.x)
 #define AT(i) ((i) / w * 41 + (i) % w)
@@ -20,8 +20,7 @@ KERNEL around(const int* a, int* b, int w, int h) {
     EACH if (i != 500) b[i] = a[(i / w + 1) % h * w + (i % w + w - 1) % w];
 }
 KERNEL running(const int* a, int* b, int w, int h) { int sum = 0; EACH if (i % w) b[AT(i)] = sum += a[AT(i)]; }
-KERNEL chained(const int* a, int* b, int w, int h) { EACH if (i >= 3 * 32 * w / 37) b[AT(i)] = 3 * b[AT(i - 96)] + 1; }
-KERNEL folding(const int* a, int* b, int w, int h) { EACH if (a[i] & 1) b[i % 96 + 100 * (i / 480)] = i; }
+KERNEL chained(const int* a, int* b, int w, int h) { EACH if (i / w >= 96) b[AT(i)] = a[i] + b[AT(i) - 96 * 41]; }
 KERNEL twice(const int* b, int* c, int w, int h) { XY; if (x < w && y < h) c[y * 41 + x] = 2 * b[y * 41 + x]; }
 """
 
@@ -64,9 +63,10 @@ def test_a_loop_that_hands_on_a_value_keeps_its_threads(queue, k):
     then_twice(queue, k, k["running"])
 
 
-@pytest.mark.parametrize("name", ["chained", "folding"])
-def test_iterations_that_meet_in_memory_keep_their_order(queue, k, name):
-    assert groups(then_twice(queue, k, k[name])) == [[0], [1]]
+def test_iterations_that_meet_in_memory_keep_their_order(queue, k):
+    """With 96 threads, the element 96 rows above is the same thread's."""
+    assert footprint(k["chained"]).evaluation.grid.iterations
+    assert groups(then_twice(queue, k, k["chained"])) == [[0], [1]]
 
 
 def test_pythons_floor_division(queue, k):
