@@ -59,5 +59,7 @@ def _answer_to(request: Request) -> Answer:
         for listing, cubin in zip(answer.plan.listings, cubins, strict=False):
             codegen.remember(listing, job.architecture or "", cubin)
     alone = (request.uncompiled[positions[0]] for positions, rivals, _ in answer.plan.steps if not rivals)
-    compile_ahead(request.device, [*answer.plan.listings, *filter(None, alone)])
+    tried = None if request.device.is_hardware else 1  # only a GPU times rivals
+    calls = (call for step in answer.plan.steps for rival in step.rivals[:tried] for call in rival)
+    compile_ahead(request.device, [*(answer.plan.listings[call.listing] for call in calls), *filter(None, alone)])
     return answer
