@@ -23,7 +23,10 @@ class Library(NamedTuple):
         return sorted(map(str, Path(self.path).parent.glob("*.c")))
 
 
-LIBRARIES = (Library("kfuse/executor/libexecutor.so"), Library("kfuse/scheduler/repeat/librepeat.so"))
+LIBRARIES = (
+    Library("kfuse/executor/libexecutor.so"),
+    Library("kfuse/scheduler/repeat/librepeat.so"),
+)
 
 ZIG_REQUIREMENT = "ziglang>=0.13"
 _OPTIONS = ("-std=c11", "-O2", "-fPIC", "-shared")

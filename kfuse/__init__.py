@@ -1,21 +1,26 @@
 """kfuse fuses hand-written GPU kernels at run time without changing a bit of their results."""
 
-from kfuse import interop as _interop  # noqa: F401 (it plugs into the scheduler)
-from kfuse.counters import stats
-from kfuse.errors import CompileError, DeviceError, Error, InternalErrorWarning, LaunchError, ReplayWarning
-from kfuse.frontends.kernel import Kernel
-from kfuse.frontends.many import compile_all
-from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
-from kfuse.fusion.refusal import Reason
-from kfuse.interop.cudart.process import run_cuda
-from kfuse.report import Report
-from kfuse.scheduler.array import Array
-from kfuse.scheduler.defaults import fuse
-from kfuse.scheduler.event import Event
-from kfuse.scheduler.graphs.graph import Graph
-from kfuse.scheduler.graphs.param import Param
-from kfuse.scheduler.queue import Queue
-from kfuse.scheduler.regions import Region
+import sys as _sys
+
+# `kfuse exec` becomes another program, which must not wait for LLVM, isl and NumPy to load.
+_command = [word.rpartition("/")[2] for word in _sys.orig_argv[-len(_sys.argv) :][:2]]
+if _command != ["kfuse", "exec"]:
+    from kfuse.counters import stats
+    from kfuse.errors import CompileError, DeviceError, Error, InternalErrorWarning, LaunchError, ReplayWarning
+    from kfuse.frontends.kernel import Kernel
+    from kfuse.frontends.many import compile_all
+    from kfuse.frontends.program import Program, _load_program  # noqa: F401 (pickles name it)
+    from kfuse.fusion.refusal import Reason
+    from kfuse.interop import plugs as _plugs  # noqa: F401
+    from kfuse.interop.cudart.process import run_cuda
+    from kfuse.report import Report
+    from kfuse.scheduler.array import Array
+    from kfuse.scheduler.defaults import fuse
+    from kfuse.scheduler.event import Event
+    from kfuse.scheduler.graphs.graph import Graph
+    from kfuse.scheduler.graphs.param import Param
+    from kfuse.scheduler.queue import Queue
+    from kfuse.scheduler.regions import Region
 
 __all__ = [
     "Array",

@@ -38,11 +38,22 @@ def _default() -> Device:
         raise DeviceError(f"{error} (KFUSE_DEVICE=cpu runs without the GPU)") from None
 
 
+def checked_name(name: str) -> str:
+    """Return a name, or raise what is wrong with it. It starts no worker, so the caller may fork."""
+    open_device, groups = _opener(name)
+    return SimDevice(groups[0] or DEFAULT_ARCHITECTURE).name if open_device is _open_sim else name
+
+
 def _named(name: str) -> Device:
+    open_device, groups = _opener(name)
+    llvm.warm_up()  # workers get ready while the device opens
+    return open_device(*groups)
+
+
+def _opener(name: str) -> tuple[Callable[..., Device], tuple[str | None, ...]]:
     for pattern, open_device in OPENERS.items():
         if isinstance(name, str) and (found := re.fullmatch(pattern, name)):
-            llvm.warm_up()  # workers get ready while the device opens
-            return open_device(*found.groups())
+            return open_device, found.groups()
     raise DeviceError(f"there is no device {name!r}: use 'cuda', 'cuda:1', 'cpu', 'sim' or 'sim:sm_80'")
 
 

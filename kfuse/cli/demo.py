@@ -12,7 +12,8 @@ from kfuse.backends.registry import find_device
 from kfuse.cli import options
 from kfuse.errors import Error
 from kfuse.frontends.program import Program
-from kfuse.report import Report, check_destination
+from kfuse.report import Report
+from kfuse.saving import check_destination
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.queue import Queue
 

@@ -9,6 +9,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_reports(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", action="store_true", help="print what was fused to stderr, at the end")
+    parser.add_argument("--html", metavar="PATH", help="save what was fused as a page, at the end")
+    parser.add_argument("--json", metavar="PATH", help="save what was fused as JSON, at the end")
+
+
 def add_repeatable(parser: argparse.ArgumentParser, flag: str, *, dest: str, metavar: str, help: str) -> None:
     """Add an option whose values are collected in a list."""
     parser.add_argument(flag, dest=dest, metavar=metavar, help=help, action="append", default=[])

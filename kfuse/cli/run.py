@@ -12,7 +12,8 @@ from typing import NoReturn
 from kfuse.cli import options
 from kfuse.frontends.cuda import saved_headers
 from kfuse.interop.cudart.process import Job, outcome_in, private_folder, started
-from kfuse.report import Report, check_destination
+from kfuse.report import Report
+from kfuse.saving import check_destination
 
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 """These reach the program by themselves."""

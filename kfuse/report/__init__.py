@@ -5,6 +5,5 @@ A page is made in stages: `outline` chooses what to show, `layout` places it, `d
 
 from kfuse.report.records import KernelReport, Submission, Temporary
 from kfuse.report.report import Report
-from kfuse.report.saving import check_destination
 
-__all__ = ["KernelReport", "Report", "Submission", "Temporary", "check_destination"]
+__all__ = ["KernelReport", "Report", "Submission", "Temporary"]

@@ -8,9 +8,9 @@ from kfuse.report.dot import write_dot
 from kfuse.report.history import History
 from kfuse.report.page import write_fragment, write_page
 from kfuse.report.records import KernelReport, Temporary
-from kfuse.report.saving import StrPath, save_text
 from kfuse.report.summary import Summary
 from kfuse.report.table import write_table
+from kfuse.saving import StrPath, save_text
 
 
 class Report:

@@ -1,0 +1,88 @@
+"""A server for one command and its descendants, with a process for each of them that connects.
+
+It is no child of the command's and holds none of its files, so the command cannot tell that it is there. The socket has
+no file to clean up, and each end checks that the other is the same user's.
+"""
+
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+Serve = Callable[[socket.socket, int], None]
+"""Takes a connection, and the id of the process at its other end."""
+
+_CREDENTIALS = struct.Struct("3i")
+_PATIENCE_SECONDS = 0.25
+
+
+def start(load: Callable[[], Serve]) -> str:
+    """Return the name of a socket that is served for as long as this process lives. The server calls `load`."""
+    name, owner = f"kfuse-{os.urandom(16).hex()}", os.getpid()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"\0{name}")
+        listener.listen(socket.SOMAXCONN)
+        if middle := os.fork():
+            with suppress(ChildProcessError):  # where SIGCHLD is ignored, nobody need wait
+                os.waitpid(middle, 0)
+        else:
+            _run_and_end(lambda: os.fork() or _listen(listener, owner, load))
+    return name
+
+
+def _listen(listener: socket.socket, owner: int, load: Callable[[], Serve]) -> None:
+    _detach(listener.fileno())
+    serve = load()
+    listener.settimeout(_PATIENCE_SECONDS)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        was_alive = _is_alive(owner)  # a short command may have connected and ended already
+        try:
+            connection, _ = listener.accept()
+        except TimeoutError:
+            if not was_alive:
+                return
+            continue
+        with connection:
+            pid, user, _ = _CREDENTIALS.unpack(
+                connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            )
+            if user == os.geteuid() and not os.fork():
+                listener.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _run_and_end(lambda: serve(connection, pid))  # noqa: B023 (it is called at once)
+
+
+def _detach(kept: int) -> None:
+    os.setsid()
+    if folder := os.environ.get("KFUSE_CACHE_DIR"):
+        os.environ["KFUSE_CACHE_DIR"] = os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111
+    if folder := os.environ.get("KFUSE_DUMP"):
+        os.environ["KFUSE_DUMP"] = os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111
+    os.chdir("/")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for stream in {0, 1, 2} - {kept}:
+        os.dup2(nothing, stream)
+    os.closerange(3, kept)
+    os.closerange(max(kept + 1, 3), os.sysconf("SC_OPEN_MAX"))
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
+def _run_and_end(work: Callable[[], object]) -> NoReturn:
+    """A forked process must not return to its parent's code."""
+    try:
+        work()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(0)

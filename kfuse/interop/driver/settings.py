@@ -1,0 +1,27 @@
+"""How a command is to be run."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Settings(NamedTuple):
+    """Most are the options of `kfuse exec`. Paths are absolute."""
+
+    device: str | None = None
+    """`cpu` or a name of `sim`, or None for the machine's GPUs."""
+    fuses: bool = True
+    waits: bool = False
+    skips_syncs: bool = False
+    prints_report: bool = False
+    html: Path | None = None
+    json: Path | None = None
+    pickle: Path | None = None
+    """Where the command's own process leaves its `Report`."""
+    sources: tuple[Path, ...] = ()
+    """The files that the program was built from, which have the names of parameters."""
+    defers_all: bool = False
+    """As `kfuse run` promises: launches on managed memory are held too, and events do not time the waits for plans."""
+
+    @property
+    def reports(self) -> bool:
+        return bool(self.prints_report or self.html or self.json or self.pickle)

@@ -1,0 +1,88 @@
+"""Turns this process into a command that has the forwarder in the driver's place.
+
+Everything here delays the command, so the heavy imports are the daemons'.
+"""
+
+import ctypes
+import os
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from kfuse.errors import DeviceError
+from kfuse.interop.driver import daemon
+from kfuse.interop.driver.settings import Settings
+
+_INTEROP = Path(__file__).absolute().parents[1]
+FORWARDER = _INTEROP / "driver/forwarder/libforwarder.so"
+EMULATOR = _INTEROP / "emulator/client/libemulator.so"
+RUNTIME = _INTEROP / "cudart/runtime/libruntime.so"
+
+
+def execute(command: Sequence[str], settings: Settings, program: str | None = None) -> NoReturn:
+    """`program` is the file to run, if the command's first word does not name it. Raise `OSError` if it cannot start."""
+    environment, command_id = _environment_as_given(), os.getpid()
+    if settings.device is not None:
+        environment["KFUSE_EMULATOR"] = daemon.start(lambda: _emulator(settings))
+    if driver := str(EMULATOR) if settings.device else _find_driver():
+        libraries = [FORWARDER, RUNTIME] if settings.device else [FORWARDER]
+        environment |= _preloading(libraries, environment) | {"KFUSE_DRIVER": driver}
+        environment["KFUSE_FORWARDER"] = f"{_flags(settings)}:{daemon.start(lambda: _sessions(settings, command_id))}"
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(program or command[0], list(command), environment)
+
+
+def _sessions(settings: Settings, command_id: int) -> daemon.Serve:
+    from kfuse.interop.driver.session import server
+
+    return server(settings, command_id)
+
+
+def _emulator(settings: Settings) -> daemon.Serve:
+    from kfuse.interop.emulator.server import server
+
+    return server(settings)
+
+
+def _flags(settings: Settings) -> int:
+    """As in forwarder.h."""
+    fuses = settings.fuses
+    flags = fuses, settings.waits and fuses, settings.skips_syncs, settings.reports, settings.defers_all
+    return sum(flag << bit for bit, flag in enumerate(flags))
+
+
+def _find_driver() -> str | None:
+    """Return the file that the loader would take, which the forwarder cannot ask for by their common name."""
+    if "KFUSE_FORWARDER" in os.environ:  # under another `kfuse exec`
+        return os.environ.get("KFUSE_DRIVER")
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    ctypes.CDLL(None).dladdr(driver.cuInit, found)
+    return os.path.realpath(os.fsdecode(found[0]))
+
+
+def _preloading(libraries: Sequence[Path], environment: dict[str, str]) -> dict[str, str]:
+    """The loader cuts LD_PRELOAD at spaces too, so a library in a folder that has one goes by its name alone."""
+
+    def added(name: str, words: Sequence[object]) -> dict[str, str]:
+        return {name: ":".join(filter(None, [environment.get(name), *map(str, words)]))} if words else {}
+
+    if {":", ";"} & set(str(_INTEROP)):
+        raise DeviceError(f"the loader cannot take a path with a colon or a semicolon: move kfuse out of {_INTEROP}")
+    folders = [each.parent for each in libraries if " " in str(each)]
+    names = [each.name if folders else each for each in libraries]
+    tolerant = added("ASAN_OPTIONS", ["verify_asan_link_order=0"])  # or a sanitized program would refuse to start
+    return added("LD_PRELOAD", names) | added("LD_LIBRARY_PATH", folders) | tolerant
+
+
+def _environment_as_given() -> dict[str, str]:
+    """In the C locale, Python sets LC_CTYPE for itself."""
+    environment = dict(os.environ)
+    if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+        environment.pop("LC_CTYPE", None)
+    return environment
