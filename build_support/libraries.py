@@ -26,6 +26,16 @@ class Library(NamedTuple):
 LIBRARIES = (
     Library("kfuse/executor/libexecutor.so"),
     Library("kfuse/scheduler/repeat/librepeat.so"),
+    Library(
+        "kfuse/interop/cudart/runtime/libruntime.so",
+        (
+            "-Wl,-soname,libcudart.so.13",
+            "-Wl,--version-script=kfuse/interop/cudart/runtime/exports.map",
+            "-Wl,-Bsymbolic",
+            "-pthread",
+            "-ldl",
+        ),
+    ),
 )
 
 ZIG_REQUIREMENT = "ziglang>=0.13"

@@ -1,0 +1,69 @@
+/* Which device a thread uses. That is the driver's current context, so a program may mix the two APIs. */
+
+#include <stdatomic.h>
+
+#include "runtime.h"
+
+enum { MOST_DEVICES = 64 };
+
+static _Atomic(handle) primary_contexts[MOST_DEVICES];
+
+int check_device(int device) {
+    int count;
+    TRY(driver.cuDeviceGetCount(&count));
+    return 0 <= device && device < count && device < MOST_DEVICES ? SUCCESS : INVALID_DEVICE;
+}
+
+/* Threads that race here get the same context, and it is never released. */
+static int use(int device) {
+    TRY(check_device(device));
+    handle context = primary_contexts[device];
+    if (!context) TRY(driver.cuDevicePrimaryCtxRetain(&context, device));
+    primary_contexts[device] = context;
+    return driver.cuCtxSetCurrent(context);
+}
+
+handle current_context(void) {
+    handle context = NULL;
+    driver.cuCtxGetCurrent(&context);
+    return context;
+}
+
+int enter(void) {
+    TRY(fault());
+    TRY(start_driver());
+    return current_context() ? SUCCESS : use(0);
+}
+
+/* A context that has been reset must be retained anew. */
+static int reset(void) {
+    int device;
+    TRY(driver.cuCtxGetDevice(&device));
+    TRY(check_device(device));
+    TRY(driver.cuCtxSynchronize());
+    TRY(driver.cuDevicePrimaryCtxReset_v2(device));
+    primary_contexts[device] = NULL;
+    return use(device);
+}
+
+int cudaGetDeviceCount(int *count) {
+    if (!count) return noted(INVALID_VALUE);
+    *count = 0; /* programs tend to look at this, and not at the error */
+    int error = enter();
+    return noted(error ? error : driver.cuDeviceGetCount(count));
+}
+
+CALL(cudaSetDevice, (int device), use(device))
+CALL(cudaGetDevice, (int *device), device ? driver.cuCtxGetDevice(device) : INVALID_VALUE)
+CALL(cudaDeviceSynchronize, (void), driver.cuCtxSynchronize())
+CALL(cudaDeviceReset, (void), reset())
+
+/* Hints change no result, and passing them on would submit what the forwarder holds. */
+#define HINT(name) CALL(name, (void), SUCCESS)
+
+HINT(cudaSetDeviceFlags)
+HINT(cudaDeviceSetCacheConfig)
+HINT(cudaFuncSetCacheConfig)
+HINT(cudaMemAdvise)
+HINT(cudaMemPrefetchAsync)
+HINT(cudaMemPrefetchAsync_ptsz)
