@@ -26,6 +26,7 @@ class Library(NamedTuple):
 LIBRARIES = (
     Library("kfuse/executor/libexecutor.so"),
     Library("kfuse/scheduler/repeat/librepeat.so"),
+    Library("kfuse/interop/emulator/client/libemulator.so", ("-pthread", "-Wl,-Bsymbolic")),
     Library(
         "kfuse/interop/cudart/runtime/libruntime.so",
         (

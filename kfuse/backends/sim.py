@@ -3,13 +3,14 @@
 Blocks and threads run in a shuffled order, memory that holds nothing is poisoned, and every access is checked.
 """
 
+import contextlib
 import ctypes
 import functools
 import math
 import random
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kfuse.backends.device import Bytes, Call, Device, Executable, Stream
 from kfuse.backends.host.allocations import Allocations, poison
@@ -88,13 +89,27 @@ class SimStream(HostStream):
         nbytes = max(nbytes, 1)
         with self._lock:
             self._reclaim()
-            address = self._pool.take(2 * nbytes)  # the second half is for marks (see `checks`), and a margin
+            address = self._pool.take(self.room_for(nbytes))
             self._allocations.add(address, nbytes)
         poison(address, nbytes)
         return address
 
     def free(self, address: int) -> None:
         self._freed.append(address)
+
+    def room_for(self, nbytes: int) -> int:
+        return 2 * nbytes  # the second half is for marks (see `checks`), and a margin
+
+    @contextlib.contextmanager
+    def using(self, address: int, nbytes: int) -> Iterator[None]:
+        with self._lock:
+            self._allocations.add(address, nbytes)
+        poison(address, nbytes)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._allocations.remove(address)
 
     def upload(self, address: int, source: Bytes) -> None:
         self._require("upload", address, source.nbytes)

@@ -1,7 +1,9 @@
 """The stream of a device that runs on the host."""
 
+import contextlib
 import ctypes
 from abc import abstractmethod
+from collections.abc import Iterator
 
 from kfuse.backends.device import Bytes, Call, Chain, Executable, Stream
 from kfuse.backends.host.executable import HostExecutable
@@ -18,6 +20,15 @@ class HostStream(Stream):
     @abstractmethod
     def work(self, executable: HostExecutable, launch: Launch) -> None:
         """Run the blocks of a launch that have not run yet."""
+
+    def room_for(self, nbytes: int) -> int:
+        """Return how much memory an allocation takes."""
+        return nbytes
+
+    @contextlib.contextmanager
+    def using(self, address: int, nbytes: int) -> Iterator[None]:
+        """Treat the caller's own memory, of `room_for(nbytes)` bytes, as a fresh allocation."""
+        yield
 
     def launch(self, executable: Executable, grid: Dim3, block: Dim3, shared_bytes: int, arguments: bytes) -> None:
         """Run one kernel. An interrupt finds it either not begun, or done and counted."""

@@ -1,0 +1,59 @@
+"""Graphs of work, which streams capture and the program edits."""
+
+import graphlib
+from collections.abc import Iterable
+
+from kfuse.interop.emulator.abi import Failure, Resource, Status
+from kfuse.interop.emulator.engine import Engine, Work
+
+
+class Node(Resource):
+    """An empty one has no work."""
+
+    if_unknown = Status.CUDA_ERROR_INVALID_VALUE
+
+    def __init__(self, graph: "Graph", work: Work | None, dependencies: Iterable["Node"] = ()) -> None:
+        super().__init__(graph)
+        self.graph, self.dependencies = graph, list(dependencies)
+        self.take(work)
+        graph.nodes.append(self)
+        self.at_release.callback(graph.nodes.remove, self)
+
+    def take(self, work: Work | None) -> None:
+        """A child graph is copied, since the program may change or destroy its own."""
+        self.clear()
+        self.work: Work | None = work.clone(self) if isinstance(work, Graph) else work
+
+
+class Graph(Resource):
+    """It is work itself, and so can be a node of another."""
+
+    if_unknown = Status.CUDA_ERROR_INVALID_VALUE
+
+    def __init__(self, *owners: Resource) -> None:
+        super().__init__(*owners)
+        self.nodes: list[Node] = []
+        self.copy_of: dict[Node, Node] = {}
+        """In a clone, by the original's nodes."""
+
+    @property
+    def edges(self) -> list[tuple[Node, Node]]:
+        return [(before, node) for node in self.nodes for before in node.dependencies]
+
+    def clone(self, *owners: Resource) -> "Graph":
+        clone = Graph(*owners)
+        clone.copy_of = {node: Node(clone, node.work) for node in self.nodes}
+        for before, after in self.edges:
+            clone.copy_of[after].dependencies.append(clone.copy_of[before])
+        return clone
+
+    def in_order(self) -> list[Node]:
+        try:
+            return list(graphlib.TopologicalSorter({node: node.dependencies for node in self.nodes}).static_order())
+        except graphlib.CycleError:
+            raise Failure from None
+
+    def run(self, engine: Engine) -> None:
+        for node in self.in_order():
+            if node.work:
+                node.work.run(engine)
