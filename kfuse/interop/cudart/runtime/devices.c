@@ -15,11 +15,16 @@ int check_device(int device) {
 }
 
 /* Threads that race here get the same context, and it is never released. */
-static int use(int device) {
+static int find_context(handle *context, int device) {
     TRY(check_device(device));
-    handle context = primary_contexts[device];
-    if (!context) TRY(driver.cuDevicePrimaryCtxRetain(&context, device));
-    primary_contexts[device] = context;
+    if (!(*context = primary_contexts[device])) TRY(driver.cuDevicePrimaryCtxRetain(context, device));
+    primary_contexts[device] = *context;
+    return SUCCESS;
+}
+
+static int use(int device) {
+    handle context;
+    TRY(find_context(&context, device));
     return driver.cuCtxSetCurrent(context);
 }
 
@@ -46,6 +51,12 @@ static int reset(void) {
     return use(device);
 }
 
+static int set_peer_access(int peer, bool is_enabled, unsigned flags) {
+    handle context;
+    TRY(find_context(&context, peer));
+    return is_enabled ? driver.cuCtxEnablePeerAccess(context, flags) : driver.cuCtxDisablePeerAccess(context);
+}
+
 int cudaGetDeviceCount(int *count) {
     if (!count) return noted(INVALID_VALUE);
     *count = 0; /* programs tend to look at this, and not at the error */
@@ -57,6 +68,10 @@ CALL(cudaSetDevice, (int device), use(device))
 CALL(cudaGetDevice, (int *device), device ? driver.cuCtxGetDevice(device) : INVALID_VALUE)
 CALL(cudaDeviceSynchronize, (void), driver.cuCtxSynchronize())
 CALL(cudaDeviceReset, (void), reset())
+
+CALL(cudaDeviceCanAccessPeer, (int *can, int device, int peer), driver.cuDeviceCanAccessPeer(can, device, peer))
+CALL(cudaDeviceEnablePeerAccess, (int peer, unsigned flags), set_peer_access(peer, true, flags))
+CALL(cudaDeviceDisablePeerAccess, (int peer), set_peer_access(peer, false, 0))
 
 /* Hints change no result, and passing them on would submit what the forwarder holds. */
 #define HINT(name) CALL(name, (void), SUCCESS)

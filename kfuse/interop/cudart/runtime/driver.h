@@ -48,7 +48,7 @@ typedef struct {
 
 /* A call that waits has a twin for the thread's own default stream, and a form that takes a stream. */
 #define TRANSFER(X, name, version, ...) \
-    X(name##version, __VA_ARGS__)        \
+    X(name##version, __VA_ARGS__) \
     X(name##version##_ptds, __VA_ARGS__) \
     X(name##Async##version, __VA_ARGS__, handle)
 
@@ -61,12 +61,15 @@ typedef struct {
     X(cuDeviceGetName, char *, int, int) \
     X(cuDeviceGetAttribute, int *, int, int) \
     X(cuDeviceTotalMem_v2, size_t *, int) \
+    X(cuDeviceCanAccessPeer, int *, int, int) \
     X(cuDevicePrimaryCtxRetain, handle *, int) \
     X(cuDevicePrimaryCtxReset_v2, int) \
     X(cuCtxGetCurrent, handle *) \
     X(cuCtxSetCurrent, handle) \
     X(cuCtxGetDevice, int *) \
     X(cuCtxGetStreamPriorityRange, int *, int *) \
+    X(cuCtxEnablePeerAccess, handle, unsigned) \
+    X(cuCtxDisablePeerAccess, handle) \
     X(cuCtxSynchronize, void) \
     X(cuLibraryLoadData, handle *, const void *, void *, void *, unsigned, void *, void *, unsigned) \
     X(cuLibraryGetKernel, handle *, handle, const char *) \
@@ -125,7 +128,6 @@ typedef struct {
     X(cuGraphNodeGetType, handle, int *) \
     X(cuGraphAddDependencies_v2, handle, const handle *, const handle *, const void *, size_t) \
     X(cuGraphAddEmptyNode, NEW_NODE) \
-    X(cuGraphAddHostNode, NEW_NODE, const void *) \
     X(cuGraphAddKernelNode_v2, NEW_NODE, const kernel_node *) \
     X(cuGraphAddMemcpyNode, NEW_NODE, const copy_3d *, handle) \
     X(cuGraphAddMemsetNode, NEW_NODE, const void *, handle) \

@@ -79,7 +79,6 @@ CALL(cudaGraphAddDependencies, (handle graph, const handle *from, const handle *
      driver.cuGraphAddDependencies_v2(graph, from, to, edges, count))
 
 CALL(cudaGraphAddEmptyNode, (PLACE_PARAMETERS), driver.cuGraphAddEmptyNode(PLACE))
-CALL(cudaGraphAddHostNode, (PLACE_PARAMETERS, const void *given), driver.cuGraphAddHostNode(PLACE, given))
 CALL(cudaGraphAddKernelNode, (PLACE_PARAMETERS, const struct launch *given), add_launch(PLACE, given))
 CALL(cudaGraphAddMemsetNode, (PLACE_PARAMETERS, const void *given),
      driver.cuGraphAddMemsetNode(PLACE, given, current_context()))
