@@ -17,15 +17,22 @@ class Library(NamedTuple):
     path: str
     """Where it is installed. It is made of all the C files in that folder."""
     options: tuple[str, ...] = ()
+    """They come last, so that the user's flags do not undo them."""
+    shared_sources: tuple[str, ...] = ()
 
     @property
     def sources(self) -> list[str]:
-        return sorted(map(str, Path(self.path).parent.glob("*.c")))
+        return [*sorted(map(str, Path(self.path).parent.glob("*.c"))), *self.shared_sources]
 
 
 LIBRARIES = (
     Library("kfuse/executor/libexecutor.so"),
     Library("kfuse/scheduler/repeat/librepeat.so"),
+    Library(
+        "kfuse/interop/driver/forwarder/libforwarder.so",
+        ("-O2", "-fvisibility=hidden", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-pthread", "-ldl"),
+        shared_sources=("kfuse/executor/executor.c",),
+    ),
     Library("kfuse/interop/emulator/client/libemulator.so", ("-pthread", "-Wl,-Bsymbolic")),
     Library(
         "kfuse/interop/cudart/runtime/libruntime.so",
@@ -62,7 +69,7 @@ def system_compiler() -> list[str] | None:
 def compile_library(library: Library, output: Path) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     flags = shlex.split(f"{os.environ.get('CFLAGS', '')} {os.environ.get('LDFLAGS', '')}")
-    command = [*(system_compiler() or _zig()), *_OPTIONS, *library.sources, *library.options, *flags, "-o", str(output)]
+    command = [*(system_compiler() or _zig()), *_OPTIONS, *library.sources, *flags, *library.options, "-o", str(output)]
     print(shlex.join(command), flush=True)
     with tempfile.TemporaryDirectory() as cache:  # zig's own is in the home folder, which may be read-only
         environment = os.environ | dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), cache)

@@ -237,6 +237,10 @@ class Device(ABC):
     def check(self, call: Call) -> None:  # noqa: B027
         """Refuse a launch that only its machine code shows to be impossible."""
 
+    def native_form_of(self, kernel: Kernel) -> Executable | None:
+        """Return a kernel as its own tool has loaded it, if that is what runs as written."""
+        return None
+
     def load_original(self, kernel: Kernel, reason: CompileError) -> Executable:
         """Load the PTX of a kernel that cannot be lifted. It takes the author's arguments as they are."""
         raise reason

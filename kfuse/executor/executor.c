@@ -81,7 +81,7 @@ bool kfuse_pack(const kfuse_moves *moves, const char *tape, uint64_t scratch, ch
     return true;
 }
 
-static int launch(const kfuse_call *call, const kfuse_stream *stream, const char *arguments) {
+int kfuse_launch_one(const kfuse_call *call, const kfuse_stream *stream, const char *arguments) {
     /* The driver takes packed arguments as a list: 1, their address, 2, the address of their size, 0. */
     size_t size = call->size;
     void *list[] = {(void *)1, (void *)(arguments + call->start), (void *)2, &size, NULL};
@@ -103,7 +103,7 @@ int kfuse_launch(const kfuse_chain *chain, kfuse_stream *stream, const char *arg
     stream->get_context(&current);
     if (current != stream->context) return KFUSE_OTHER_CONTEXT;
     for (const kfuse_call *call = chain->calls; call < chain->calls + chain->count; call++) {
-        int error = launch(call, stream, arguments);
+        int error = kfuse_launch_one(call, stream, arguments);
         if (error) return error;
         stream->launched++;
     }

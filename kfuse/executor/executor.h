@@ -76,12 +76,14 @@ typedef struct {
     kfuse_call calls[];
 } kfuse_chain;
 
+typedef int kfuse_launcher(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                           unsigned shared_bytes, void *stream, void **parameters, void **extra);
+
 typedef struct {
     uint64_t launched; /* counts kernels, so that a caller who was interrupted knows where to go on */
     void *context, *stream;
     int (*get_context)(void **context);
-    int (*launch)(void *function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned shared_bytes,
-                  void *stream, void **parameters, void **extra);
+    kfuse_launcher *launch;
     int (*launch_with)(const void *configuration, void *function, void **parameters, void **extra);
 } kfuse_stream;
 
@@ -92,6 +94,9 @@ bool kfuse_match(const kfuse_key *key, const char *tape, uint32_t tape_size);
 
 /* Fill in `arguments`. Return false if an allocation has no memory yet. */
 bool kfuse_pack(const kfuse_moves *moves, const char *tape, uint64_t scratch, char *arguments);
+
+/* Return the driver's answer. The stream's context must be current. */
+int kfuse_launch_one(const kfuse_call *call, const kfuse_stream *stream, const char *arguments);
 
 /* Launch each call. Return 0, the driver's first error, or KFUSE_OTHER_CONTEXT with nothing launched. */
 int kfuse_launch(const kfuse_chain *chain, kfuse_stream *stream, const char *arguments);

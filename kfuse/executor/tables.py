@@ -36,9 +36,13 @@ def stays_inside(place: Place, start: int, stop: int, *, even_if_imported: bool)
 Matcher = Callable[[bytes], bool]
 
 
+def key(size: int, conditions: Sequence[bytes]) -> bytes:
+    return b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions])
+
+
 def matcher(size: int, conditions: Sequence[bytes]) -> Matcher:
     """Return what tells whether a tape has `size` bytes, and meets the conditions under which a plan is right."""
-    return functools.partial(library.match, b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions]))
+    return functools.partial(library.match, key(size, conditions))
 
 
 class Move(NamedTuple):
@@ -63,8 +67,12 @@ class Packer(Protocol):
 
 def packer(size: int, moves: Iterable[Move]) -> Packer:
     """Return what makes `size` bytes of packed arguments from a tape, or None if an allocation has no memory yet."""
+    return functools.partial(library.pack, table_of(moves), size)
+
+
+def table_of(moves: Iterable[Move]) -> bytes:
     rows = [_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves]
-    return functools.partial(library.pack, b"".join([_COUNT.pack(len(rows)), *rows]), size)
+    return b"".join([_COUNT.pack(len(rows)), *rows])
 
 
 def call(function: int, extents: Iterable[int], shared_bytes: int, is_cooperative: bool, arguments: range) -> bytes:

@@ -18,6 +18,8 @@ class Reason(enum.Enum):
     OPAQUE_KERNEL = "a kernel does something that cannot be analysed"
     FOREIGN_KERNEL = "kfuse cannot take a kernel, and its own library runs it"
     FOREIGN_ARRAY = "another library may use an array unseen, so a launch cannot wait"
+    NO_PTX = "a binary has only machine code for a kernel"
+    ARITHMETIC = "the FMAs of a kernel's machine code could not be reproduced"
     NO_PLACEMENT = "the threads of one cannot be matched to those of the other"
     CYCLE = "a launch that cannot join them must run between them"
     TOO_LARGE = "the fused kernel would be too large"

@@ -28,12 +28,14 @@ class History:
     A loop with a period of p has at most p different folds on each level, and there are few levels.
     """
 
-    __slots__ = ("_folds", "_levels", "early_submissions", "why_unfused")
+    __slots__ = ("_folds", "_levels", "early_submissions", "suggestions", "why_unfused")
 
     def __init__(self, why_unfused: str = "") -> None:
         self.why_unfused = why_unfused
         """Empty for a region that fuses."""
         self.early_submissions: dict[str, int] = {}
+        self.suggestions: dict[str, tuple[tuple[str, ...], float]] = {}
+        """Advice that no refusal gives, each with the names of its kernels and the share of them that it would save."""
         self._levels: list[list[Submission | _Fold]] = [[]]
         """What is not folded yet, the latest and finest first."""
         self._folds: dict[tuple[Submission | _Fold, ...], _Fold] = {}

@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 from kfuse.fusion.refusal import Refusal
+from kfuse.report.advice import advice_for
 from kfuse.report.dot import write_dot
 from kfuse.report.history import History
 from kfuse.report.page import write_fragment, write_page
 from kfuse.report.records import KernelReport, Temporary
 from kfuse.report.summary import Summary
-from kfuse.report.table import write_table
+from kfuse.report.table import time_lines, write_table
 from kfuse.saving import StrPath, save_text
 
 
@@ -76,6 +77,11 @@ class Report:
         """What forced launches to be submitted before the region ended, and how often."""
         return dict(self._history.early_submissions)
 
+    @property
+    def advice(self) -> list[str]:
+        """The few changes that would gain most, largest first. Each names a kernel."""
+        return advice_for(self._summary())
+
     def to_dict(self) -> dict[str, Any]:
         """Return the report as plain data that `json.dumps` takes."""
         return {
@@ -89,6 +95,7 @@ class Report:
             "scratch_bytes": self.scratch_bytes,
             "refusals": [_plain(refusal) | {"reason": refusal.reason.name} for refusal in self.refusals],
             "early_submissions": self.early_submissions,
+            "advice": self.advice,
         }
 
     def to_dot(self) -> str:
@@ -106,6 +113,10 @@ class Report:
         return write_table(self._summary())
 
     __repr__ = __str__
+
+    def _with_advice(self) -> str:
+        summary = self._summary()
+        return "\n  ".join([write_table(summary), *time_lines(summary), *(f"advice: {x}" for x in advice_for(summary))])
 
     def _summary(self) -> Summary:
         return Summary(self._history, self._resident_threads)

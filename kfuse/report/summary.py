@@ -1,6 +1,7 @@
 """A region's totals, found in time that does not grow with how often its steps repeat."""
 
 import collections
+import functools
 
 from kfuse.fusion.refusal import Reason
 from kfuse.report.history import History
@@ -16,6 +17,7 @@ class Summary:
         self.tallies = history.tallies()
         self.why_unfused = history.why_unfused
         self.early_submissions = dict(history.early_submissions)
+        self.suggestions = dict(history.suggestions)
         self.launches = self.kernels = self.eliminated_bytes = 0
         self.reasons: collections.Counter[Reason] = collections.Counter()
         for submission, (_, times) in self.tallies.items():
@@ -27,6 +29,27 @@ class Summary:
         self.scratch_bytes = max((submission.scratch_bytes for submission in self.tallies), default=0)
         frames = (kernel.local_bytes or 0 for submission in self.tallies for kernel in submission.kernels)
         self.reserved_bytes = max(frames, default=0) * resident_threads
+
+    @functools.cached_property
+    def seconds(self) -> dict[str, float]:
+        """The GPU's time in each of the author's kernels, from the timed runs. Members share a fused one's."""
+        total: dict[str, float] = collections.defaultdict(float)
+        for submission, (_, times) in self.tallies.items():
+            for kernel in submission.kernels:
+                for name in kernel.member_names if kernel.seconds else ():
+                    total[name] += times * (kernel.seconds or 0) / len(kernel.member_names)
+        return dict(total)
+
+    @functools.cached_property
+    def shares(self) -> dict[str, float]:
+        """Each one's share of that time, or of the launches where nothing was timed."""
+        launches = collections.Counter[str]()
+        for submission, (_, times) in self.tallies.items():
+            for name in (name for kernel in submission.kernels for name in kernel.member_names):
+                launches[name] += times
+        weights = {name: self.seconds.get(name, 0) if self.seconds else count for name, count in launches.items()}
+        total = sum(weights.values())
+        return {name: weight / total for name, weight in weights.items()}
 
     @property
     def headline(self) -> str:

@@ -7,7 +7,7 @@ from kfuse.report.records import KernelReport
 from kfuse.report.summary import Summary
 from kfuse.report.wording import clipped, counted, extents, microseconds, printable, ranges, size
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_TIMED = 12, 5
 _HEADINGS = ("launches", "kernels", "grid", "block", "registers", "local")
 
 
@@ -23,6 +23,14 @@ def write_table(summary: Summary) -> str:
     lines += _shortened([f"not fused: {printable(str(refusal))}" for refusal in _distinct_refusals(summary)])
     lines += [f"submitted early by {cause}: {counted(n, 'time')}" for cause, n in summary.early_submissions.items()]
     return "\n  ".join([summary.headline, *lines])
+
+
+def time_lines(summary: Summary) -> list[str]:
+    """Say where the GPU's time went."""
+    largest = sorted(summary.seconds.items(), key=lambda pair: -pair[1])[:_MOST_TIMED]
+    return [
+        f"{summary.shares[name]:.0%} of the GPU's time, about {took:.3g} s: {clipped(name)}" for name, took in largest
+    ]
 
 
 def _kernel_rows(summary: Summary) -> list[tuple[str, ...]]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kfuse
+from kfuse.executor import tables
 from kfuse.fusion.bounds import Written
 from kfuse.fusion.plan import Plan
 from kfuse.planner.jobs import Answer
@@ -33,6 +34,11 @@ def queue():
     return kfuse.Queue("cpu")
 
 
+def matcher(key, answer):
+    layout = TapeLayout(key)
+    return tables.matcher(layout.size, layout.conditions(answer))
+
+
 def block(queue, program, source, middle, offset, other_offset, size, grid, factor, discard, drop, export, length=32):
     """Return the key and the tape of two launches, and what keeps the tape's allocations as they are."""
     arrays, dispatcher = [queue.empty(length, np.float32) for _ in range(3)], queue._scheduler.dispatcher
@@ -55,7 +61,7 @@ def test_the_matcher_agrees_with_the_key(queue, program):
         one = {name: chance.choice(values) for name, values in CHOICES.items()}
         other = one | {name: chance.choice(CHOICES[name]) for name in chance.sample(list(CHOICES), 2)}
         (key, _, _), (other_key, tape, _keepers) = (block(queue, program, **each) for each in (one, other))
-        outcomes.append(TapeLayout(key).matcher(Answer(Plan(())))(tape))
+        outcomes.append(matcher(key, Answer(Plan(())))(tape))
         assert outcomes[-1] == (key == other_key), (one, other)
     assert 300 < sum(outcomes) < 1200
 
@@ -67,4 +73,4 @@ def test_the_matcher_compares_extents_with_allocations(queue, program, offset, l
     _, tape, _keepers = block(queue, program, **values | {"offset": offset, "other_offset": offset}, length=length)
     extents = (Written(0, -16, 40),)
     for answer in (Answer(Plan((), written=extents)), Answer(Plan(()), reached=extents)):
-        assert TapeLayout(key).matcher(answer)(tape) == fits
+        assert matcher(key, answer)(tape) == fits

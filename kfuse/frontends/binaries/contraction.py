@@ -1,6 +1,6 @@
 """Guesses which multiplies and adds of some PTX its assembler has contracted, and writes those as FMAs.
 
-Nothing here need be right, since `fmas.py` accepts only a guess that gives the same machine code.
+No guess need be right, since `fmas.py` accepts only a guess that gives the same machine code.
 """
 
 import collections
@@ -13,6 +13,10 @@ _FLOAT = r"(?:\.ftz)?(?:\.sat)?\.(?:f32|f64|b?f16)(?:x2)?"
 _OPERAND = r"\s*([^\s,;]+)\s*"
 _OPEN = re.compile(rf"(@!?[%\w$]+\s+)?(?<![\w.])(mul|add|sub|neg)({_FLOAT})\s{_OPERAND},{_OPERAND}(?:,{_OPERAND})?;")
 """An operation without a rounding, which leaves the assembler free."""
+_OPEN_SUM = re.compile(r"\b(?:add|sub|mad)(?![\w.]*\.r[nzmp]\b)[\w.]*\.b?f(?:16|32|64)")
+_NO_PRODUCT = r"(?:add|sub|fma|ld|st|mov|setp|selp|min|max|abs|neg|mul\.r[nzmp])\."
+_PRODUCT = re.compile(rf"(?<![\w.:%$])(?!{_NO_PRODUCT})[a-z][\w.]*\.b?f(?:16|32|64)")
+"""Whatever the assembler may make a multiply of, such as an approximate division."""
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _HEAD, _BRACE = re.compile(r"\.(?:entry\s+([\w$%]+)|func\b)[^{;]*\{"), re.compile(r"[{}]")
 _NAME = re.compile(r"%?[\w$]+")
@@ -99,6 +103,13 @@ class Contractions:
             parts += [self._text[end:start], _fma(self._sums[start], self._products[start, side], side)]
             end = self._sums[start].span[1]
         return "".join([*parts, self._text[end:]])
+
+
+def may_contract(text: str, symbol: str) -> bool:
+    """Whether the assembler has any choice. This is no guess: it says yes where it is unsure."""
+    text = _COMMENT.sub(lambda found: found[1] or "", text)
+    code = "".join(text[start:end] for start, end in _bodies(text, symbol))
+    return not code or bool(_OPEN_SUM.search(code) and _PRODUCT.search(code))
 
 
 def _bodies(text: str, symbol: str) -> Iterator[tuple[int, int]]:

@@ -29,6 +29,16 @@ def _in_toolkits() -> Iterator[Path]:
     return (home / "bin/ptxas" for home in [*homes, *sorted(Path("/usr/local").glob("cuda*"))])
 
 
+def version_of(ptxas: Path) -> int | None:
+    """Return its release as the driver spells its own: 13000 is 13.0."""
+    try:
+        text = subprocess.run([ptxas, "--version"], capture_output=True, timeout=_DEADLINE_SECONDS, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    found = re.search(rb"release (\d+)\.(\d+)", text)
+    return 1000 * int(found[1]) + 10 * int(found[2]) if found else None
+
+
 def known_options(text: str) -> list[str]:
     return [option.replace(" ", "=") for option in _KNOWN_OPTIONS.findall(text)]
 

@@ -13,6 +13,7 @@ from typing import NoReturn
 from kfuse.errors import DeviceError
 from kfuse.interop.driver import daemon
 from kfuse.interop.driver.settings import Settings
+from kfuse.settings import is_on
 
 _INTEROP = Path(__file__).absolute().parents[1]
 FORWARDER = _INTEROP / "driver/forwarder/libforwarder.so"
@@ -21,8 +22,10 @@ RUNTIME = _INTEROP / "cudart/runtime/libruntime.so"
 
 
 def execute(command: Sequence[str], settings: Settings, program: str | None = None) -> NoReturn:
-    """`program` is the file to run, if the command's first word does not name it. Raise `OSError` if it cannot start."""
+    """`program` is the file to run, if the first word does not name it. Raise `OSError` if it cannot start."""
     environment, command_id = _environment_as_given(), os.getpid()
+    if not settings.fuses or is_on("KFUSE_DISABLE"):
+        settings = settings._replace(fuses=False, waits=False, skips_syncs=False)
     if settings.device is not None:
         environment["KFUSE_EMULATOR"] = daemon.start(lambda: _emulator(settings))
     if driver := str(EMULATOR) if settings.device else _find_driver():
@@ -48,9 +51,8 @@ def _emulator(settings: Settings) -> daemon.Serve:
 
 def _flags(settings: Settings) -> int:
     """As in forwarder.h."""
-    fuses = settings.fuses
-    flags = fuses, settings.waits and fuses, settings.skips_syncs, settings.reports, settings.defers_all
-    return sum(flag << bit for bit, flag in enumerate(flags))
+    flags = settings.fuses, settings.waits, settings.skips_syncs, settings.reports, settings.defers_all
+    return sum(flag << bit for bit, flag in enumerate((*flags, is_on("KFUSE_LOG"))))
 
 
 def _find_driver() -> str | None:
@@ -72,6 +74,8 @@ def _preloading(libraries: Sequence[Path], environment: dict[str, str]) -> dict[
     def added(name: str, words: Sequence[object]) -> dict[str, str]:
         return {name: ":".join(filter(None, [environment.get(name), *map(str, words)]))} if words else {}
 
+    if missing := [each for each in libraries if not each.exists()]:
+        raise DeviceError(f"{missing[0]} has not been built: install kfuse with pip, which compiles it")
     if {":", ";"} & set(str(_INTEROP)):
         raise DeviceError(f"the loader cannot take a path with a colon or a semicolon: move kfuse out of {_INTEROP}")
     folders = [each.parent for each in libraries if " " in str(each)]

@@ -130,7 +130,7 @@ def _binder_for(config: LaunchConfig, slots: list[Slot], call: tuple[Any, ...]) 
 
     rows = [row for value in reversed(call) for row in rows_of(value)]
     takes = signature, [(kind, role is Role.ARRAY and function, size) for kind, function, role, _, size, _ in rows]
-    for offset, variable in launcher.variables.items():
+    for offset, variable in launcher.addresses.items():
         rows.append((None, variable.allocation, Role.VARIABLE, 0, 0, handles[WORD + offset]))
     rows.append((None, None, Role.END, 0, 0, 0))
     head = struct.pack("PQ", id(configs := _Configs(launcher, signature)), signature.record_bytes)

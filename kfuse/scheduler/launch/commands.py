@@ -149,7 +149,7 @@ class Arguments:
 
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self._data = launcher, bytearray(launcher.argument_bytes)
-        self._pointers, self._guessed = dict(launcher.variables), set[int]()
+        self._pointers, self._guessed = dict(launcher.addresses), set[int]()
 
     @classmethod
     def of(cls, launcher: Launcher, values: Iterable[Value]) -> Arguments:

@@ -51,8 +51,8 @@ class Launcher:
     The *inputs* are what the normalised code takes of those, or the parameters themselves if there is no such code.
     """
 
-    def __init__(self, kernel: Kernel, scheduler: Owner) -> None:
-        self.kernel, self.device, self.traits = kernel, scheduler.device, traits_of(kernel)
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        self.kernel, self.device, self.traits = kernel, device, traits_of(kernel)
         self.serial, self.is_dropped = next(_SERIALS), False
         self.signatures: dict[Any, Any] = {}
         self.configs: cachetools.FIFOCache[Any, Any] = cachetools.FIFOCache(MOST_CONFIGS)
@@ -69,8 +69,9 @@ class Launcher:
         """Of the inputs."""
         self.pointers: frozenset[int] = frozenset()
         """The inputs that the code uses as addresses, whatever is passed for them."""
-        self.variables: dict[int, Pointer] = {}
-        """By their offsets."""
+        self.variables: dict[int, Variable] = {}
+        self.addresses: dict[int, Pointer] = {}
+        """Of the variables, if they are kfuse's own. Both are by their offsets."""
         self._listing: Listing | None = None
         self._why_unlifted: str | None = None
         try:
@@ -85,14 +86,16 @@ class Launcher:
         fields = []
         for origin, (_, size) in zip(body.inputs, body.listing.fields, strict=True):
             if isinstance(origin, Variable):
-                self.variables[self.argument_bytes] = Pointer(locate(origin, scheduler), 0)
+                self.variables[self.argument_bytes] = origin
                 fields.append((self.argument_bytes, WORD))
                 self.argument_bytes += WORD
             else:
                 start, room = self.fields[origin.argument]
                 fields.append((start + origin.offset, min(size, room - origin.offset)))
         self.fields = tuple(fields)
-        if self.traits.is_opaque:  # it will run as written, and an error belongs to this call
+        if native := device.native_form_of(kernel):
+            self._compiled = Compiled(native, body.listing.text, self.fields, self.argument_bytes)
+        elif self.traits.is_opaque:  # it will run as written, and an error belongs to this call
             self._compiled = compile_listing(self.device, body.listing)
 
     @functools.cached_property
@@ -164,7 +167,9 @@ def dimensions(given: Any, role: str, most: int = 3) -> Dim3:
 def launcher_for(kernel: Kernel, scheduler: Owner) -> Launcher:
     launcher: Launcher | None = kernel._per_device.get(scheduler.device)
     if launcher is None:
-        launcher = kernel._per_device.setdefault(scheduler.device, Launcher(kernel._twin, scheduler))
+        launcher = Launcher(kernel._twin, scheduler.device)
+        launcher.addresses = {at: Pointer(locate(each, scheduler), 0) for at, each in launcher.variables.items()}
+        launcher = kernel._per_device.setdefault(scheduler.device, launcher)
         if kernel._twin is not kernel:
             weakref.finalize(kernel, launcher.drop).atexit = False
     return launcher

@@ -46,11 +46,16 @@ class LoadedKernel(NamedTuple):
 
 def packer_for(kernels: Iterable[tuple[LoadedKernel, int]]) -> Packer:
     """Return the packer of some kernels' arguments, each with the start of its plan's tape."""
+    return tables.packer(*arguments_of(kernels))
+
+
+def arguments_of(kernels: Iterable[tuple[LoadedKernel, int]]) -> tuple[int, list[Move]]:
+    """Return their size, and the moves that make them."""
     moves, size = [], 0
     for kernel, start in kernels:
         moves += [move.shifted(size, start) for move in kernel.moves]
         size += kernel.call.argument_bytes
-    return tables.packer(size, moves)
+    return size, moves
 
 
 class Loader:

@@ -24,9 +24,9 @@ class PlanLog:
     def note_arrival(self, _answer: object) -> None:
         self._parts[1:] = [f"took {time.monotonic() - self._asked:.2f} s", "kept, but never measured"]
 
-    def close(self, outcome: str) -> None:
+    def close(self, outcome: str = "") -> None:
         """Only the first call prints."""
-        self._parts[-1] = outcome
+        self._parts[-1] = outcome or self._parts[-1]
         self._print()
 
 

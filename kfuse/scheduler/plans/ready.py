@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from kfuse.backends.device import Device, Stream
+from kfuse.executor import tables
 from kfuse.executor.tables import Matcher
 from kfuse.fusion.plan import Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
@@ -16,7 +17,7 @@ from kfuse.scheduler.plans.keys import PlanKey
 from kfuse.scheduler.plans.loaded import MEMBERS, LoadedPlan, Loader, Runnable
 from kfuse.scheduler.plans.log import PlanLog
 from kfuse.scheduler.plans.tapes import TapeLayout
-from kfuse.scheduler.plans.tuning import Tuner, Verdict
+from kfuse.scheduler.plans.tuning import Contest, Tuner, Verdict
 from kfuse.scheduler.plans.verification import VerifiedPlan
 
 
@@ -42,7 +43,7 @@ class ReadyPlan:
 
     @functools.cached_property
     def matches(self) -> Matcher:
-        return self.layout.matcher(self.answer)
+        return tables.matcher(self.layout.size, self.layout.conditions(self.answer))
 
     @functools.cached_property
     def loader(self) -> Loader:
@@ -70,12 +71,15 @@ class ReadyPlan:
     def verified(self) -> Runnable:
         return VerifiedPlan(self.loader)
 
+    def contest(self, waits: bool) -> Contest:
+        contest = Contest(self.loader, self.name, self.loaded, self._note_verdicts, compares=not waits)
+        if waits or not (self._device.is_hardware and contest.gains):
+            self.note_kept()
+        return contest
+
     def next_run(self, stream: Stream, commands: Sequence[Command], waits: bool) -> Runnable:
         if (tuner := self._tuners.get(waits)) is None:
-            tuner = Tuner(self.loader, self.name, self.loaded, self._note_verdicts, compares=not waits)
-            self._tuners[waits] = tuner
-            if waits or not (self._device.is_hardware and tuner.gains):
-                self.note_kept()
+            tuner = self._tuners[waits] = Tuner(self.loader, self.contest(waits), self.loaded)
         runnable = tuner.next_run(stream, commands)
         if runnable.submission.scratch_bytes:
             return runnable if runnable.borrow_scratch(stream, commands) else self.without_scratch
@@ -85,7 +89,7 @@ class ReadyPlan:
     @property
     def gains(self) -> bool:
         """Whether it is worth holding launches for, as far as has been seen where nobody waits."""
-        return False not in self._tuners or self._tuners[False].gains
+        return False not in self._tuners or self._tuners[False].contest.gains
 
     def note_kept(self) -> None:
         """Log it as a plan that will not be compared with its launches as written."""

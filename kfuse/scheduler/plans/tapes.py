@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kfuse.executor import tables
 from kfuse.executor.library import ABANDONED, EXPOSED, KEPT
-from kfuse.executor.tables import Matcher, Place
+from kfuse.executor.tables import Place
 from kfuse.planner.jobs import Answer
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.launch.launcher import WORD
@@ -41,6 +41,17 @@ class TapeLayout:
         self._uses = [Use(*slot, offset) for slot, offset in zip(slots, key.offsets, strict=True)]
         self.first_uses = list(dict(sorted(zip(key.buffers, self._uses, strict=True), reverse=True)).values())[::-1]
         """Of each buffer."""
+        self.size = self.starts[-1]
+        self.discards: list[tuple[int, bytes, Use]] = []
+        """Where each starts, its position and layout, and its address."""
+        for position, _, offset, layout in key.discards:
+            start, head = self.size, position.to_bytes(WORD, "little") + encode_layout(*layout)
+            self.size += len(head) + 2 * WORD
+            self.discards.append((start, head, Use(position, 0, (self.size - 2 * WORD, self.size - WORD), offset)))
+
+    @property
+    def places(self) -> list[Place]:
+        return [use.place for use in (*self._uses, *(use for _, _, use in self.discards))]
 
     def fact_conditions(self, shift: int = 0) -> Iterator[bytes]:
         """Yield the conditions on indices, for a tape with `shift` bytes in front of this one."""
@@ -48,15 +59,14 @@ class TapeLayout:
             for index, fact in zip(config.signature.indices, facts, strict=True):
                 yield from tables.equals(shift + start + config.signature.fields[index][0], fact or b"")
 
-    def matcher(self, answer: Answer) -> Matcher:
-        """Return what tells whether a tape has this key, but for its orderings, and keeps within its allocations."""
-        key, firsts, end = self._key, self.first_uses, self.starts[-1]
+    def conditions(self, answer: Answer) -> list[bytes]:
+        """Return those under which a tape has this key, but for its orderings, and keeps within its allocations."""
+        key, firsts = self._key, self.first_uses
         layouts = zip(self.starts, (id(config).to_bytes(WORD, "little") for config in key.configs), strict=False)
         fixed, addresses = list(layouts), list(zip(key.buffers, self._uses, strict=True))
-        for position, buffer, offset, layout in key.discards:
-            fixed.append((end, head := position.to_bytes(WORD, "little") + encode_layout(*layout)))
-            end += len(head) + 2 * WORD
-            addresses.append((buffer, Use(position, 0, (end - 2 * WORD, end - WORD), offset)))
+        for (_, buffer, _, _), (start, head, use) in zip(key.discards, self.discards, strict=True):
+            fixed.append((start, head))
+            addresses.append((buffer, use))
         conditions = [row for start, data in fixed for row in tables.equals(start, data)]  # they make the rest safe
         conditions += self.fact_conditions()
         for buffer, use in addresses:
@@ -70,4 +80,4 @@ class TapeLayout:
             for buffer, start, stop in extents:
                 _, _, place, offset = firsts[buffer]
                 conditions.append(tables.stays_inside(place, start - offset, stop - offset, even_if_imported=is_guess))
-        return tables.matcher(end, conditions)
+        return conditions

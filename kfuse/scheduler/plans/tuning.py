@@ -51,8 +51,8 @@ class _TimedRun:
         self._trial.note(self._rival, marks)
 
 
-class Tuner:
-    """Hands out the way to run a plan next. `compares` lets its members take part, and `on_verdict` hears the end."""
+class Contest:
+    """The ways to run a plan, and the best so far. `compares` lets its members take part, as the last rival."""
 
     def __init__(
         self,
@@ -63,40 +63,28 @@ class Tuner:
         *,
         compares: bool,
     ) -> None:
-        self._loader, self._fused, self._on_verdict = loader, fused, on_verdict
+        self._loader, self._on_verdict = loader, on_verdict
         self._key = name, loader.device.description, compares
-        self._fused_rivals = len(rivals := rivals_of(loader))
-        self._rivals = rivals + [(MEMBERS,) * len(loader.plan.steps)] * (compares and bool(loader.plan.listings))
-        self._timed: dict[int, _TimedRun] = {}
-        self._trial: Trial | None = None
-        self._best, self._runs_members = fused, False
+        self.fused_rivals = len(rivals := rivals_of(loader))
+        self.rivals = rivals + [(MEMBERS,) * len(loader.plan.steps)] * (compares and bool(loader.plan.listings))
+        self._timed: dict[Choices, LoadedPlan] = {}
+        self.best, self.runs_members = fused, False
         self.gains = bool(loader.plan.listings)
         """Whether any fused kernel is left."""
-        if loader.device.is_hardware and len(self._rivals) > 1:
-            if verdicts := _VERDICTS.get(self._key):
-                self._settle(verdicts)
-            else:
-                self._trial = Trial(len(self._rivals))
+        self.is_open = loader.device.is_hardware and len(self.rivals) > 1
+        if self.is_open and (verdicts := _VERDICTS.get(self._key)):
+            self._settle(verdicts)
 
-    def next_run(self, stream: Stream, commands: Sequence[Command]) -> Runnable:
-        if trial := self._trial:
-            if seconds := trial.results(stream):
-                self._settle(
-                    _VERDICTS.put(self._key, tuple(map(self._judge, zip(*seconds, strict=True), self._counts())))
-                )
-            elif (rival := trial.next_rival(stream)) is not None:
-                if rival not in self._timed:
-                    loaded = LoadedPlan(self._loader, self._rivals[rival], step_by_step=True)
-                    self._timed[rival] = _TimedRun(loaded, trial, rival)
-                if rival < self._fused_rivals or self._has_room(commands):
-                    return self._timed[rival]
-                del self._rivals[rival]
-                self._trial, self._timed = Trial(len(self._rivals)), {}
-        return self._fused if self._runs_members and not self._has_room(commands) else self._best
+    def timed(self, rival: int) -> LoadedPlan:
+        """Return a rival with a segment for each step."""
+        if (choices := self.rivals[rival]) not in self._timed:
+            self._timed[choices] = LoadedPlan(self._loader, choices, step_by_step=True)
+        return self._timed[choices]
 
-    @property
-    def is_settled(self) -> bool:
-        return self._trial is None and not self._runs_members
+    def conclude(self, seconds: Sequence[Sequence[float]]) -> None:
+        """Take each rival's time for each step."""
+        verdicts = tuple(map(self._judge, zip(*seconds, strict=True), self._counts()))
+        self._settle(_VERDICTS.put(self._key, verdicts))
 
     def _counts(self) -> list[int]:
         return [len(step.rivals) for step in self._loader.plan.steps]
@@ -105,7 +93,7 @@ class Tuner:
         """`seconds` are those of one step, for each rival."""
         if not rivals:
             return Verdict(0, min(seconds), None)
-        best, unfused = fastest(seconds[:rivals]), seconds[-1] if len(seconds) > self._fused_rivals else None
+        best, unfused = fastest(seconds[:rivals]), seconds[-1] if len(seconds) > self.fused_rivals else None
         is_slower = unfused is not None and fastest([seconds[best], unfused])
         return Verdict(MEMBERS if is_slower else best, seconds[best], unfused)
 
@@ -113,16 +101,40 @@ class Tuner:
         steps = self._loader.plan.steps
         best = LoadedPlan(self._loader, tuple(verdict.choice for verdict in verdicts))
         measured = {step.positions: verdict for step, verdict in zip(steps, verdicts, strict=True)}
-        runnables: list[Runnable] = [best, *self._timed.values()]
-        for each in runnables:  # the runs of the trial are in reports already
+        for each in (best, *self._timed.values()):  # the runs of the trial are in reports already
             each.submission.kernels = tuple(
                 _with_times(kernel, measured, is_final=each is best) for kernel in each.submission.kernels
             )
         dropped = [_slower(positions, verdict) for positions, verdict in measured.items() if verdict.choice == MEMBERS]
         best.submission.refusals += tuple(dropped)
         self.gains = len(dropped) < sum(map(bool, self._counts()))
-        self._best, self._runs_members, self._trial, self._timed = best, bool(dropped), None, {}
+        self.best, self.runs_members, self.is_open, self._timed = best, bool(dropped), False, {}
         self._on_verdict(verdicts)
+
+
+class Tuner:
+    """Holds a contest on a stream: hands out the way to run a plan next."""
+
+    def __init__(self, loader: Loader, contest: Contest, fused: LoadedPlan) -> None:
+        self._loader, self._fused, self.contest = loader, fused, contest
+        self._trial = Trial(len(contest.rivals)) if contest.is_open else None
+
+    def next_run(self, stream: Stream, commands: Sequence[Command]) -> Runnable:
+        contest = self.contest
+        if trial := self._trial:
+            if seconds := trial.results(stream):
+                contest.conclude(seconds)
+                self._trial = None
+            elif (rival := trial.next_rival(stream)) is not None:
+                if rival < contest.fused_rivals or self._has_room(commands):
+                    return _TimedRun(contest.timed(rival), trial, rival)
+                del contest.rivals[rival]
+                self._trial = Trial(len(contest.rivals))
+        return self._fused if contest.runs_members and not self._has_room(commands) else contest.best
+
+    @property
+    def is_settled(self) -> bool:
+        return self._trial is None and not self.contest.runs_members
 
     def _has_room(self, commands: Sequence[Command]) -> bool:
         """Allocate the temporaries that only the members need, or else none of them."""

@@ -1,0 +1,81 @@
+"""The PTX that computes what a GPU's driver runs of a module: its machine code, or else what it makes of the PTX."""
+
+import functools
+import os
+from typing import NamedTuple
+
+from kfuse.cache import Shelf, digest, installation
+from kfuse.frontends.binaries import elf, fatbin, ptxas
+from kfuse.frontends.binaries.contraction import may_contract
+from kfuse.frontends.binaries.fatbin import DamagedError, Image, Kind
+from kfuse.frontends.binaries.fmas import NativeCode, Unproved
+from kfuse.frontends.binaries.modules import DeviceModule, modules_in, text_of
+
+_PROOFS: Shelf[str | Unproved] = Shelf("fmas", Unproved)
+
+
+class Driver(NamedTuple):
+    capability: int
+    version: int
+    """As CUDA has it: 13000 is 13.0."""
+
+
+class LoadedModule:
+    """An image that a program has given to the driver: a fatbin, a cubin or PTX. One that is damaged has no PTX."""
+
+    def __init__(self, data: bytes, driver: Driver, *, has_options: bool = False) -> None:
+        self._data, self._driver, self._has_options = data, driver, has_options
+        try:
+            self._cubin, self._ptx = self._choose()
+            self.ptx = text_of(self._ptx) if self._ptx else ""
+        except DamagedError:
+            self._cubin, self._ptx, self.ptx = None, None, ""
+
+    def with_native_fmas(self, symbol: str) -> str | Unproved:
+        """Return PTX in which a kernel, with nothing contracted, computes what it does on the GPU."""
+        assert self._ptx is not None
+        if self._has_options and not self._cubin:
+            return Unproved("the program has the driver assemble it with options of its own")
+        is_its_source = not self._cubin or self._cubin.capability == self._ptx.capability
+        if is_its_source and not may_contract(self.ptx, symbol):
+            return self.ptx
+        return _PROOFS.fetch((self._key, symbol), lambda: self._prove(symbol))
+
+    def _choose(self) -> tuple[Image | None, Image | None]:
+        """Machine code runs on later GPUs of its own generation, and PTX on all later ones."""
+        capability = self._driver.capability
+        if self._data.startswith((elf.MAGIC, fatbin.MAGIC)):
+            module = next(iter(modules_in(self._data)), DeviceModule([], []))
+        else:
+            module = DeviceModule([Image(Kind.PTX, 0, "", "", memoryview(self._data))], [])
+        usable = [each for each in module.cubins if capability // 10 * 10 <= each.capability <= capability]
+        cubin = usable[-1] if usable and os.environ.get("CUDA_FORCE_PTX_JIT") != "1" else None
+        older = [each for each in module.ptx if each.capability <= (cubin.capability if cubin else capability)]
+        return cubin, older[-1] if older else None
+
+    @functools.cached_property
+    def _key(self) -> str:
+        assemblers = [installation.stamp(each) for each in ptxas.installed()]
+        return digest(self._data, self._driver, bool(self._cubin), assemblers)
+
+    def _prove(self, symbol: str) -> str | Unproved:
+        if self._native is None:
+            release = f"{self._driver.version // 1000}.{self._driver.version % 1000 // 10}"
+            return Unproved(f"the driver assembles its PTX, and there is no ptxas of the driver's CUDA {release} here")
+        try:
+            return self._native.with_its_fmas(symbol)
+        except DamagedError as error:
+            return Unproved(f"its machine code cannot be read: {error}")
+
+    @functools.cached_property
+    def _native(self) -> NativeCode | None:
+        """The driver's own assembler is the ptxas of its release."""
+        assert self._ptx is not None
+        if self._cubin:
+            return NativeCode(self._ptx, self._cubin)
+        capability, version = self._driver
+        architecture, options = f"sm_{capability}{self._ptx.suffix}", ptxas.known_options(self._ptx.options)
+        for each in ptxas.installed():
+            if ptxas.version_of(each) == version and (data := ptxas.assemble(each, self.ptx, architecture, options)):
+                return NativeCode(self._ptx, Image(Kind.CUBIN, capability, self._ptx.suffix, "", memoryview(data)))
+        return None

@@ -1,0 +1,109 @@
+"""The report of one process: what its forwarder has run, and why that was not less."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kfuse.fusion.refusal import Objection, Reason, Refusal
+from kfuse.interop.driver.commands import Piece
+from kfuse.interop.driver.kernels import NativeKernel
+from kfuse.interop.driver.messages import COPY, FILL, Reach, Shape
+from kfuse.interop.driver.offers import Offer
+from kfuse.report import KernelReport, Submission
+from kfuse.report.history import History
+from kfuse.report.wording import clipped, counted
+from kfuse.scheduler.plans.ready import ReadyPlan
+
+_NO_PLAN = Objection(Reason.NO_PLAN, "no plan that gains was ready, so it ran as written; --wait would wait")
+_TRANSFERS = {FILL: "fill", COPY: "copy"}
+
+
+class Accounts:
+    def __init__(self, kernels: Mapping[int, NativeKernel], why_unfused: str) -> None:
+        self.history, self._kernels = History(why_unfused), kernels
+        self.launches = 0
+        self._written: dict[tuple[Shape, int], Submission] = {}
+        self._seconds: dict[int, list[float]] = {}
+        self._remarks: dict[object, tuple[int, tuple[Refusal, ...]]] = {}
+        """The refusals that no submission has, each with the position of the launches that they were seen at."""
+        self._has_run: set[Offer] = set()
+
+    def note_written(self, shape: Shape, reach: int) -> None:
+        if (submission := self._written.get((shape, reach))) is None:
+            submission = self._written[shape, reach] = Submission(1)
+        self.history.add(submission)
+        self.launches += 1
+
+    def note_run(self, offer: Offer, submission: Submission) -> None:
+        self._has_run.add(offer)
+        self.history.add(submission)
+        self.launches += submission.launches
+
+    def note_time(self, kernel: int, seconds: float) -> None:
+        self._seconds.setdefault(kernel, []).append(seconds)
+
+    def object_to(self, piece: Piece, objection: Objection) -> None:
+        refusal = Refusal(0, piece.part.key.length - 1, *objection)
+        self._remarks.setdefault(objection, (self._position_of(piece), (refusal,)))
+
+    def explain(self, piece: Piece, offer: Offer) -> None:
+        """Keep a plan's refusals, in case it never runs."""
+        self._remarks.setdefault(offer, (self._position_of(piece), ()))
+
+    def suggest_fusing(self, piece: Piece, plan: ReadyPlan) -> None:
+        self._remarks.setdefault(plan, (self._position_of(piece), plan.answer.plan.refusals))
+        self._suggest("with fusion on", plan)
+
+    def suggest_skipping(self, piece: Piece, plan: ReadyPlan) -> None:
+        if not any(held.is_visible for held in piece.entries):
+            self._suggest("with --skip-syncs", plan)
+
+    def closed(self) -> History:
+        """Return the history, with what has been learnt about its launches since they ran."""
+        for (shape, reach), submission in self._written.items():
+            submission.kernels = (self._as_written(shape),)
+            objection = self._objection_to(shape, reach)
+            submission.refusals = (Refusal(0, 0, *objection),) if objection else ()
+        for source, (position, refusals) in self._remarks.items():
+            if isinstance(source, Offer) and (source not in self._has_run or not source.contest.gains):
+                refusals = source.contest.best.submission.refusals
+            if refusals and position + max(each.second for each in refusals) < self.launches:
+                moved = Submission(0, refusals=refusals).refusals_from(position - self.launches)
+                self.history.add(Submission(0, refusals=tuple(moved)))
+        return self.history
+
+    def _position_of(self, piece: Piece) -> int:
+        return piece.entries[0].seen.position
+
+    def _suggest(self, condition: str, plan: ReadyPlan) -> None:
+        launches, steps = plan.key.length, plan.answer.plan.steps
+        kernels = sum(len(step.rivals[0]) if step.rivals else 1 for step in steps)
+        names = dict.fromkeys(config.launcher.kernel.name for config in plan.key.configs)
+        if kernels < launches:
+            what = f"{counted(launches, 'launch')} of {clipped(', '.join(names))}"
+            text = f"{condition}, {what} would run as {counted(kernels, 'kernel')}"
+            self.history.suggestions[text] = tuple(names), 1 - kernels / launches
+
+    def _as_written(self, shape: Shape) -> KernelReport:
+        if (kernel := self._kernels.get(shape.kernel)) is None:
+            name = _TRANSFERS.get(shape.kernel, "a kernel of unknown origin")
+            grid, block = ((1, 1, 1),) * 2 if shape.kernel in _TRANSFERS else (shape.grid, shape.block)
+            return KernelReport(name, (0,), (name,), grid, block, None)
+        llvm_ir = kernel.launcher.kernel.body.listing.text if kernel.launcher else None
+        report = KernelReport(kernel.symbol, (0,), (kernel.name,), shape.grid, shape.block, llvm_ir)
+        if (usage := kernel.usage).registers:
+            shared_bytes = usage.shared_bytes + shape.shared_bytes
+            report = replace(
+                report, registers=usage.registers, shared_bytes=shared_bytes, local_bytes=usage.local_bytes
+            )
+        samples = sorted(self._seconds.get(shape.kernel, ()))
+        return replace(report, seconds=samples[len(samples) // 2]) if samples else report
+
+    def _objection_to(self, shape: Shape, reach: int) -> Objection | None:
+        kernel = self._kernels.get(shape.kernel)
+        if kernel and (objection := kernel.objection):
+            return objection
+        if kernel and reach & Reach.UNLISTED:
+            return Objection(Reason.UNKNOWN_POINTER, f"{kernel.name} takes an address that is in no known allocation")
+        if kernel and reach & Reach.WRITES_SHARED and not reach & Reach.OPAQUE:
+            return Objection(Reason.FOREIGN_ARRAY, f"{kernel.name} may write memory that the host or a process shares")
+        return None if self.history.why_unfused else _NO_PLAN

@@ -1,0 +1,135 @@
+"""Makes commands of the forwarder's entries, and cuts them into stretches as a queue would."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from kfuse.errors import LaunchError
+from kfuse.interop.driver.device import RemoteDevice
+from kfuse.interop.driver.kernels import NativeKernel
+from kfuse.interop.driver.memory import Memory
+from kfuse.interop.driver.messages import COPY, FILL, FREE, WORD, Entry, Reach, words
+from kfuse.scheduler.launch import transfers
+from kfuse.scheduler.launch.commands import Arguments, Command
+from kfuse.scheduler.memory.allocation import Owner
+from kfuse.scheduler.memory.views import View
+from kfuse.scheduler.plans.keys import Part, parts_of
+from kfuse.scheduler.plans.trace import Trace
+
+_USUAL_WORD = 4
+"""What most kernels' elements are, or are made of. A copy fuses best with a kernel whose threads take whole words."""
+
+
+class Seen(NamedTuple):
+    entry: Entry
+    memory: Memory
+    position: int = 0
+    """Among all of the program's launches."""
+
+
+class Held(NamedTuple):
+    """An entry that the forwarder may hold."""
+
+    seen: Seen
+    work: Command | View
+    """A free is the view that it discards."""
+    is_visible: bool = False
+
+    @property
+    def size(self) -> int:
+        """Of its arguments, which have the addresses of variables only once its kernel is described."""
+        if isinstance(self.work, View) or self.seen.entry.shape.kernel in (FILL, COPY):
+            return len(self.seen.entry.arguments)
+        return self.work.config.launcher.argument_bytes
+
+
+class Piece(NamedTuple):
+    """A stretch, with the entries from its start to its horizon."""
+
+    part: Part
+    entries: list[Held]
+    length: int
+    """How many of them it runs."""
+
+
+class Translator:
+    """For one context. `defers_all` is as in `Settings`."""
+
+    def __init__(self, number: int, device: RemoteDevice, kernels: Mapping[int, NativeKernel], defers_all: bool):
+        self._number, self._kernels, self._defers_all = number, kernels, defers_all
+        self._owner = cast(Owner, SimpleNamespace(device=device))  # a transfer needs no more of it
+
+    def runs_in(self, block: Iterable[Seen]) -> Iterator[list[Held]]:
+        """Yield what lies before, between and after the entries that cannot be held."""
+        run: list[Held] = []
+        for seen in block:
+            if held := self.translate(seen):
+                run.append(held)
+            else:
+                yield run
+                run = []
+        yield run
+
+    def translate(self, seen: Seen) -> Held | None:
+        if (kernel := self._kernels.get(seen.entry.shape.kernel)) is not None:
+            return self._launch(seen, kernel)
+        target, source = (seen.memory.pointer_at(seen.entry.word_at(at)) for at in (0, WORD))
+        kind, (low, high, height), (target_pitch, source_pitch, value), element = seen.entry.shape
+        if target is None or (kind == COPY and source is None):
+            return None
+        if kind == FREE:
+            return Held(seen, View(target, (target.allocation.state.size - target.offset,), (1,), np.dtype("u1")))
+        width = low | high << 32
+        word = math.gcd(_USUAL_WORD, width, target_pitch, source_pitch, target.offset, source.offset if source else 0)
+        shape, of = (height, width // word), np.dtype(f"u{word}")
+        written = View(target, shape, (target_pitch, word), of)
+        if source:
+            return Held(seen, transfers.copy(self._owner, written, View(source, shape, (source_pitch, word), of))[0])
+        pattern = int.from_bytes(value.to_bytes(element, "little") * (word // element), "little")
+        return Held(seen, transfers.fill(self._owner, written, pattern)[0])
+
+    def _launch(self, seen: Seen, kernel: NativeKernel) -> Held | None:
+        (shape, data), memory, launcher = seen.entry, seen.memory, kernel.launcher
+        if launcher is None or kernel.reach & Reach.OPAQUE:
+            return None
+        for offset, variable in launcher.variables.items():
+            address = memory.variables.get((self._number, kernel.module.number, variable.name))
+            data += words(address) if address and len(data) == offset else b""
+        if len(data) != launcher.argument_bytes:
+            return None
+        is_visible, entry = bool(kernel.reach & Reach.PRINTS), Entry(shape, data)
+        for offset, is_written in kernel.pointers:
+            if address := entry.word_at(offset):
+                found = memory.find(address)
+                if found is None or (found.is_shared and is_written and not self._defers_all):
+                    return None
+                is_visible |= found.is_shared
+        arguments = Arguments(launcher)
+        arguments.put(0, data)
+        arguments.resolve(launcher.pointers, memory.pointer_at, guess=True)  # it may be meant for the neighbour
+        try:
+            commands = arguments.commands(shape.grid, shape.block, shape.shared_bytes)
+        except LaunchError:
+            return None
+        return Held(seen, commands[0], is_visible) if commands else None
+
+
+def pieces_of(run: list[Held]) -> list[Piece]:
+    """A free belongs to the piece before it, and to none if it comes first."""
+    trace, places = Trace(), []
+    for place, held in enumerate(run):
+        if isinstance(held.work, View):
+            trace.discard(len(trace), held.work)
+        else:
+            trace.add(held.work)
+            places.append(place)
+    places.append(len(run))
+    pieces = []
+    for part in parts_of(trace):
+        start, stop, horizon, _ = part.stretch
+        end = max(places[stop], places[horizon - 1] + 1)
+        pieces.append(Piece(part, run[places[start] : end], places[stop] - places[start]))
+    return pieces

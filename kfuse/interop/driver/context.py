@@ -1,0 +1,107 @@
+"""Finds the plans for one context's entries: at once where they are waited for, and otherwise in the background."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.interop.driver.accounts import Accounts
+from kfuse.interop.driver.commands import Held, Piece, Seen, Translator, pieces_of
+from kfuse.interop.driver.device import RemoteDevice
+from kfuse.interop.driver.kernels import NativeKernel
+from kfuse.interop.driver.offers import Offer, Offers
+from kfuse.planner import background
+from kfuse.scheduler.plans import overruns
+from kfuse.scheduler.plans.cache import Order, wait_for
+from kfuse.scheduler.plans.keys import PlanKey
+from kfuse.scheduler.plans.log import PlanLog
+from kfuse.scheduler.plans.planning import Planning, why_unplanned
+from kfuse.scheduler.plans.policy import EAGER_VARIANTS
+from kfuse.scheduler.plans.ready import ReadyPlan
+
+Use = Callable[[Piece, ReadyPlan], object]
+_KEPT_BACK = 256  # of a full batch, since their step may be incomplete
+
+
+class Context:
+    def __init__(
+        self,
+        number: int,
+        device: RemoteDevice,
+        kernels: Mapping[int, NativeKernel],
+        offers: Offers,
+        accounts: Accounts,
+        *,
+        defers_all: bool,
+    ) -> None:
+        self.device, self.translator = device, Translator(number, device, kernels, defers_all)
+        self._number, self._offers, self._accounts, self._planning = number, offers, accounts, Planning(device)
+        self.orders: dict[PlanKey, tuple[Order, list[tuple[Piece, Use]]]] = {}
+        """Those under way, with what each is wanted for."""
+        self.logs: list[PlanLog] = []
+
+    def schedule(self, batch: Sequence[Seen], is_flush: bool) -> list[int]:
+        """Return pairs of a number of entries and their plan, or 0 to run them as written."""
+        first, *others = self.translator.runs_in(batch)
+        if not (pieces := pieces_of(first)):
+            return [len(first) or 1, 0]
+        if (frees := len(first) - sum(piece.length for piece in pieces)) > 0:
+            return [frees, 0]
+        if not is_flush and not others:
+            pieces[1:] = [each for each in pieces[1:] if each.part.stretch.stop <= len(first) - _KEPT_BACK]
+        found = self._planning.order([piece.part for piece in pieces])
+        wait_for(found)
+        plans, failure = self._planning.receive(found)
+        if failure:
+            self._planning.warn_of(failure)
+        offers = map(self.offer, pieces, plans)
+        pairs = ((piece.length, offer.number if offer else 0) for piece, offer in zip(pieces, offers, strict=True))
+        return list(itertools.chain(*pairs))
+
+    def study(self, run: list[Held], use: Use, *, is_closed: bool, at_first_sight: bool = False) -> None:
+        """Use the plans of the stretches that repeat, and of the others if both ends of the run were seen."""
+        for piece in pieces_of(run) if len(run) > 1 else ():
+            _, stop, horizon, is_irregular = piece.part.stretch
+            is_a_loop = stop < horizon and (is_closed or horizon < len(run))
+            if not is_a_loop and not is_closed:
+                continue
+            is_eager = at_first_sight or (is_a_loop and not is_irregular)
+            found = self._planning.find(piece.part.key, EAGER_VARIANTS if is_eager else 0)
+            if isinstance(found, ReadyPlan):
+                use(piece, found)
+            elif found is not None and (found in self.orders or background.has_room()):
+                self._order(found).append((piece, use))
+
+    def collect(self) -> bool:
+        """Use the plans that have come, and return whether any has."""
+        done = [key for key, (order, _) in self.orders.items() if order.answer.done()]
+        for order, uses in map(self.orders.pop, done):
+            plan, failure = self._planning.cache.receive(order)
+            if failure:
+                self._planning.warn_of(failure)
+            for piece, use in uses:
+                use(piece, plan)
+        return bool(done)
+
+    def offer(self, piece: Piece, plan: ReadyPlan | None) -> Offer | None:
+        """Give the forwarder a plan, or the report the reason why not."""
+        if plan is None or not overruns.fits(piece.part, plan):
+            self._accounts.object_to(piece, overruns.WRONG_GUESS if plan else why_unplanned(piece.part))
+            return None
+        try:
+            offer = self._offers.offer(self._number, piece, plan)
+        except Exception as failure:
+            self._accounts.object_to(piece, Objection(Reason.INTERNAL_ERROR, repr(failure)))
+            self._planning.warn_of(failure)
+            return None
+        if offer:
+            self._accounts.explain(piece, offer)
+        return offer
+
+    def _order(self, key: PlanKey) -> list[tuple[Piece, Use]]:
+        if key not in self.orders:
+            order = Order(key, self.device)
+            order.answer.add_done_callback(self._offers.channel.wake)
+            background.submit(order.request, order.answer)
+            self.orders[key] = order, []
+            self.logs.append(order.log)
+        return self.orders[key][1]

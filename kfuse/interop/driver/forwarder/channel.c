@@ -1,0 +1,173 @@
+#define _GNU_SOURCE
+#include "channel.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "sockets.h"
+
+enum { MOST_UNSENT = 512 << 20, GATHERING_MICROSECONDS = 2000, DRAINING_MICROSECONDS = 50000 };
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t to_send = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
+static buffer outbox, inbox;
+static bool is_urgent, is_sending, is_idle;
+static atomic_bool is_open, is_unread;
+static int socket_number = -1;
+static ino_t socket_inode;
+
+/* A program may close all its files, and then get the same number for one of its own. */
+static bool is_ours(void) {
+    struct stat found;
+    return !fstat(socket_number, &found) && S_ISSOCK(found.st_mode) && found.st_ino == socket_inode;
+}
+
+static void cut(void) {
+    is_open = false;
+    is_unread = true;
+    discard(&outbox);
+    pthread_cond_broadcast(&progress);
+    pthread_cond_broadcast(&to_send);
+}
+
+static bool transfer(char *data, size_t size, bool sends) {
+    while (size && is_ours()) {
+        ssize_t done = sends ? send(socket_number, data, size, MSG_NOSIGNAL) : recv(socket_number, data, size, 0);
+        if (done <= 0 && (!done || errno != EINTR)) break;
+        if (done > 0) data += done, size -= (size_t)done;
+    }
+    return !size;
+}
+
+static struct timespec in_microseconds(long count) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    long nanoseconds = now.tv_nsec + 1000 * count;
+    return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
+static void *keep_sending(void *none) {
+    pthread_mutex_lock(&mutex);
+    while (is_open) {
+        for (is_idle = true; is_open && !outbox.size;) pthread_cond_wait(&to_send, &mutex);
+        is_idle = false;
+        struct timespec until = in_microseconds(GATHERING_MICROSECONDS); /* so that few messages have to wake us */
+        while (is_open && !is_urgent && !pthread_cond_timedwait(&to_send, &mutex, &until)) {}
+        buffer taken = outbox;
+        outbox = (buffer){0}, is_urgent = false, is_sending = true;
+        pthread_mutex_unlock(&mutex);
+        bool is_sent = transfer(taken.data, taken.size, true);
+        discard(&taken);
+        pthread_mutex_lock(&mutex);
+        is_sending = false;
+        pthread_cond_broadcast(&progress);
+        if (!is_sent) cut();
+    }
+    pthread_mutex_unlock(&mutex);
+    return none;
+}
+
+static void *keep_receiving(void *none) {
+    buffer body = {0};
+    for (header head; transfer((char *)&head, sizeof head, false); body.size = 0) {
+        if (!transfer(extend(&body, padded(head.size)), padded(head.size), false)) break;
+        pthread_mutex_lock(&mutex);
+        append(&inbox, &head, sizeof head);
+        append(&inbox, body.data, body.size);
+        is_unread = true;
+        pthread_cond_broadcast(&progress);
+        pthread_mutex_unlock(&mutex);
+    }
+    discard(&body);
+    pthread_mutex_lock(&mutex);
+    cut();
+    pthread_mutex_unlock(&mutex);
+    return none;
+}
+
+bool start_thread(void *(*run)(void *)) {
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool has_started = !pthread_create(&thread, NULL, run, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (has_started) pthread_detach(thread);
+    return has_started;
+}
+
+bool open_channel(const char *name) {
+    struct stat found;
+    if ((socket_number = kfuse_connect(name)) < 0 || fstat(socket_number, &found)) return false;
+    setsockopt(socket_number, SOL_SOCKET, SO_SNDBUF, &(int){8 << 20}, sizeof(int)); /* the session may start late */
+    socket_inode = found.st_ino, is_open = true;
+    if (!start_thread(keep_sending) || !start_thread(keep_receiving)) is_open = false;
+    return is_open;
+}
+
+void disown_channel(void) {
+    if (is_open && is_ours()) close(socket_number);
+    is_open = is_unread = false;
+}
+
+bool is_cut(void) { return !is_open; }
+
+void compose(buffer *to, enum news kind, const word *fields, size_t field_bytes, const void *data, size_t size) {
+    append(to, &(header){kind, (uint32_t)(field_bytes + size)}, sizeof(header));
+    append(to, fields, field_bytes);
+    append(to, data, size);
+    append(to, &(word){0}, padded(size) - size);
+}
+
+static void send_soon(void) {
+    if (outbox.size > MOST_UNSENT) cut();
+    if (is_idle) pthread_cond_signal(&to_send);
+    is_idle = false;
+}
+
+void tell(enum news kind, const word *fields, size_t field_bytes, const void *data, size_t size) {
+    if (!is_open) return;
+    pthread_mutex_lock(&mutex);
+    compose(&outbox, kind, fields, field_bytes, data, size);
+    send_soon();
+    pthread_mutex_unlock(&mutex);
+}
+
+void tell_all(const buffer *messages) {
+    if (!is_open || !messages->size) return;
+    pthread_mutex_lock(&mutex);
+    append(&outbox, messages->data, messages->size);
+    send_soon();
+    pthread_mutex_unlock(&mutex);
+}
+
+static void hurry(void) {
+    is_urgent = outbox.size > 0;
+    pthread_cond_signal(&to_send);
+}
+
+void drain_channel(void) {
+    if (!is_open) return;
+    struct timespec until = in_microseconds(DRAINING_MICROSECONDS);
+    pthread_mutex_lock(&mutex);
+    hurry();
+    while (is_open && (outbox.size || is_sending) && !pthread_cond_timedwait(&progress, &mutex, &until)) {}
+    pthread_mutex_unlock(&mutex);
+}
+
+bool has_mail(void) { return is_unread; }
+
+buffer take_mail(bool waits) {
+    pthread_mutex_lock(&mutex);
+    if (waits) hurry();
+    while (waits && is_open && !inbox.size) pthread_cond_wait(&progress, &mutex);
+    buffer taken = inbox;
+    inbox = (buffer){0}, is_unread = false;
+    pthread_mutex_unlock(&mutex);
+    return taken;
+}

@@ -1,0 +1,308 @@
+/* The forwarder: a `libcuda.so.1` that passes every call on, and holds back only launches, fills and device copies.
+ *
+ * A call that it does not understand submits what is held first, and so is always safe. It decides nothing: what is
+ * held, and what runs in its place, comes as tables from a session in another process. Without one it only forwards.
+ *
+ * All that is declared here is used under the one lock. Handlers take it themselves.
+ */
+#ifndef KFUSE_FORWARDER_H
+#define KFUSE_FORWARDER_H
+
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../../../executor/executor.h"
+#include "calls.h"
+#include "channel.h"
+
+struct lane;
+
+/* process.c */
+
+enum { FUSES = 1, WAITS = 2, SKIPS_SYNCS = 4, REPORTS = 8, DEFERS_ALL = 16, LOGS = 32, WATCHES = 64 };
+/* None is set until the driver is initialised, or once the session is gone. */
+extern atomic_uint settings;
+
+void lock(void), unlock(void);
+double now(void);
+/* Keep the error of work that was held, for the next call that can fail to return. */
+void defer_error(int result);
+int with_deferred_error(int result);
+/* Have the timer look at what is held, and at timings. */
+void wake_timer(void);
+void end_at_exit(void);
+handler on_init;
+
+/* contexts.c */
+
+typedef struct context {
+    word id, handle;
+    int device;
+    bool is_gone, reads_host_memory;
+    struct node *root;
+    struct context *next;
+} context;
+
+context *current_context(void);
+bool has_several_contexts(void);
+/* Make a context current, and return what `leave` needs to undo that. */
+bool enter(const context *);
+void leave(bool has_entered);
+context *context_with_id(word id);
+enum { DESTRUCTION, RESET, RELEASE };
+handler on_context_end;
+
+/* memory.c */
+
+typedef struct {
+    kfuse_allocation state;
+    word start, stop;
+    context *context;
+    const struct module *module; /* of a variable */
+    bool is_shared;              /* the host, another process or a network card can see it */
+    bool is_freed;               /* by a call that is held */
+    word last_hold;
+} allocation;
+
+enum memory_kind { DEVICE_MEMORY, PITCHED_MEMORY, POOL_MEMORY, SHARED_MEMORY, REGISTERED_MEMORY };
+
+/* Whether there has been any. */
+extern bool has_shared_memory;
+/* How often device memory was opened to another process or a network card. */
+extern word exports;
+
+/* Return the allocation that an address lies in, or else just behind. */
+allocation *find_allocation(word address);
+void add_allocation(word start, word size, bool is_shared, const struct module *, const char *name);
+void forget_allocation(word start);
+void forget_allocations(const context *, const struct module *);
+void hold_free_of(struct lane *, allocation *, bool is_async);
+enum { FREES_HOST_MEMORY = 1 };
+handler on_allocate, on_free, on_export, on_memory_info;
+
+/* entries.c */
+
+/* What a plan's trie tells launches apart by. transfers.c says what the numbers of a fill or a copy mean. */
+typedef struct {
+    uint32_t kernel, grid[3], block[3], shared_bytes;
+} shape;
+enum { UNKNOWN_KERNEL, FILL, COPY, FREE, FIRST_KERNEL };
+
+/* A launch, a fill, a copy or a free. A kernel's arguments are followed by the addresses of its variables. */
+typedef struct {
+    shape shape;
+    word size;
+    word arguments[];
+} entry;
+
+enum { MOST_PARAMETER_BYTES = 4096, MOST_VARIABLES = 64 };
+typedef union {
+    entry entry;
+    char room[sizeof(entry) + MOST_PARAMETER_BYTES + MOST_VARIABLES * sizeof(word)];
+} any_entry;
+
+static inline size_t size_of(const entry *each) { return sizeof *each + each->size; }
+static inline const entry *after(const entry *each) { return (const entry *)((const char *)each + size_of(each)); }
+
+/* Who could notice an entry. It is 0 for one that uses only private memory, through its arguments. */
+enum reach { PRINTS = 1, ROAMS = 2, OPAQUE = 4, READS_SHARED = 8, WRITES_SHARED = 16, UNLISTED = 32 };
+enum { VISIBLE = PRINTS | READS_SHARED | WRITES_SHARED };
+
+/* `hold` is left in each allocation that it uses. */
+unsigned reach_of(const entry *, const context *, word hold);
+bool may_hold(unsigned reach);
+int run_as_written(const entry *, word stream);
+
+/* images.c. Each appends nothing if the code cannot be read, or is certain to have no PTX. */
+
+void copy_image(buffer *, word start), copy_file(buffer *, const char *path);
+
+/* modules.c and kernels.c */
+
+typedef struct module {
+    word id, handle;
+    bool is_library, has_code, is_gone;
+} module;
+
+typedef struct {
+    word offset, size;
+} parameter;
+
+typedef struct {
+    word offset, is_written;
+} pointer;
+
+/* A module's kernel in one context. */
+typedef struct kernel {
+    uint32_t id;
+    const module *module;
+    context *context;
+    word handle, function; /* as the program launches it, and as a CUfunction */
+    bool has_layout, is_described;
+    buffer parameters;
+    size_t parameter_bytes;
+    word most_threads, required_block[3], launches;
+    unsigned reach;
+    buffer pointers, variables;
+    struct kernel *next;
+} kernel;
+
+module *find_module(word handle);
+/* Return its address in the current context, which is then in the address map, or 0. */
+word find_variable(const module *, const char *name);
+/* Return NULL for a handle whose origin was not seen. */
+kernel *find_kernel(word handle, context *);
+kernel *kernel_with_id(word id);
+void describe_kernel(const word *fields, size_t size);
+enum { IS_LIBRARY = 1, FROM_FILE = 2 };
+handler on_load, on_unload, on_get_module, on_get_variable, on_get_kernel, on_get_function;
+
+/* launches.c and transfers.c */
+
+typedef struct {
+    word handle;
+    uint32_t grid[3], block[3], shared_bytes;
+    void **parameters, **extra;
+} launch;
+
+/* Return whether the launch is valid, and the entry has all that it takes to make it later. */
+bool enter_launch(any_entry *, const launch *, const kernel *);
+bool enter_fill(any_entry *, const context *, word target, word pitch, word value, word element, word width, word height);
+bool enter_copy(any_entry *, const context *, word target, word target_pitch, word source, word source_pitch, word width,
+                word height);
+int run_transfer(const entry *, word stream);
+
+enum { IS_ASYNC = 8, IS_2D = 16, FROM_HOST = 32 };
+handler on_launch, on_launch_ex, on_fill, on_copy, on_copy_2d;
+
+/* lanes.c */
+
+enum gap { NO_GAP, WAITED, INTERRUPTED };
+
+/* The work of one stream. */
+typedef struct lane {
+    word id, stream;
+    context *context;
+    word target;         /* the stream that held work goes to */
+    word thread, bridge; /* of a per-thread stream: its owner, and the event that orders it with `target` */
+    bool is_bridged;     /* its owner has not made it wait for `target` yet */
+    buffer held;
+    size_t head, count, freed_bytes;
+    unsigned reach;    /* of all that is held */
+    word first_hold;   /* counted over all lanes */
+    double held_since; /* kept only during trials */
+    struct node *node; /* where the held entries lead, or NULL */
+    enum gap gap;      /* what has come since its last work */
+    word work, work_at_last_tick, quiet_ticks;
+    word misses, pause, resumes_at;
+    word scratch, scratch_bytes;
+    buffer *account; /* for a lane that builds a graph: takes what the report is told */
+    struct lane *next, *next_active;
+    bool is_active;
+} lane;
+
+/* Return NULL if nothing can be held on a stream now. */
+lane *find_lane(word stream);
+/* Return the lane, if the program has used no other. */
+lane *only_lane(void);
+/* Make a lane ready for more work, after what must come before that on other lanes. */
+void start_work(lane *);
+/* Submit, and let other work follow on the lane's stream. `cause` is for the report, and may be NULL. */
+void interrupt(lane *, enum gap, const char *cause);
+void interrupt_all(enum gap, const char *cause);
+/* Interrupt all that a call on a stream comes after. Without a lane, that is everything. */
+void interrupt_stream(lane *, enum gap, const char *cause);
+/* Return whether anything is still held. */
+bool submit_after_pauses(void);
+bool is_capturing(void);
+void forget_lanes(const context *);
+word all_scratch_bytes(const context *);
+bool free_scratch(lane *);
+/* Whether the GPU is still at the work that the lane has submitted. */
+bool is_busy(const lane *);
+/* Make it safe to submit a lane from any thread. Only its own may call this. */
+bool bridge(lane *);
+extern bool has_several_threads;
+/* Pass a call on, with the lock held until then. If the GPU is full, give back what kfuse has, and try again. */
+int pass_and_unlock(const call *);
+handler on_stream_work, on_stream_end, on_capture;
+
+/* holding.c */
+
+/* Hold the entry of a call or pass that on, and unlock. */
+int dispatch(const call *, lane *, const entry *, bool is_complete);
+void hold(lane *, const entry *);
+/* Return whether an entry that is held may use an allocation. */
+bool may_use(const lane *, const allocation *);
+/* Run all that is held. */
+void submit(lane *, const char *cause);
+void note_pause(lane *);
+void wait_for_description(const kernel *);
+void watch_for(word launches);
+void note_schedule(const word *fields, size_t size);
+/* Tell the report of work as written. */
+void account_for(const lane *, const shape *, unsigned reach);
+/* Seconds spent on waiting for plans. */
+extern double planning_seconds;
+
+/* plans.c */
+
+typedef struct plan plan;
+
+/* A node of a context's trie: some entries in a row. */
+typedef struct node {
+    shape shape;
+    struct node *parent, *children, *sibling;
+    plan *plans;
+    word live_plans, live_stretches, live_below;
+    word pauses, arrivals;
+} node;
+
+node *child_of(const node *, const shape *);
+/* Run a plan for the first entries of a lane, if it is right for them. Return how many it ran. */
+size_t run_plan(lane *, plan *);
+/* The same for any plan of a node, or only for those that look ahead. */
+size_t run_a_plan_of(lane *, const node *, bool only_stretches);
+plan *plan_with_id(word id);
+bool has_trials(void);
+void add_function(const word *fields, size_t size), add_plan(const word *fields, size_t size);
+void add_way(const word *fields, size_t size), set_turns(const word *fields, size_t size);
+
+/* timings.c */
+
+enum timed { TIMED_WAY, TIMED_KERNEL, TIMED_GRAPH };
+typedef struct timing timing;
+
+timing *start_timing(context *, word stream, enum timed, word id, word detail);
+void mark(timing *);
+void end_timing(timing *);
+/* Tell the session the times that are known. Return whether others are still to come. */
+bool collect_timings(void);
+/* The same, but give up on those. */
+void end_timings(void);
+bool has_timed_events(void);
+handler on_event_record, on_elapsed_time;
+
+/* waits.c */
+
+/* Note work on a lane, or with NULL anything else. A wait that was skipped is made up for now, unless it still can be. */
+void note_work(lane *, unsigned reach);
+/* Whether the host may be about to see what earlier work has done, with no other call than a wait. */
+bool has_visible_work(void);
+handler on_wait;
+enum { FOR_A_STREAM, FOR_THE_CONTEXT, FOR_A_CONTEXT };
+
+/* graphs.c */
+
+void decide_on_twin(const word *fields, size_t size);
+handler on_instantiate, on_graph_launch, on_graph_change;
+
+/* mail.c */
+
+void read_mail(void);
+/* Read mail until some has come of one kind. Return false if the session is gone. */
+bool await(enum order);
+
+#endif

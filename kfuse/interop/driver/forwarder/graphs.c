@@ -1,0 +1,233 @@
+/* Fused twins of the program's CUDA graphs.
+ *
+ * A graph is cloned when it is instantiated. At its first launch the session is shown the clone's chains of nodes, and
+ * when their plans are there, each run of entries that may be held is replaced by what a lane submits for it.
+ */
+#include "forwarder.h"
+
+enum { KERNEL_NODE, COPY_NODE, FILL_NODE, DEVICE = 2, UNIFIED = 4, RELAXED = 2, NON_BLOCKING = 1, TIMED_LAUNCHES = 8 };
+enum verdict { UNSEEN, UNDECIDED, TRY, KEEP, DROP };
+
+/* The driver's CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMSET_NODE_PARAMS and CUDA_MEMCPY3D. */
+typedef struct {
+    launch launch;
+    word kernel, context;
+} kernel_node;
+
+typedef struct {
+    word target, pitch;
+    uint32_t value, element;
+    word width, height;
+} fill_node;
+
+typedef struct {
+    struct side {
+        word x, y, z, level;
+        uint32_t kind;
+        word host, device, array, reserved, pitch, height;
+    } source, target;
+    word width, height, depth;
+} copy_node;
+
+typedef struct {
+    word id, clone, twin, stream, exports, launches;
+    context *context;
+    enum verdict verdict;
+    buffer accounts[2]; /* what the report is told of a launch of the original, and of the twin */
+    lane *builders;     /* which own the twin's scratch */
+} graph;
+
+static map by_handle, by_id;
+
+/* Return what a call lists of a graph or a node, if it can. */
+static bool list(buffer *items, int index, word of) {
+    word count = 0;
+    items->size = 0;
+    if (pass(&(call){index, {of, 0, (word)&count}, {0}})) return false;
+    return !count || !pass(&(call){index, {of, (word)extend(items, count * sizeof(word)), (word)&count}, {0}});
+}
+
+static word only(int index, word node) {
+    buffer found = {0};
+    word result = list(&found, index, node) && found.size == sizeof(word) ? *(word *)found.data : 0;
+    discard(&found);
+    return result;
+}
+
+static word next_in_chain(word node) {
+    word next = only(INDEX_cuGraphNodeGetDependentNodes, node);
+    return next && only(INDEX_cuGraphNodeGetDependencies, next) ? next : 0;
+}
+
+/* Return all nodes, chain by chain, with a 0 behind each chain. */
+static buffer chains_of(word clone) {
+    buffer nodes = {0}, chains = {0};
+    if (!list(&nodes, INDEX_cuGraphGetNodes, clone)) nodes.size = 0;
+    for (size_t k = 0; k < nodes.size / sizeof(word); k++) {
+        word node = ((word *)nodes.data)[k], before = only(INDEX_cuGraphNodeGetDependencies, node);
+        if (before && next_in_chain(before)) continue;
+        for (; node; node = next_in_chain(node)) append(&chains, &node, sizeof node);
+        append(&chains, &node, sizeof node);
+    }
+    discard(&nodes);
+    return chains;
+}
+
+static word start_of(const struct side *side) {
+    return (side->kind == DEVICE || side->kind == UNIFIED) && !side->z ? side->device + side->y * side->pitch + side->x : 0;
+}
+
+/* Return whether the entry is complete. Its kernel is FREE if the node is no launch at all. */
+static bool enter_node(any_entry *made, word node, context *in) {
+    int kind = -1;
+    kernel_node launched = {0};
+    fill_node fill;
+    copy_node copy;
+    made->entry.shape = (shape){.kernel = FREE};
+    if (node) DRIVER(cuGraphNodeGetType, node, &kind);
+    if (kind == KERNEL_NODE && !DRIVER(cuGraphKernelNodeGetParams_v2, node, &launched)) {
+        bool is_ours = !launched.context || launched.context == in->handle;
+        if (!launched.launch.handle) launched.launch.handle = launched.kernel;
+        if (launched.launch.parameters) launched.launch.extra = NULL;
+        return enter_launch(made, &launched.launch, is_ours ? find_kernel(launched.launch.handle, in) : NULL);
+    }
+    if (kind == FILL_NODE && !DRIVER(cuGraphMemsetNodeGetParams, node, &fill))
+        return enter_fill(made, in, fill.target, fill.pitch, fill.value, fill.element, fill.width, fill.height);
+    return kind == COPY_NODE && !DRIVER(cuGraphMemcpyNodeGetParams, node, &copy) && copy.depth == 1 &&
+           enter_copy(made, in, start_of(&copy.target), copy.target.pitch, start_of(&copy.source), copy.source.pitch,
+                      copy.width, copy.height);
+}
+
+static void show(graph *shown) {
+    any_entry made;
+    buffer chains = chains_of(shown->clone), entries = {0};
+    for (size_t k = 0; k < chains.size / sizeof(word); k++) {
+        bool is_complete = enter_node(&made, ((word *)chains.data)[k], shown->context);
+        if (made.entry.shape.kernel != FREE)
+            account_for(&(lane){.context = shown->context, .account = shown->accounts}, &made.entry.shape, 0);
+        if (!is_complete) made.entry.shape.kernel = UNKNOWN_KERNEL, made.entry.size = 0;
+        append(&entries, &made.entry, size_of(&made.entry));
+    }
+    shown->verdict = UNDECIDED;
+    tell(GRAPH, FIELDS(shown->context->id, shown->id), entries.data, entries.size);
+    discard(&chains), discard(&entries);
+    while (settings & WAITS && shown->verdict == UNDECIDED) await(TWIN);
+}
+
+static bool replace(word clone, const word *nodes, size_t count, word child) {
+    buffer before = {0}, later = {0};
+    word added;
+    bool is_done = list(&before, INDEX_cuGraphNodeGetDependencies, nodes[0]) &&
+                   list(&later, INDEX_cuGraphNodeGetDependentNodes, nodes[count - 1]) &&
+                   !DRIVER(cuGraphAddChildGraphNode, &added, clone, before.data, before.size / sizeof(word), child);
+    for (size_t at = 0; is_done && at < later.size; at += sizeof(word))
+        is_done = !DRIVER(cuGraphAddDependencies, clone, &added, later.data + at, 1);
+    while (is_done && count) is_done = !DRIVER(cuGraphDestroyNode, nodes[--count]);
+    discard(&before), discard(&later);
+    return is_done;
+}
+
+/* Each run has a lane, and so scratch, of its own, since chains may run side by side. */
+static bool fuse_run(graph *of, word stream, const word *nodes, size_t count) {
+    any_entry made;
+    word child = 0;
+    lane *builder = duplicate(&(lane){.context = of->context, .target = stream, .account = &of->accounts[1], .next = of->builders}, sizeof(lane));
+    of->builders = builder;
+    if (DRIVER(cuStreamBeginCapture_v2, stream, RELAXED)) return false;
+    for (size_t k = 0; k < count; k++) enter_node(&made, nodes[k], of->context), hold(builder, &made.entry);
+    submit(builder, NULL);
+    discard(&builder->held);
+    if (DRIVER(cuStreamEndCapture, stream, &child)) return false;
+    bool is_done = !with_deferred_error(SUCCESS) && replace(of->clone, nodes, count, child);
+    DRIVER(cuGraphDestroy, child);
+    return is_done;
+}
+
+static bool build_twin(graph *of) {
+    any_entry made;
+    word stream;
+    if (DRIVER(cuStreamCreate, &stream, NON_BLOCKING)) return false;
+    buffer chains = chains_of(of->clone);
+    const word *nodes = (const word *)chains.data;
+    bool is_sound = true;
+    for (size_t k = 0, start = 0; is_sound && k < chains.size / sizeof(word); k++) {
+        if (enter_node(&made, nodes[k], of->context) && may_hold(reach_of(&made.entry, of->context, 0))) continue;
+        if (k > start) is_sound = fuse_run(of, stream, nodes + start, k - start);
+        if (made.entry.shape.kernel != FREE)
+            account_for(&(lane){.context = of->context, .account = &of->accounts[1]}, &made.entry.shape, 0);
+        start = k + 1;
+    }
+    discard(&chains);
+    DRIVER(cuStreamDestroy_v2, stream);
+    of->exports = exports;
+    return is_sound && !DRIVER(cuGraphInstantiateWithFlags, &of->twin, of->clone, 0);
+}
+
+/* CUDA keeps the launches of one graph in order, whatever their streams, so the original must wait for the twin. */
+static void drop_twin(graph *of) {
+    bool has_entered = !of->context->is_gone && enter(of->context);
+    if (of->twin && !of->context->is_gone) DRIVER(cuCtxSynchronize, 0), DRIVER(cuGraphExecDestroy, of->twin);
+    if (of->clone && !of->context->is_gone) DRIVER(cuGraphDestroy, of->clone);
+    leave(has_entered);
+    for (lane *each; (each = of->builders); free(each)) of->builders = each->next, free_scratch(each);
+    of->twin = of->clone = 0, of->verdict = DROP;
+}
+
+void decide_on_twin(const word *fields, size_t size) {
+    graph *of = get(&by_id, fields[0], 0);
+    if (of && of->verdict != DROP && size) of->verdict = (enum verdict)fields[1];
+}
+
+/* `position` is that of the argument with flags, which a twin would not have. */
+int on_instantiate(const call *called, int position) {
+    static word count;
+    int result = on_unknown(called, 0);
+    word flags = position ? called->at[position] : 0;
+    if (result || !settings) return result;
+    if (called->index != INDEX_cuGraphInstantiateWithFlags && flags) flags = *(word *)flags;
+    lock();
+    graph added = {.id = ++count, .context = current_context()};
+    if (!flags && added.context && !DRIVER(cuGraphClone, &added.clone, called->at[1])) {
+        put(&by_id, added.id, 0, duplicate(&added, sizeof added));
+        put(&by_handle, *(word *)called->at[0], 0, get(&by_id, added.id, 0));
+    } else {
+        put(&by_handle, *(word *)called->at[0], 0, NULL);
+    }
+    unlock();
+    return result;
+}
+
+int on_graph_launch(const call *called, int variant) {
+    if (!settings) return on_unknown(called, variant);
+    lock();
+    graph *of = get(&by_handle, called->at[0], 0);
+    lane *on = find_lane(stream_of(called, called->at[1]));
+    interrupt_stream(on, INTERRUPTED, name_of(called));
+    if (!of) return with_deferred_error(pass_and_unlock(called));
+    if (on && of->verdict == UNSEEN && on->context == of->context) of->stream = on->id, show(of);
+    bool is_wanted = on && on->id == of->stream && settings & FUSES && (of->verdict == TRY || of->verdict == KEEP);
+    if (is_wanted && !of->twin && !build_twin(of)) of->verdict = DROP;
+    if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && (of->exports != exports || !is_wanted))) drop_twin(of);
+    bool is_timed = of->verdict == TRY && of->twin && of->launches < TIMED_LAUNCHES;
+    bool uses_twin = of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
+    timing *timed = is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;
+    call made = *called;
+    if (uses_twin) made.at[0] = of->twin;
+    tell_all(&of->accounts[uses_twin]);
+    int result = pass_and_unlock(&made);
+    if (timed) lock(), mark(timed), end_timing(timed), unlock();
+    return with_deferred_error(result);
+}
+
+/* The variant is true if the graph is destroyed. */
+int on_graph_change(const call *called, int is_destroyed) {
+    lock();
+    graph *of = get(&by_handle, called->at[0], 0);
+    if (of) drop_twin(of);
+    if (of && is_destroyed) {
+        put(&by_handle, called->at[0], 0, NULL), put(&by_id, of->id, 0, NULL);
+        discard(&of->accounts[0]), discard(&of->accounts[1]), free(of);
+    }
+    unlock();
+    return on_unknown(called, 0);
+}

@@ -1,0 +1,224 @@
+/* Keeps what is held apart for each stream, and the streams in CUDA's order.
+ *
+ * Any thread may have to submit a lane, and a per-thread stream has no name in other threads. So its held work goes to a
+ * stream of our own, which an event bridges it to and back.
+ */
+#include "forwarder.h"
+
+enum { TICKS_IN_A_PAUSE = 2, TICKS_WHILE_WAITING = 500 };
+
+static map lanes;
+static lane *all, *active; /* the latter have had work since they were last interrupted */
+static word lane_count, captures;
+static atomic_bool needs_attention;
+static _Thread_local word own_thread;
+
+static word this_thread(void) {
+    static word threads;
+    return own_thread ? own_thread : (own_thread = ++threads);
+}
+
+bool is_capturing(void) { return captures; }
+
+lane *only_lane(void) { return lane_count == 1 && all && !all->thread ? all : NULL; }
+
+static lane *add_lane(word stream, word key, context *in) {
+    word owner = in->handle;
+    if (stream > PER_THREAD_STREAM && (DRIVER(cuStreamGetCtx, stream, &owner) || owner != in->handle)) return NULL;
+    if (lane_count == 1) interrupt_all(INTERRUPTED, "a second stream"); /* it may hold what stands for a wait */
+    lane *added = NEW(lane);
+    *added = (lane){.id = ++lane_count, stream, in, stream, .gap = INTERRUPTED, .next = all};
+    if (stream == PER_THREAD_STREAM) added->thread = this_thread(), added->target = 0;
+    put(&lanes, key, in->id, added);
+    return all = added;
+}
+
+lane *find_lane(word stream) {
+    context *in = captures ? NULL : current_context();
+    word key = stream == PER_THREAD_STREAM ? 2 * this_thread() + 1 : stream; /* no handle is odd */
+    lane *found = in ? get(&lanes, key, in->id) : NULL;
+    return found || !in ? found : add_lane(stream, key, in);
+}
+
+static void order_after(const lane *on, word earlier, word later) {
+    bool has_entered = enter(on->context);
+    defer_error(DRIVER(cuEventRecord, on->bridge, earlier));
+    defer_error(DRIVER(cuStreamWaitEvent, later, on->bridge, 0));
+    leave(has_entered);
+}
+
+bool bridge(lane *on) {
+    enum { WITHOUT_TIMING = 2 };
+    if (!on->thread || on->is_bridged) return true;
+    if (!on->bridge && DRIVER(cuEventCreate, &on->bridge, WITHOUT_TIMING)) return false;
+    if (!on->target && DRIVER(cuStreamCreate, &on->target, 0)) return false;
+    order_after(on, PER_THREAD_STREAM, on->target);
+    return on->is_bridged = true;
+}
+
+void interrupt(lane *on, enum gap gap, const char *cause) {
+    submit(on, cause);
+    if (gap > on->gap) on->gap = gap;
+    if (on->is_bridged && on->thread == this_thread()) order_after(on, on->target, PER_THREAD_STREAM), on->is_bridged = false;
+}
+
+static void drop_idle_lanes(void) {
+    for (lane **link = &active, *each; (each = *link);) {
+        each->is_active = !each->context->is_gone && (each->gap != INTERRUPTED || each->is_bridged);
+        if (each->is_active) link = &each->next_active;
+        else *link = each->next_active;
+    }
+}
+
+void interrupt_all(enum gap gap, const char *cause) {
+    for (lane *each = active; each; each = each->next_active) interrupt(each, gap, cause);
+    if (gap == INTERRUPTED) note_work(NULL, VISIBLE);
+    drop_idle_lanes();
+    needs_attention = active || gap != INTERRUPTED;
+}
+
+/* The legacy stream is in order with all others of its context. */
+static void interrupt_related(const lane *on, enum gap gap) {
+    if (active == on && !on->next_active) return;
+    for (lane *each = active; each; each = each->next_active)
+        if (each != on && each->context == on->context && (each->stream == LEGACY_STREAM || on->stream == LEGACY_STREAM))
+            interrupt(each, gap, "work that the legacy stream puts in order");
+    drop_idle_lanes();
+}
+
+void start_work(lane *on) {
+    static word first_thread;
+    interrupt_related(on, INTERRUPTED);
+    if (!first_thread) first_thread = this_thread();
+    has_several_threads |= this_thread() != first_thread;
+    if (!on->is_active) on->is_active = true, on->next_active = active, active = on;
+    on->work++;
+    atomic_store_explicit(&needs_attention, true, memory_order_release);
+}
+
+bool has_several_threads;
+
+void interrupt_stream(lane *on, enum gap gap, const char *cause) {
+    if (!on || settings & WAITS) { /* there no timer would free a kernel that waits for another stream's */
+        interrupt_all(gap, cause);
+        return;
+    }
+    interrupt_related(on, gap);
+    interrupt(on, gap, cause);
+    if (gap == INTERRUPTED) note_work(NULL, VISIBLE);
+    needs_attention = true;
+}
+
+/* Holding costs nothing while the GPU has other work. Where plans are waited for, only what the host may poll for goes. */
+bool submit_after_pauses(void) {
+    bool is_holding = false;
+    for (lane *each = active; each; each = each->next_active) {
+        if (!each->count || (settings & WAITS && !(each->reach & WRITES_SHARED))) continue;
+        each->quiet_ticks = each->work == each->work_at_last_tick ? each->quiet_ticks + 1 : 0;
+        each->work_at_last_tick = each->work;
+        if (each->quiet_ticks >= (settings & WAITS ? TICKS_WHILE_WAITING : TICKS_IN_A_PAUSE) && !is_busy(each)) note_pause(each);
+        is_holding |= each->count > 0;
+    }
+    return is_holding;
+}
+
+bool is_busy(const lane *on) {
+    bool has_entered = enter(on->context), is_busy = DRIVER(cuStreamQuery, on->target) == NOT_READY;
+    leave(has_entered);
+    return is_busy;
+}
+
+bool free_scratch(lane *of) {
+    if (!of->scratch || of->context->is_gone) return false;
+    bool has_entered = enter(of->context);
+    DRIVER(cuMemFree_v2, of->scratch); /* which waits for its last user */
+    leave(has_entered);
+    of->scratch = of->scratch_bytes = 0;
+    return true;
+}
+
+word all_scratch_bytes(const context *in) {
+    word total = 0;
+    for (lane *each = all; each; each = each->next) total += each->context == in ? each->scratch_bytes : 0;
+    return total;
+}
+
+static bool make_room(void) {
+    bool has_freed = false;
+    for (lane *each = all; each && !captures; each = each->next) {
+        if (each->freed_bytes) submit(each, "a lack of memory"), has_freed = true;
+        has_freed |= free_scratch(each);
+    }
+    return has_freed;
+}
+
+static int pass_with_room(const call *called) {
+    int result = pass(called);
+    if (result != OUT_OF_MEMORY) return result;
+    lock();
+    bool has_freed = make_room();
+    unlock();
+    return has_freed ? pass(called) : result;
+}
+
+int pass_and_unlock(const call *called) {
+    unlock();
+    return pass_with_room(called);
+}
+
+int on_unknown(const call *called, int variant) {
+    (void)variant;
+    if (atomic_load_explicit(&needs_attention, memory_order_acquire)) {
+        lock();
+        interrupt_all(INTERRUPTED, name_of(called));
+        unlock();
+    }
+    return with_deferred_error(pass_with_room(called));
+}
+
+/* `position` is that of the argument with the stream. */
+int on_stream_work(const call *called, int position) {
+    if (!atomic_load_explicit(&needs_attention, memory_order_acquire)) return on_unknown(called, 0);
+    lock();
+    interrupt_stream(find_lane(stream_of(called, called->at[position])), INTERRUPTED, name_of(called));
+    return with_deferred_error(pass_and_unlock(called));
+}
+
+static void forget_if(const context *in, word stream) {
+    drop_idle_lanes();
+    for (lane **link = &all, *each; (each = *link);) {
+        if (each->is_active || (in ? each->context != in : each->stream != stream)) {
+            link = &each->next;
+            continue;
+        }
+        *link = each->next;
+        put(&lanes, each->thread ? 2 * each->thread + 1 : each->stream, each->context->id, NULL);
+        free_scratch(each);
+        discard(&each->held);
+        free(each);
+    }
+}
+
+void forget_lanes(const context *in) { forget_if(in, 0); }
+
+int on_stream_end(const call *called, int variant) {
+    (void)variant;
+    lock();
+    interrupt_all(INTERRUPTED, name_of(called));
+    if (called->at[0] > PER_THREAD_STREAM) forget_if(NULL, called->at[0]);
+    return with_deferred_error(pass_and_unlock(called));
+}
+
+/* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, and -1 at its end. */
+int on_capture(const call *called, int change) {
+    enum { INVALIDATED = 901 };
+    lock();
+    interrupt_all(INTERRUPTED, name_of(called));
+    captures += change > 0;
+    int result = pass_and_unlock(called);
+    bool has_ended = change > 0 ? result : !result || result == INVALIDATED;
+    lock();
+    captures -= has_ended && captures;
+    unlock();
+    return with_deferred_error(result);
+}

@@ -1,0 +1,138 @@
+/* The address map: which allocation an address means, and who else can see it.
+ *
+ * Memory that is not listed, such as what the program maps by itself, may have aliases, and nothing on it is held.
+ */
+#include "forwarder.h"
+
+enum { ALIGNMENT = 256, SYNC_MEMOPS = 6, MOST_FREED_BYTES = 256 << 20 };
+
+bool has_shared_memory;
+word exports;
+
+static buffer sorted;
+#define ALLOCATIONS ((allocation **)sorted.data)
+#define ALLOCATION_COUNT (sorted.size / sizeof(allocation *))
+
+/* Return how many allocations start at or before an address. */
+static size_t rank(word address) {
+    size_t low = 0, high = ALLOCATION_COUNT;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (ALLOCATIONS[middle]->start <= address) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+allocation *find_allocation(word address) {
+    size_t count = rank(address);
+    return count && address <= ALLOCATIONS[count - 1]->stop ? ALLOCATIONS[count - 1] : NULL;
+}
+
+static void remove_at(size_t k) {
+    tell(FREED, FIELDS(ALLOCATIONS[k]->start), NULL, 0);
+    free(ALLOCATIONS[k]);
+    sorted.size -= sizeof(allocation *);
+    memmove(ALLOCATIONS + k, ALLOCATIONS + k + 1, sorted.size - k * sizeof(allocation *));
+}
+
+static void announce(const allocation *each, const char *name) {
+    word context = each->context ? each->context->id : 0, module = each->module ? each->module->id : 0;
+    tell(ALLOCATION, FIELDS(each->start, each->stop, each->is_shared, context, module), name, strlen(name));
+}
+
+void add_allocation(word start, word size, bool is_shared, const module *owner, const char *name) {
+    has_shared_memory |= is_shared;
+    if (!size) return;
+    size_t k = rank(start + size - 1);
+    while (k && ALLOCATIONS[k - 1]->stop > start) remove_at(--k); /* freed in a way that went unseen */
+    allocation *added = NEW(allocation);
+    word base = start & -(word)ALIGNMENT; /* plans count on that */
+    *added = (allocation){.state = {base, (int64_t)(start + size - base), .is_exposed = true}, start, start + size,
+                          current_context(), owner, is_shared, false, 0};
+    extend(&sorted, sizeof added);
+    memmove(ALLOCATIONS + k + 1, ALLOCATIONS + k, sorted.size - (k + 1) * sizeof added);
+    ALLOCATIONS[k] = added;
+    announce(added, name);
+}
+
+void forget_allocation(word start) {
+    size_t count = rank(start);
+    if (count && ALLOCATIONS[count - 1]->start == start) remove_at(count - 1);
+}
+
+void forget_allocations(const context *in, const module *of) {
+    for (size_t k = ALLOCATION_COUNT; k--;)
+        if (in ? ALLOCATIONS[k]->context == in : ALLOCATIONS[k]->module == of) remove_at(k);
+}
+
+/* Memory that comes before its place in a stream does no harm, so this submits nothing. */
+int on_allocate(const call *called, int kind) {
+    const word *at = called->at;
+    if (!settings) return on_unknown(called, 0);
+    lock();
+    int result = pass_and_unlock(called);
+    if (result) return result;
+    word start = kind == REGISTERED_MEMORY ? at[0] : *(word *)at[0];
+    word size = kind == PITCHED_MEMORY ? *(word *)at[1] * at[3] : at[1];
+    lock();
+    if (kind != POOL_MEMORY || !is_capturing()) add_allocation(start, size, kind >= SHARED_MEMORY, NULL, "");
+    unlock();
+    return result;
+}
+
+/* Where plans are waited for, a free is held behind the launches, which makes a temporary of what they left there.
+ * It is also a wait, so nobody must be able to tell that it was none. */
+static bool hold_free(word address, word stream) {
+    lane *only = only_lane();
+    allocation *freed = find_allocation(address);
+    if (!(settings & WAITS) || !only || !only->count || only->reach & VISIBLE || has_visible_work()) return false;
+    if (!freed || freed->start != address || freed->is_shared || freed->module || freed->is_freed) return false;
+    if (stream && stream != only->stream) return false;
+    hold_free_of(only, freed, stream);
+    if (only->freed_bytes > MOST_FREED_BYTES) submit(only, "freed memory piling up");
+    return true;
+}
+
+void hold_free_of(lane *on, allocation *freed, bool is_async) {
+    any_entry made = {.entry = {{FREE, .grid = {is_async}}, sizeof(word)}};
+    made.entry.arguments[0] = freed->start;
+    freed->is_freed = true, on->freed_bytes += freed->stop - freed->start;
+    hold(on, &made.entry);
+}
+
+int on_free(const call *called, int variant) {
+    word address = called->at[0];
+    if (!settings || !address) return on_unknown(called, 0);
+    lock();
+    if (variant != FREES_HOST_MEMORY && hold_free(address, variant == IS_ASYNC ? stream_of(called, called->at[1]) : 0)) {
+        unlock();
+        return with_deferred_error(SUCCESS);
+    }
+    interrupt_all(INTERRUPTED, name_of(called));
+    allocation *freed = find_allocation(address);
+    if (freed && !freed->module) forget_allocation(address); /* first, since another thread may get the address at once */
+    return with_deferred_error(pass_and_unlock(called));
+}
+
+/* `position` is that of the argument with the address. SYNC_MEMOPS is what a network card's library asks for. */
+int on_export(const call *called, int position) {
+    bool is_attribute = called->index == INDEX_cuPointerSetAttribute;
+    if (!settings || (is_attribute && (int)called->at[1] != SYNC_MEMOPS)) return on_unknown(called, 0);
+    lock();
+    interrupt_all(INTERRUPTED, name_of(called));
+    allocation *exported = position ? find_allocation(called->at[position]) : NULL;
+    exports++, has_shared_memory = true;
+    if (exported && !exported->is_shared) exported->is_shared = true, announce(exported, "");
+    return with_deferred_error(pass_and_unlock(called));
+}
+
+/* Scratch counts as free, since the program gets it when it asks. */
+int on_memory_info(const call *called, int variant) {
+    int result = on_unknown(called, variant);
+    if (result || !settings || !called->at[0]) return result;
+    lock();
+    *(word *)called->at[0] += all_scratch_bytes(current_context());
+    unlock();
+    return result;
+}

@@ -1,0 +1,200 @@
+/* The session's plans: a trie of their shapes, and for each the executor's tables that match and run it. */
+#include "forwarder.h"
+
+enum { MOST_DYNAMIC_SHARED_BYTES = 8, SHARED_BYTES = 1 };
+
+/* A fused kernel, which is loaded when it first runs. */
+typedef struct {
+    word most_shared_bytes, handle;
+    char *name, *image;
+} function;
+
+typedef struct {
+    enum { FUSED, AS_WRITTEN, MARK } kind;
+    uint32_t number; /* of its function, or where its entry starts */
+    kfuse_call call;
+} item;
+
+/* One way to run a plan. */
+typedef struct {
+    word id, scratch_bytes, argument_bytes, item_count;
+    item items[]; /* and then the moves from the tape to the arguments */
+} way;
+
+typedef struct {
+    word id, context, length, count, is_general, tape_size, place_count;
+    shape shapes[]; /* and then the places of addresses, the moves from the entries to the tape, and the key */
+} tables;
+
+struct plan {
+    const tables *tables;
+    const kfuse_place *places;
+    const kfuse_moves *moves;
+    const kfuse_key *key;
+    node *node;
+    plan *next;
+    /* The ways to run it: once the timed `turns` are over, without scratch, and in a graph. */
+    const way *usual, *modest, *untried;
+    buffer turns;
+};
+
+static map functions, plans, ways;
+static word trials;
+
+static const void *after_moves(const kfuse_moves *moves) { return moves->moves + moves->count; }
+
+plan *plan_with_id(word id) { return get(&plans, id, 0); }
+
+bool has_trials(void) { return trials; }
+
+static node *any_child_of(const node *parent, const shape *wanted) {
+    node *each = parent->children;
+    while (each && memcmp(&each->shape, wanted, sizeof *wanted)) each = each->sibling;
+    return each;
+}
+
+node *child_of(const node *parent, const shape *wanted) {
+    node *found = any_child_of(parent, wanted);
+    return found && (found->live_plans || found->live_below) ? found : NULL;
+}
+
+void add_function(const word *fields, size_t size) {
+    function *added = NEW(function);
+    added->most_shared_bytes = fields[1], added->name = duplicate(fields + 2, size - 2 * sizeof *fields);
+    added->image = added->name + padded(strlen(added->name) + 1);
+    put(&functions, fields[0], 0, added);
+}
+
+void add_way(const word *fields, size_t size) { put(&ways, fields[0], 0, duplicate(fields, size)); }
+
+void add_plan(const word *fields, size_t size) {
+    plan *added = NEW(plan), **link;
+    const tables *its = added->tables = duplicate(fields, size);
+    added->places = (const kfuse_place *)(its->shapes + its->count);
+    added->moves = (const kfuse_moves *)(added->places + its->place_count);
+    added->key = after_moves(added->moves);
+    node *at = context_with_id(its->context)->root;
+    for (const shape *each = its->shapes; each < its->shapes + its->count; each++) {
+        node *next = any_child_of(at, each);
+        if (!next) at->children = next = duplicate(&(node){*each, at, .sibling = at->children}, sizeof *next);
+        at = next;
+    }
+    for (link = &at->plans; *link && its->is_general;) link = &(*link)->next; /* the exact ones come first */
+    added->node = at, added->next = *link, *link = added;
+    put(&plans, its->id, 0, added);
+}
+
+static void set_usual(plan *of, const way *usual) {
+    word change = (word)(!!usual - !!of->usual);
+    of->usual = usual, of->node->live_plans += change;
+    if (of->tables->length < of->tables->count) of->node->live_stretches += change;
+    for (node *above = of->node->parent; above; above = above->parent) above->live_below += change;
+}
+
+/* Without a usual way, nothing is held for a plan. The turns come last first. */
+void set_turns(const word *fields, size_t size) {
+    plan *of = plan_with_id(fields[0]);
+    set_usual(of, get(&ways, fields[1], 0));
+    of->modest = get(&ways, fields[2], 0), of->untried = get(&ways, fields[3], 0);
+    trials -= of->turns.size > 0, of->turns.size = 0;
+    append(&of->turns, fields + 4, size - 4 * sizeof *fields);
+    trials += of->turns.size > 0;
+}
+
+/* Write the tape that a queue would have for these entries, and test it. */
+static bool matches(const plan *wanted, const lane *on, buffer *tape) {
+    const tables *its = wanted->tables;
+    tape->size = 0;
+    kfuse_pack(wanted->moves, on->held.data + on->head, 0, extend(tape, its->tape_size));
+    for (const kfuse_place *place = wanted->places; place < wanted->places + its->place_count; place++) {
+        word address;
+        memcpy(&address, tape->data + place->offset, sizeof address);
+        allocation *found = find_allocation(address);
+        if (!found) return false;
+        memcpy(tape->data + place->offset, &(word){address - found->state.address}, sizeof address);
+        memcpy(tape->data + place->allocation, &(kfuse_allocation *){&found->state}, sizeof found);
+    }
+    return kfuse_match(wanted->key, tape->data, (uint32_t)its->tape_size);
+}
+
+static bool load(function *each) {
+    word module, handle;
+    int fixed = 0;
+    if (each->handle) return true;
+    if (DRIVER(cuModuleLoadData, &module, each->image) || DRIVER(cuModuleGetFunction, &handle, module, each->name)) return false;
+    DRIVER(cuFuncGetAttribute, &fixed, SHARED_BYTES, handle);
+    if (DRIVER(cuFuncSetAttribute, handle, MOST_DYNAMIC_SHARED_BYTES, each->most_shared_bytes - (word)fixed)) return false;
+    each->handle = handle;
+    return true;
+}
+
+/* A plan runs whole or not at all, since a store may have been dropped for the sake of a later kernel. */
+static bool is_loaded(const way *chosen) {
+    for (const item *each = chosen->items; each < chosen->items + chosen->item_count; each++)
+        if (each->kind == FUSED && !load(get(&functions, each->number, 0))) return false;
+    return true;
+}
+
+static bool has_scratch(lane *on, word size) {
+    if (size <= on->scratch_bytes) return true;
+    if (on->account && on->scratch) return false; /* a graph has its address */
+    free_scratch(on);
+    if (DRIVER(cuMemAlloc_v2, &on->scratch, size)) on->scratch = size = 0;
+    on->scratch_bytes = size;
+    return size;
+}
+
+static const way *next_way(const lane *on, plan *of, bool *is_timed) {
+    if (on->account || !of->turns.size) return on->account ? of->untried : of->usual;
+    word id;
+    memcpy(&id, of->turns.data + (of->turns.size -= sizeof id), sizeof id);
+    trials -= !of->turns.size, *is_timed = true;
+    return get(&ways, id, 0);
+}
+
+static void run_way(lane *on, const way *chosen, const char *tape, timing *timed) {
+    static buffer arguments;
+    const item *end = chosen->items + chosen->item_count;
+    kfuse_stream stream = {.stream = (void *)on->target, .launch = (kfuse_launcher *)real_function(INDEX_cuLaunchKernel)};
+    arguments.size = 0;
+    kfuse_pack((const kfuse_moves *)end, tape, on->scratch, extend(&arguments, chosen->argument_bytes));
+    for (const item *each = chosen->items; each < end; each++) {
+        kfuse_call fused = each->call;
+        if (each->kind == FUSED) {
+            fused.function = (void *)((function *)get(&functions, each->number, 0))->handle;
+            defer_error(kfuse_launch_one(&fused, &stream, arguments.data));
+        } else if (each->kind == AS_WRITTEN) {
+            defer_error(run_as_written((const entry *)(on->held.data + on->head + each->number), on->target));
+        } else if (timed) {
+            mark(timed);
+        }
+    }
+}
+
+size_t run_plan(lane *on, plan *wanted) {
+    static buffer tape;
+    bool is_timed = false;
+    if (!wanted->usual || !matches(wanted, on, &tape)) return 0;
+    const way *chosen = next_way(on, wanted, &is_timed);
+    word id = chosen->id;
+    if (!has_scratch(on, chosen->scratch_bytes)) chosen = wanted->modest;
+    if (!is_loaded(chosen)) return set_usual(wanted, NULL), 0;
+    timing *timed = NULL;
+    if (is_timed) { /* what holding has cost counts too, if the GPU was idle meanwhile */
+        word microseconds = on->held_since && !is_busy(on) ? (word)(1e6 * (now() - on->held_since)) : 0;
+        timed = start_timing(on->context, on->target, TIMED_WAY, id, microseconds);
+    }
+    run_way(on, chosen, tape.data, chosen->id == id ? timed : NULL);
+    if (timed) end_timing(timed);
+    on->held_since = has_trials() ? now() : 0;
+    if (settings & REPORTS && on->account) compose(on->account, RAN, FIELDS(chosen->id), NULL, 0);
+    else if (settings & REPORTS) tell(RAN, FIELDS(chosen->id), NULL, 0);
+    return wanted->tables->length;
+}
+
+size_t run_a_plan_of(lane *on, const node *at, bool only_stretches) {
+    size_t ran = 0;
+    for (plan *each = at->plans; each && !ran; each = each->next)
+        if (!only_stretches || each->tables->length < each->tables->count) ran = run_plan(on, each);
+    return ran;
+}

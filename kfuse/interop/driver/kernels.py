@@ -1,0 +1,100 @@
+"""The program's kernels: lifted from its modules with their own FMAs, or else with the reason why not."""
+
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+from kfuse.backends.nvptx.resources import Resources
+from kfuse.errors import Error
+from kfuse.frontends.binaries.fmas import Unproved
+from kfuse.frontends.binaries.native import LoadedModule
+from kfuse.frontends.cuda.declarations import Declaration
+from kfuse.frontends.names import signature_of
+from kfuse.frontends.program import Program
+from kfuse.frontends.recipe import Recipe
+from kfuse.fusion.refusal import Objection, Reason
+from kfuse.interop.driver.device import RemoteDevice
+from kfuse.interop.driver.messages import Reach, words
+from kfuse.scheduler.launch.launcher import Launcher
+
+DeclarationOf = Callable[[str], Declaration] | None
+
+
+class Module:
+    """`origin` is the file that it came from, if that is known."""
+
+    def __init__(self, number: int, origin: str, image: bytes, has_options: bool, declaration_of: DeclarationOf):
+        self.number, self.origin = number, origin
+        self.code_on = functools.cache(lambda driver: LoadedModule(image, driver, has_options=has_options))
+        self.program_of = functools.cache(lambda ptx: Program(Recipe("ptx", ptx, declaration_of=declaration_of)))
+
+
+class NativeKernel:
+    """A kernel in one context. `layout` has the driver's offset and size of each parameter, if it told them."""
+
+    def __init__(self, symbol: str, module: Module, device: RemoteDevice, layout: bytes | None, usage: Resources):
+        self.symbol, self.name, self.module, self.usage = symbol, signature_of(symbol).name, module, usage
+        self._device, self._layout = device, None if layout is None else list(struct.iter_unpack("<2Q", layout))
+        self.sightings, self.is_prepared = 0, False
+        self.launcher: Launcher | None = None
+        self._objection: Objection | None = None
+
+    @property
+    def objection(self) -> Objection | None:
+        """Why it can fuse with nothing, as far as has been looked."""
+        if self.module.code_on(self._device.driver).ptx:
+            return self._objection
+        file = Path(self.module.origin).name
+        advice = f"it belongs to {file}" if ".so" in file else "build with nvcc -arch=sm_XX, and not -arch=native"
+        return Objection(Reason.NO_PTX, f"{self.name} has only machine code: {advice}")
+
+    def prepare(self) -> None:
+        """Prove, lift and analyse it. That takes long, unless the disk cache has it."""
+        self.is_prepared = True
+        try:
+            self._objection = self.objection or self._lift()
+        except Error as error:
+            self._objection = Objection(Reason.OPAQUE_KERNEL, f"{self.name} cannot be lifted: {error}")
+        except Exception as error:  # the program must not notice
+            self._objection = Objection(Reason.INTERNAL_ERROR, f"reading {self.name} failed: {error!r}")
+
+    def _lift(self) -> Objection | None:
+        device, code = self._device, self.module.code_on(self._device.driver)
+        ptx = code.ptx if device.is_emulated else code.with_native_fmas(self.symbol)
+        kernel = self.module.program_of(code.ptx if isinstance(ptx, Unproved) else ptx)[self.symbol]
+        device.resources[kernel] = Resources(**vars(self.usage) | {"ptx": code.ptx})
+        launcher = Launcher(kernel, device)
+        if self._layout != [(at, each.size) for at, each in zip(launcher.offsets, kernel.parameters, strict=True)]:
+            return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has parameters too large, or too aligned, to be held")
+        self.launcher = launcher
+        if launcher.traits.is_opaque:
+            return Objection(Reason.OPAQUE_KERNEL, f"{self.name} {launcher.traits.constraint}")
+        if isinstance(ptx, Unproved):
+            return Objection(Reason.ARITHMETIC, f"the FMAs of {self.name} are not proved: {ptx.why}")
+        return None
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """Once it is prepared: who could notice it, whatever its arguments are."""
+        if (launcher := self.launcher) is None:
+            return Reach.PRINTS | Reach.ROAMS | Reach.OPAQUE
+        prints = "@vprintf" in launcher.kernel.body.listing.text
+        flags = (Reach.PRINTS, prints), (Reach.ROAMS, launcher.traits.roams), (Reach.OPAQUE, self._objection)
+        return Reach(sum(flag for flag, applies in flags if applies))
+
+    @functools.cached_property
+    def pointers(self) -> list[tuple[int, bool]]:
+        """Where its arguments hold an address, and whether it may write there."""
+        if (launcher := self.launcher) is None:
+            return []
+        written = launcher.pointers if launcher.traits.roams else launcher.traits.written
+        return [(launcher.fields[k][0], k in written) for k in sorted(launcher.pointers)]
+
+    def description(self) -> bytes:
+        """As `describe_kernel` of kernels.c reads it, after the kernel's number."""
+        launcher = self.launcher
+        block = (launcher and launcher.kernel.required_block) or (0, 0, 0)
+        names = [f"{each.name}\0".encode() for each in launcher.variables.values()] if launcher else []
+        pointers = (words(*each) for each in self.pointers)
+        return b"".join([words(self.reach, *block, len(self.pointers)), *pointers, *names])

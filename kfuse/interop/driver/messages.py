@@ -1,0 +1,149 @@
+"""The messages between a process and its session, as in channel.h. Each is some words, and then some bytes."""
+
+import contextlib
+import enum
+import functools
+import io
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kfuse.frontends.kernel import Dim3
+
+_HEADER, _SHAPE = struct.Struct("<2I"), struct.Struct("<8I")
+WORD = 8
+ENTRY_HEAD = _SHAPE.size + WORD
+UNKNOWN_KERNEL, FILL, COPY, FREE, FIRST_KERNEL = range(5)
+
+News = enum.IntEnum(
+    "News", "CONTEXT MODULE KERNEL ALLOCATION FREED SEEN QUESTION BATCH GRAPH WRITTEN RAN BLAMED TIMES EXIT", start=0
+)
+"""From the forwarder. `Session` has a method for each, whose parameters are its words and its bytes."""
+
+
+class Order(enum.IntEnum):
+    """To the forwarder."""
+
+    DESCRIPTION = 0
+    """Who can notice a kernel, and where its arguments hold addresses."""
+    FUNCTION = 1
+    """A fused kernel's code."""
+    PLAN = 2
+    """Which entries a plan is right for."""
+    WAY = 3
+    """One way to run a plan."""
+    TURNS = 4
+    """Which of them to run next."""
+    WATCH = 5
+    """Show so many entries more."""
+    SCHEDULE = 6
+    """The answer to a question, or to a batch."""
+    TWIN = 7
+    """What to do about a graph."""
+    PRINT = 8
+    FAREWELL = 9
+
+
+class Reach(enum.IntFlag):
+    """Who could notice an entry."""
+
+    PRINTS = 1
+    ROAMS = 2
+    OPAQUE = 4
+    READS_SHARED = 8
+    WRITES_SHARED = 16
+    UNLISTED = 32
+
+
+class Shape(NamedTuple):
+    """transfers.c says what these numbers are for a fill or a copy."""
+
+    kernel: int
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def decode(data: bytes) -> "Shape":
+        kernel, x, y, z, width, height, depth, shared_bytes = _SHAPE.unpack(data)
+        return Shape(kernel, (x, y, z), (width, height, depth), shared_bytes)
+
+    def encode(self) -> bytes:
+        return _SHAPE.pack(self.kernel, *self.grid, *self.block, self.shared_bytes)
+
+
+class Entry(NamedTuple):
+    """A launch, a fill, a copy or a free, with real addresses."""
+
+    shape: Shape
+    arguments: bytes
+
+    def word_at(self, offset: int) -> int:
+        return int.from_bytes(self.arguments[offset : offset + WORD], "little")
+
+
+def entries_in(data: bytes) -> Iterator[Entry]:
+    stop = 0
+    while (start := stop) < len(data):
+        stop = start + ENTRY_HEAD + int.from_bytes(data[start + _SHAPE.size : start + ENTRY_HEAD], "little")
+        yield Entry(Shape.decode(data[start : start + _SHAPE.size]), data[start + ENTRY_HEAD : stop])
+
+
+def words(*numbers: int) -> bytes:
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
+
+def padded(data: bytes) -> bytes:
+    return data + bytes(-len(data) % WORD)
+
+
+class Channel(io.TextIOBase):
+    """A thread takes the forwarder's bytes at once, so that none stays behind at exit. As a file, it is its stderr."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._chunks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._unread = bytearray()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, kind: Order, *parts: bytes) -> None:
+        body = b"".join(parts)
+        with self._lock, contextlib.suppress(OSError):  # the process has ended
+            self._connection.sendall(_HEADER.pack(kind, len(body)) + padded(body), socket.MSG_NOSIGNAL)
+
+    def write(self, text: str) -> int:
+        self.send(Order.PRINT, text.encode(errors="backslashreplace"))
+        return len(text)
+
+    def wake(self, _cause: object = None) -> None:
+        """Make `receive` return. Any thread may call this."""
+        self._chunks.put(b"")
+
+    def receive(self, timeout: float | None) -> Iterator[tuple[int, bytes]]:
+        """Wait for news, and yield all that there is. Raise `EOFError` after the last."""
+        with contextlib.suppress(queue.Empty):
+            while (chunk := self._chunks.get(timeout=timeout)) is not None:
+                self._unread += chunk
+                yield from self._whole_messages()
+                timeout = 0
+            raise EOFError
+
+    def _whole_messages(self) -> Iterator[tuple[int, bytes]]:
+        unread, start = self._unread, 0
+        while start + _HEADER.size <= len(unread):
+            kind, size = _HEADER.unpack_from(unread, start)
+            if (stop := start + _HEADER.size + size + -size % WORD) > len(unread):
+                break
+            yield kind, bytes(unread[start + _HEADER.size : start + _HEADER.size + size])
+            start = stop
+        del unread[:start]
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            while chunk := self._connection.recv(1 << 20):
+                self._chunks.put(chunk)
+        self._chunks.put(None)

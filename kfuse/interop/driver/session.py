@@ -1,0 +1,227 @@
+"""Serves the forwarder of one process. If this fails or is killed, the program goes on as it was written."""
+
+import concurrent.futures
+import contextlib
+import inspect
+import os
+import struct
+import sys
+import time
+from collections.abc import Callable, Iterable
+
+from kfuse import workers
+from kfuse.backends.nvptx.resources import Resources
+from kfuse.cache import store
+from kfuse.frontends import sources
+from kfuse.frontends.binaries.native import Driver
+from kfuse.frontends.cuda.declarations import Declarations
+from kfuse.interop.driver import bursts, daemon
+from kfuse.interop.driver.accounts import Accounts
+from kfuse.interop.driver.bursts import Block, Blocks, Gap, Pace
+from kfuse.interop.driver.commands import Seen
+from kfuse.interop.driver.context import Context, Use
+from kfuse.interop.driver.device import RemoteDevice
+from kfuse.interop.driver.kernels import Module, NativeKernel
+from kfuse.interop.driver.memory import Memory, Remote
+from kfuse.interop.driver.messages import Channel, News, Order, Shape, entries_in, words
+from kfuse.interop.driver.offers import Offers
+from kfuse.interop.driver.reporting import Reporter
+from kfuse.interop.driver.settings import Settings
+from kfuse.interop.driver.twins import Twin, Verdict
+from kfuse.planner import client
+from kfuse.report import Report
+from kfuse.scheduler.regions import why_unfused
+
+_TIMED_WAY, _TIMED_KERNEL, _TIMED_GRAPH = range(3)
+_NICENESS = 10
+
+
+def server(settings: Settings, command_id: int) -> daemon.Serve:
+    reporter = Reporter(settings, command_id)
+    return lambda connection, pid: Session(Channel(connection), pid, settings, reporter).run()
+
+
+class Session:
+    """A method `on_x` takes the news `X`: a parameter for each of its words, and then its bytes."""
+
+    def __init__(self, channel: Channel, pid: int, settings: Settings, reporter: Reporter) -> None:
+        self._channel, self._pid, self._settings, self._reporter = channel, pid, settings, reporter
+        self._contexts: dict[int, Context] = {}
+        self._modules: dict[int, Module] = {}
+        self._kernels: dict[int, NativeKernel] = {}
+        self._twins: dict[int, Twin] = {}
+        self._memory, self._pace = Memory(), Pace()
+        self._offers = Offers(channel, settings.waits)
+        self._accounts = Accounts(self._kernels, why_unfused(settings.fuses))
+        self._blocks, self._blocks_without_waits = Blocks(Gap.WAIT), Blocks(Gap.OTHER)
+        self._has_skippable_waits = self._is_between_bursts = self._has_exited = False
+        texts = [sources.decode(sources.read_bytes(each), str(each), str(each)) for each in settings.sources]
+        self._declaration_of = Declarations("\n".join(texts)).of if texts else None
+
+    def run(self) -> None:
+        sys.stderr = self._channel
+        if not self._settings.waits:
+            os.nice(_NICENESS)  # the program comes first
+        readers = [_reader(getattr(self, f"on_{each.name.lower()}")) for each in News]
+        with contextlib.suppress(EOFError):
+            while not self._has_exited:
+                for kind, body in self._channel.receive(self._pace.timeout()):
+                    readers[kind](body)
+                self._advance()
+        if self._has_exited:
+            self._conclude()
+
+    # What the program has
+
+    def on_context(self, number: int, capability: int, shared: int, threads: int, version: int, card: bytes) -> None:
+        name, driver, settings = card.decode(errors="replace"), Driver(capability, version), self._settings
+        device = RemoteDevice(name, driver, shared, threads, settings.device)
+        parts = self._kernels, self._offers, self._accounts
+        self._contexts[number] = Context(number, device, *parts, defers_all=settings.defers_all)
+        self._reporter.note_user(self._pid)
+
+    def on_module(self, number: int, has_options: int, data: bytes) -> None:
+        origin, _, image = data.partition(b"\0")
+        self._modules[number] = Module(number, os.fsdecode(origin), image, bool(has_options), self._declaration_of)
+
+    def on_kernel(
+        self,
+        number: int,
+        context: int,
+        module: int,
+        has_layout: int,
+        registers: int,
+        shared: int,
+        local: int,
+        data: bytes,
+    ) -> None:
+        symbol, _, layout = data.partition(b"\0")
+        place, usage = (self._modules[module], self._contexts[context].device), Resources("", registers, shared, local)
+        self._kernels[number] = NativeKernel(
+            symbol.decode(errors="replace"), *place, layout if has_layout else None, usage
+        )
+
+    def on_allocation(self, start: int, stop: int, is_shared: int, context: int, module: int, symbol: bytes) -> None:
+        self._memory = self._memory.with_change(start, Remote(start, stop, bool(is_shared)))
+        if symbol:
+            self._memory.variables[context, module, symbol.decode(errors="replace")] = start
+
+    def on_freed(self, start: int, _nothing: bytes) -> None:
+        self._memory = self._memory.with_change(start, None)
+
+    # What it launches
+
+    def on_seen(self, context: int, lane: int, gap: int, position: int, still_to_come: int, data: bytes) -> None:
+        seen = Seen(next(entries_in(data)), self._memory.kept(), position)
+        if kernel := self._kernels.get(seen.entry.shape.kernel):
+            kernel.sightings += 1
+        self._has_skippable_waits |= gap == Gap.WAIT and self._settings.reports and not self._settings.skips_syncs
+        self._is_between_bursts = not still_to_come
+        for blocks in (self._blocks, self._blocks_without_waits):
+            blocks.add(context, lane, gap, seen)
+            if not still_to_come:
+                blocks.finish(has_end=False)
+
+    def on_question(self, kernel: int, _nothing: bytes) -> None:
+        self._describe([kernel])
+        self._channel.send(Order.SCHEDULE)
+
+    def on_batch(self, context: int, is_flush: int, data: bytes) -> None:
+        batch = [Seen(each, self._memory, self._accounts.launches + k) for k, each in enumerate(entries_in(data))]
+        self._channel.send(Order.SCHEDULE, words(*self._contexts[context].schedule(batch, bool(is_flush))))
+
+    def on_graph(self, context: int, number: int, data: bytes) -> None:
+        entries = [Seen(each, self._memory.kept(), self._accounts.launches) for each in entries_in(data)]
+        self._describe(each.entry.shape.kernel for each in entries)
+        self._twins[number] = twin = Twin(number, self._contexts[context], self._channel)
+        if self._settings.waits:  # it asks for each run when it builds the twin
+            twin.decide(Verdict.KEEP)
+        else:
+            twin.study(entries)
+
+    # What has run
+
+    def on_written(self, _context: int, reach: int, shape: bytes) -> None:
+        self._accounts.note_written(Shape.decode(shape), reach)
+
+    def on_ran(self, way: int, _nothing: bytes) -> None:
+        self._accounts.note_run(*self._offers.ways[way])
+
+    def on_blamed(self, cause: bytes) -> None:
+        self._accounts.history.blame(cause.decode())
+
+    def on_times(self, kind: int, number: int, detail: int, data: bytes) -> None:
+        seconds = [milliseconds / 1000 for (milliseconds,) in struct.iter_unpack("<f", data)]
+        if kind == _TIMED_WAY:
+            self._offers.ways[number][0].note_times(number, detail / 1e6, seconds)
+        elif seconds and kind == _TIMED_GRAPH:
+            self._twins[number].note_time(detail, *seconds)
+        elif seconds and self._settings.device is None:
+            self._accounts.note_time(number, *seconds)
+
+    def on_exit(self, _nothing: bytes) -> None:
+        self._has_exited = True
+
+    # Deciding
+
+    def _describe(self, numbers: Iterable[int]) -> None:
+        known = {number: self._kernels[number] for number in numbers if number in self._kernels}
+        if new := {number: kernel for number, kernel in known.items() if not kernel.is_prepared}:
+            self._pace.hurry()
+            workers.run_each(NativeKernel.prepare, list(new.values()))
+        for number, kernel in new.items():
+            self._channel.send(Order.DESCRIPTION, words(number), kernel.description())
+
+    def _advance(self) -> None:
+        """Study what has been seen, and use the plans that have come. A kernel that comes once is not worth lifting."""
+        least = 2 if self._settings.fuses else 1
+        self._describe(number for number, kernel in self._kernels.items() if kernel.sightings >= least)
+        begun = time.monotonic()
+        for block in self._blocks.due():
+            context = self._contexts[block.context]
+            self._study(block, context.offer if self._settings.fuses else self._accounts.suggest_fusing)
+        for block in self._blocks_without_waits.due():
+            if self._has_skippable_waits:
+                self._study(block, self._accounts.suggest_skipping)
+        if self._is_between_bursts:
+            self._pace.rest(time.monotonic() - begun)
+            self._is_between_bursts = False
+        for context in self._contexts.values():
+            context.collect()
+        for twin in self._twins.values():
+            twin.advance()
+        if self._pace.take():
+            self._channel.send(Order.WATCH, words(bursts.LENGTH))
+
+    def _study(self, block: Block, use: Use) -> None:
+        context = self._contexts[block.context]
+        runs = list(context.translator.runs_in(block.from_a_step()))
+        for k, run in enumerate(runs):
+            is_closed = (k > 0 or block.has_start) and (k + 1 < len(runs) or block.has_end)
+            context.study(run, use, is_closed=is_closed, at_first_sight=not self._settings.fuses)
+
+    def _conclude(self) -> None:
+        """A report waits for the plans that were asked for. Otherwise they only reach the disk cache."""
+        if self._settings.reports:
+            self._finish_planning()
+            resident = max((each.device.resident_threads for each in self._contexts.values()), default=0)
+            self._reporter.hand_over(Report(self._accounts.closed(), resident), self._pid)
+        for log in (log for context in self._contexts.values() for log in context.logs):
+            log.close()
+        self._channel.send(Order.FAREWELL)
+        if store.is_on():
+            self._finish_planning()
+
+    def _finish_planning(self) -> None:
+        for blocks in (self._blocks, self._blocks_without_waits):
+            blocks.finish(has_end=True)
+        self._advance()
+        answers = [order.answer for each in self._contexts.values() for order, _ in each.orders.values()]
+        concurrent.futures.wait(answers, client.DEADLINE_SECONDS)
+        for context in self._contexts.values():
+            context.collect()
+
+
+def _reader(method: Callable[..., None]) -> Callable[[bytes], None]:
+    head = struct.Struct(f"<{len(inspect.signature(method).parameters) - 1}Q")
+    return lambda body: method(*head.unpack_from(body), body[head.size :])
