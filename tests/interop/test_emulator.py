@@ -69,11 +69,11 @@ def run(tmp_path_factory):
     (folder / "kernels.ptx").write_text(program["add"].original_ptx)
     (folder / "fused").write_bytes(image_of(program["add"].body.listing, ("add",), ()))
 
-    def run(script, device="cpu", **variables):
+    def run(script, device="cpu", status=0, **variables):
         command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script), device]
         environment = os.environ | {"KFUSE_CACHE_MB": "64", "KFUSE_CACHE_DIR": str(folder / "cache")} | variables
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == status, done.stderr
         return done
 
     return run
@@ -160,6 +160,19 @@ def test_output_and_faults_come_at_the_next_wait(run):
 
 def test_output_comes_at_exit(run):
     assert run("launch(say, 1, 1)").stdout == "kernel 1\n"
+
+
+def test_only_nvrtc_survives_asking_for_private_functions(run, tmp_path):
+    (tmp_path / "libcuda.so.1").symlink_to(EMULATOR)
+    script = """
+        from cuda.bindings import nvrtc
+        print(int(nvrtc.nvrtcCompileProgram(nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])[1], 0, [])[0]))
+        sys.stdout.flush()
+        status("cuGetExportTable", byref(c_uint64()), bytes(16))
+    """
+    done = run(script, status=1, LD_LIBRARY_PATH=str(tmp_path))
+    assert done.stdout == "0\n"
+    assert "-cudart shared" in done.stderr
 
 
 def test_a_graph_is_captured_updated_and_launched(run):

@@ -35,8 +35,10 @@ int cuThreadExchangeStreamCaptureMode(unsigned *mode) {
     return SUCCESS;
 }
 
-/* Only NVIDIA's own code asks for the driver's private functions. */
-int cuGetExportTable(void) {
+/* Only NVIDIA's own code asks for the driver's private functions. NVRTC does, and works as well without them. */
+int cuGetExportTable(const void **table, const void *id) {
+    static const uint32_t nvrtc[] = {0xd35191da, 0x41cce63a, 0x264fc0a5, 0x28e333d5};
+    if (table && id && !memcmp(id, nvrtc, sizeof nvrtc)) return *table = NULL, NOT_FOUND;
     fputs("kfuse: this program has NVIDIA's static runtime or one of its libraries, which need a real GPU. "
           "To run on sim or cpu, it must be built with `-cudart shared`\n", stderr);
     fflush(NULL);

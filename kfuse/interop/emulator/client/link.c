@@ -90,7 +90,7 @@ static int converse(Request *request, Order *callback) {
         else if (order.kind == REPLY) is_up = exchange(&outcome, sizeof outcome, true), outcome = 1;
         else if (outcome) outcome = obey(&order);
     }
-    fputs("kfuse: the emulated device has crashed. On cpu a kernel's wild access does that, and sim says where\n", stderr);
+    fputs("kfuse: the emulated device has died. On cpu a kernel's wild access does that; sim says where\n", stderr);
     return refusal = ILLEGAL_ADDRESS;
 }
 
@@ -104,7 +104,8 @@ static void disown(void) {
 static bool send_arena(int server) {
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof arena)] = {0}, byte = 0;
     struct iovec part = {&byte, 1};
-    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+    message.msg_control = control, message.msg_controllen = sizeof control;
     struct cmsghdr *header = CMSG_FIRSTHDR(&message);
     header->cmsg_len = CMSG_LEN(sizeof arena), header->cmsg_level = SOL_SOCKET, header->cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(header), &arena, sizeof arena);
