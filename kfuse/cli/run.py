@@ -2,53 +2,73 @@
 
 import argparse
 import contextlib
+import json
 import resource
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 from kfuse.cli import options
-from kfuse.frontends.cuda import saved_headers
-from kfuse.interop.cudart.process import Job, outcome_in, private_folder, started
+from kfuse.interop.cudart.process import prepare, private_folder, report_in, started
+from kfuse.interop.driver.settings import Settings
 from kfuse.report import Report
-from kfuse.saving import check_destination
+from kfuse.saving import check_destination, save_text
 
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)
 """These reach the program by themselves."""
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
+class _Stopped(BaseException):
+    """A signal came before there was a program to take it. The argument is its number."""
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] APP.cu [-- ARGS]"
-    parser.add_argument("file", metavar="APP.cu", help="the program; what follows -- are its arguments")
+    parser.usage = "%(prog)s [options] APP.cu [FILE ...] [-- ARGS]"
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", help="sources, objects and libraries; what follows -- goes to the program"
+    )
     options.add_preprocessor(parser)
+    options.add_repeatable(parser, "-L", dest="library_folders", metavar="FOLDER", help="look for libraries here too")
+    options.add_repeatable(parser, "-l", dest="libraries", metavar="NAME", help="link with a library")
     options.add_repeatable(
         parser, "--nvcc", dest="nvcc", metavar="OPTION", help="give nvcc an option, as in --nvcc=-O2"
     )
     options.add_device(parser)
     parser.add_argument("--no-fusion", action="store_true", help="run each launch as it is written")
-    parser.add_argument("--report", action="store_true", help="print what was fused to stderr, at the end")
-    parser.add_argument("--html", metavar="PATH", help="save what was fused as a page, at the end")
+    parser.add_argument("--skip-syncs", action="store_true", help="skip the waits that only timers can notice")
+    options.add_reports(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.html is not None:
-        check_destination(arguments.html)
-    file, fuse = arguments.file, not arguments.no_fusion
-    nvcc_options = options.for_preprocessor(arguments) + arguments.nvcc
-    with private_folder() as folder:
-        source = saved_headers.for_nvcc(Path(file), nvcc_options, folder / "decoded")
-        job = Job(source, file, arguments.passed_on, nvcc_options, arguments.device, fuse, shows_warnings=True)
-        with started(job, folder) as child:
-            status = _wait(child)
-        was_interrupted = -status in _FROM_THE_TERMINAL + _PASSED_ON
-        report = None if was_interrupted else outcome_in(folder).report
-    if arguments.report or arguments.html is not None:
+    destinations = [path for path in (arguments.html, arguments.json) if path is not None]
+    for path in destinations:
+        check_destination(path)
+    try:
+        with _handling(_PASSED_ON, _stop):
+            status, report = _build_and_run(arguments)
+    except _Stopped as stopped:
+        status, report = -stopped.args[0], None
+    if arguments.report or destinations:
         _hand_over(report, arguments)
     if status:
         _end_like(status)
+
+
+def _build_and_run(arguments: argparse.Namespace) -> tuple[int, Report | None]:
+    words = options.for_preprocessor(arguments) + arguments.nvcc
+    words += [f"-L{folder}" for folder in arguments.library_folders]
+    words += [word for name in arguments.libraries for word in ("-l", name)]
+    asked = Settings(arguments.device, fuses=not arguments.no_fusion, skips_syncs=arguments.skip_syncs)
+    with private_folder() as folder:
+        job = prepare(arguments.files, arguments.passed_on, words, asked, folder)
+        if job.log:
+            print(job.log, file=sys.stderr, flush=True)
+        with started(job, folder) as child:
+            status = _wait(child)
+        return status, report_in(folder)
 
 
 def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:
@@ -59,16 +79,28 @@ def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:
         print(report, file=sys.stderr)
     if arguments.html is not None:
         report.save_html(arguments.html)
+    if arguments.json is not None:
+        save_text(arguments.json, json.dumps(report.to_dict()) + "\n")
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:
     """Return the program's status. Meanwhile, signals are the program's business."""
-    with contextlib.ExitStack() as handlers:
-        for number in _FROM_THE_TERMINAL:
-            handlers.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-        for number in _PASSED_ON:
-            handlers.callback(signal.signal, number, signal.signal(number, lambda got, _: child.send_signal(got)))
+    with _handling(_FROM_THE_TERMINAL, lambda _: None), _handling(_PASSED_ON, child.send_signal):
         return child.wait()
+
+
+@contextlib.contextmanager
+def _handling(numbers: Iterable[int], handle: Callable[[int], None]) -> Iterator[None]:
+    """A signal that is ignored, as under nohup, stays so for the program to inherit."""
+    with contextlib.ExitStack() as handlers:
+        for number in numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                handlers.callback(signal.signal, number, signal.signal(number, lambda got, _: handle(got)))
+        yield
+
+
+def _stop(number: int) -> NoReturn:
+    raise _Stopped(number)
 
 
 def _end_like(status: int) -> NoReturn:

@@ -1,8 +1,6 @@
 """Where `interop` plugs in. Tables are keyed by the top-level package of a foreign object's class."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from kfuse.frontends.kernel import Kernel
@@ -28,16 +26,6 @@ CURRENT_STREAMS: dict[str, Callable[[int], int]] = {}
 ON_OPENING: list[Callable[[], None]] = []
 """Run before each region and recording. They must be quick."""
 CAPTURES: list[Callable[[Recording], Capture | None]] = []
-AROUND_PLANNING: list[Callable[[], AbstractContextManager[object]]] = []
-"""Entered while the caller waits for plans, and while their kernels are loaded."""
-
-
-@contextlib.contextmanager
-def planning() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for hook in AROUND_PLANNING:
-            stack.enter_context(hook())
-        yield
 
 
 def find(table: Mapping[str, T], foreign: object) -> T | None:

@@ -1,23 +1,21 @@
 """Whole CUDA programs. Each run costs seconds, so a program makes many checks."""
 
+import json
 import re
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import kfuse
 from harness import environment_with_kfuse
-from kfuse.interop.cudart import build
-from kfuse.interop.cudart.clock import Clock
-from kfuse.interop.cudart.queries import status_of
-from kfuse.planner import client
-from kfuse.scheduler import hooks
+from kfuse.interop.cudart import build, linking, target
+from kfuse.interop.cudart.inputs import Input
+from kfuse.interop.cudart.target import Target
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES, CALLS = ROOT / "examples" / "programs", Path(__file__).with_name("programs") / "calls.cu"
@@ -182,9 +180,46 @@ def test_a_stray_access_is_told_in_the_authors_names():
     assert "target[70]" in run.errors
 
 
-def test_a_gpus_fault_keeps_the_drivers_code():
-    fault = kfuse.DeviceError("the GPU could not finish its work: misaligned address (CUDA_ERROR_MISALIGNED_ADDRESS)")
-    assert status_of(fault) == 716
+def test_a_fault_keeps_the_drivers_code():
+    source = """
+    #include <cstdio>
+    __global__ void put(char* x) { *reinterpret_cast<int*>(x) = 1; }
+    int main() {
+        char* x;
+        cudaMalloc(&x, 8);
+        put<<<1, 1>>>(x + 1);
+        printf("%d", cudaDeviceSynchronize());
+    }
+    """
+    assert kfuse.run_cuda(source, device="sim").output == "716"
+
+
+def test_each_device_has_its_own_variables_and_a_reset_leaves_it_usable(monkeypatch):
+    source = r"""
+    #include <cstdio>
+    __device__ int total;
+    __global__ void add(int* x, int n) { *x = total += n; }
+    int main() {
+        int *x[2], count, current, can, got[2];
+        cudaGetDeviceCount(&count);
+        cudaDeviceReset();
+        for (int k = 0; k < count; ++k) {
+            cudaSetDevice(k);
+            cudaMalloc(&x[k], 8);
+            add<<<1, 1>>>(x[k], 5 + k);
+        }
+        cudaGetDevice(&current);
+        cudaDeviceCanAccessPeer(&can, 1, 0);
+        cudaDeviceEnablePeerAccess(0, 0);
+        cudaMemcpyPeer(x[1] + 1, 1, x[0], 0, 4);
+        cudaMemcpy(got, x[1], 8, cudaMemcpyDeviceToHost);
+        printf("%d %d %d %d %d", count, current, can, got[0], got[1]);
+        return cudaGetLastError();
+    }
+    """
+    monkeypatch.setenv("KFUSE_SIM_DEVICES", "2")
+    run = kfuse.run_cuda(source, device="sim")
+    assert (run.status, run.output, run.errors) == (0, "2 1 1 6 5", "")
 
 
 def test_exit_finishes_pending_work_after_the_programs_destructors():
@@ -244,12 +279,11 @@ def test_unsupported_calls_are_named_before_anything_runs(tmp_path):
     __managed__ int flag;
     int main(int, char** argv) {
         fopen(argv[1], "w");
-        cudaGraph_t graph;
-        cudaGraphCreate(&graph, 0);
-        cudaDeviceEnablePeerAccess(1, flag);
+        cudaFreeArray(nullptr);
+        cudaDestroyTextureObject(flag);
     }
     """
-    with pytest.raises(kfuse.CompileError, match=r"__managed__ .*, cudaDeviceEnablePeerAccess, cudaGraphCreate$"):
+    with pytest.raises(kfuse.CompileError, match=r"__managed__ .*, cudaDestroyTextureObject, cudaFreeArray$"):
         kfuse.run_cuda(source, [tmp_path / "ran"], device="cpu")
     assert not (tmp_path / "ran").exists()
 
@@ -267,7 +301,10 @@ def test_a_compile_error_has_the_users_file_and_line(tmp_path):
         (["missing.cu"], {}, "cannot read missing.cu"),
         ([""], {}, "the program is empty"),
         (["int main() {}"], {"device": threading.Lock()}, "device must be a name"),
+        ([[]], {}, "the program is empty"),
         ([42], {}, "source text or a path"),
+        ([[CALLS, 42]], {}, "a list of paths"),
+        ([[CALLS, "missing.o"]], {}, "cannot read missing.o"),
         (["int main() {}", "abc"], {}, "args must be a list"),
         (["int main() {}"], {"options": ["-Xcompiler=$(true)"]}, "to a shell"),
         (["int main() {}"], {"options": ["-rdc=true"]}, "cannot take the option -rdc"),
@@ -337,33 +374,148 @@ def test_nvccs_output_is_cached_until_a_header_changes(tmp_path, monkeypatch):
         (tmp_path / "host.h").write_text(header)
         (folder := tmp_path / name).mkdir()
         hits = kfuse.stats().disk_hits
-        compiled = build.Build(source, "app.cu", [], 90, folder).compile()
-        return kfuse.stats().disk_hits - hits, re.findall(rb"marker_\d", compiled.host_code)[0]
+        compiled = build.Build([], Target("cpu", 90), folder).compile(Input(source, "app.cu", "cu"))
+        return kfuse.stats().disk_hits - hits, re.findall(rb"marker_\d", compiled.code)[0]
 
     assert compile_with("int marker_1 = 1;", "first") == (0, b"marker_1")
     assert compile_with("int marker_1 = 1;", "again") == (1, b"marker_1")
     assert compile_with("int marker_2 = 1;", "edited") == (0, b"marker_2")
 
 
-def test_the_clock_stands_still_while_kfuse_plans(monkeypatch):
-    seconds, clock, prepare = [0], Clock(), client.ask
+def test_events_do_not_time_planning():
+    source = r"""
+    #include <chrono>
+    #include <cstdio>
+    __global__ void add(int* x) { ++*x; }
+    int main() {
+        int* x;
+        float timed;
+        cudaEvent_t start, stop;
+        cudaMalloc(&x, 4);
+        cudaMemset(x, 0, 4);
+        cudaEventCreate(&start);
+        cudaEventCreate(&stop);
+        cudaEventRecord(start);
+        const auto before = std::chrono::steady_clock::now();
+        for (int k = 0; k < 2; ++k) add<<<1, 1>>>(x);
+        cudaEventRecord(stop);
+        cudaEventSynchronize(stop);
+        cudaEventElapsedTime(&timed, start, stop);
+        const std::chrono::duration<float, std::milli> passed = std::chrono::steady_clock::now() - before;
+        printf("%f", timed / passed.count());
+    }
+    """
+    assert 0 <= float(kfuse.run_cuda(source, device="cpu").output) < 0.5
 
-    def prepare_slowly(*arguments):
-        seconds[0] += 10
-        with clock.stopped():
-            seconds[0] += 100
-        return prepare(*arguments)
 
-    monkeypatch.setattr("kfuse.interop.cudart.clock.time", SimpleNamespace(perf_counter=lambda: seconds[0]))
-    monkeypatch.setattr(client, "ask", prepare_slowly)
-    monkeypatch.setattr(hooks, "AROUND_PLANNING", [clock.stopped])
-    queue, kernel = kfuse.Queue("cpu"), kfuse.Program.from_cuda("__global__ void k(int* x) { ++*x; }")["k"]
-    x = queue.zeros(1, np.int32)
-    with queue.fusion():
-        seconds[0] += 3
-        for _ in range(2):
-            queue.launch(kernel, 1, 1, x)
-    assert (x.item(), seconds[0], clock.now()) == (2, 113, 3)
+def test_sources_objects_and_libraries_make_one_program(tools, tmp_path):
+    launcher = "static __global__ void step(int* x) { *x = %s; }\nvoid %s(int* x) { step<<<1, 1>>>(x); }"
+    texts = {
+        "main.cpp": r"""
+            #include <cstdio>
+            #include <cuda_runtime.h>
+            void first(int*), second(int*), third(int*);
+            extern "C" int plain(), archived(), shared(), named();
+            int main() {
+                int *x, n = plain() + archived() + shared() + named();
+                cudaMalloc(&x, 4);
+                cudaMemcpy(x, &n, 4, cudaMemcpyHostToDevice);
+                first(x), second(x), third(x);
+                cudaMemcpy(&n, x, 4, cudaMemcpyDeviceToHost);
+                printf("%d %s", n, __FILE__);
+            }""",
+        "first.cu": launcher % ("*x * 10", "first"),
+        "second.cu": launcher % ("*x + 5", "second"),
+        "third.cu": launcher % ("-*x", "third"),
+        "plain.c": "int plain(void) { int class = 1000; return class; }",
+        "archived.c": "int archived(void) { return 200; }",
+        "shared.c": "int shared(void) { return 30; }",
+        "named.c": "int named(void) { return 4; }",
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    for line in (
+        [tools[0], "-c", "third.cu", "archived.c"],
+        ["ar", "rc", "libarchived.a", "archived.o"],
+        *(
+            ["gcc", "-shared", f"-Wl,-soname,lib{each}.so", f"{each}.c", f"-olib{each}.so"]
+            for each in ("shared", "named")
+        ),
+    ):
+        subprocess.run(line, cwd=tmp_path, check=True, timeout=600)
+    files = ["libarchived.a", "main.cpp", "first.cu", "second.cu", "third.o", "plain.c", "libshared.so"]
+    done = command(*files, "-L.", "-lnamed", "--nvcc=-std=c++20", "--device=sim", "--json=r", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "-12345 main.cpp", "")
+    report = json.loads((tmp_path / "r").read_text())
+    assert (report["launches"], len(report["kernels"])) == (3, 1)
+
+
+def test_a_source_by_itself_is_cuda_whatever_it_is_called(tmp_path):
+    (source := tmp_path / "app.cpp").write_text("__global__ void k() {}\nint main() { k<<<1, 1>>>(); }")
+    assert kfuse.run_cuda([source], device="cpu").report.launches == 1
+
+
+@pytest.mark.parametrize(("option", "kernels"), [("--skip-syncs", 1), ("--report", 2)])
+def test_waits_are_skipped_on_request(option, kernels, tmp_path):
+    (tmp_path / "app.cu").write_text("""
+        __global__ void put(int* x, int n) { x[threadIdx.x] = n; }
+        int main() {
+            int* x;
+            cudaMalloc(&x, 128);
+            cudaDeviceSynchronize();
+            for (int k = 0; k < 2; ++k) put<<<1, 32>>>(x, k), cudaDeviceSynchronize();
+        }
+    """)
+    assert command("app.cu", option, "--device=sim", "--json=r", cwd=tmp_path).returncode == 0
+    assert len(json.loads((tmp_path / "r").read_text())["kernels"]) == kernels
+
+
+def test_a_gpu_gets_machine_code_beside_the_ptx_and_nvidias_runtime(tmp_path):
+    source = Input(EXAMPLES / "reduction.cu", "reduction.cu", "cu")
+    program, _ = build.Build(["-arch=sm_80", "-lcudart"], Target(None, 90), tmp_path).executable([source])
+    assert b"-arch sm_90" in program.read_bytes()
+    assert "libcudart" not in subprocess.run(["readelf", "-d", program], capture_output=True, text=True).stdout
+    assert any("subtract" in name for name in kfuse.Program.from_file(program))
+
+
+def test_a_library_from_a_wheel_is_found_under_its_version(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libcublas.so.13").touch()
+    words = linking.libraries(["-lcublas", "-lz"], str(tmp_path / "bin" / "nvcc"), is_emulated=False)
+    assert words[:2] == ["-l:libcublas.so.13", "-lz"]
+
+
+def test_a_named_gpu_counts_those_that_are_visible(monkeypatch):
+    monkeypatch.setattr(target.driver, "gpu_count", lambda: 2)
+    monkeypatch.setattr(target, "_capability_of", lambda ordinal: 80 + ordinal)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert [target.find_target(name) for name in ("cuda", "cuda:1")] == [Target(None, 80), Target(None, 81, "1")]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    assert target.find_target("cuda:1").only_gpu == "5"
+
+
+def test_the_program_does_not_outlive_the_command(tmp_path):
+    source = '#include <cstdio>\n#include <unistd.h>\nint main() { puts("up"); fflush(stdout); sleep(300); }'
+    (tmp_path / "app.cu").write_text(source)
+    line = [sys.executable, "-m", "kfuse", "run", "app.cu", "--device=cpu"]
+    environment = environment_with_kfuse() | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(line, cwd=tmp_path, env=environment, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"up\n"
+        parent.kill()
+        assert parent.communicate(timeout=60)[0] == b""
+
+
+def test_only_a_normal_exit_leaves_a_report():
+    source = "#include <unistd.h>\nint main(int count, char**) { if (count > 1) cudaFree(0), _exit(0); }"
+    assert kfuse.run_cuda(source, device="cpu").report.launches == 0
+    assert kfuse.run_cuda(source, ["abruptly"], device="cpu").report is None
+
+
+def test_the_environment_can_turn_fusion_off(monkeypatch):
+    monkeypatch.setenv("KFUSE_DISABLE", "1")
+    report = kfuse.run_cuda(EXAMPLES / "reduction.cu", device="cpu").report
+    assert len(report.kernels) == report.launches > 0
+    assert "KFUSE_DISABLE" in str(report)
 
 
 def test_source_text_runs_with_the_cache_on(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
-"""Runs whole CUDA C++ programs: nvcc compiles them, and kfuse stands in for the CUDA runtime.
+"""Runs whole CUDA C++ programs from their sources.
 
-`process` starts a `child`, which has `build` make a library of the program and `shim.cpp`, and calls its `main`. By way
-of `abi`, the program's calls then reach the methods of the same names in `memory`, `copies`, `kernels`, `streams` and
-`queries`. Those share one queue, which is in `work`.
+`build` makes an executable of the `inputs` for a `target`, and `process` has `starter` run it as `kfuse exec` would.
+`runtime/` is the CUDA runtime that programs get on sim and cpu, where NVIDIA's would refuse the driver.
 """

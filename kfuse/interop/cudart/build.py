@@ -1,4 +1,4 @@
-"""Compiles a program into PTX and an object file with nvcc, and links that with kfuse's runtime into a library.
+"""Compiles each of a program's sources with nvcc, and links the objects into an executable.
 
 nvcc runs its tools through a shell, so it sees only fixed file names. The user's paths and macros reach the
 preprocessor in a file of options, and the source through an `#include`.
@@ -15,22 +15,19 @@ from typing import NamedTuple
 
 from kfuse.cache import Shelf, digest, installation, store
 from kfuse.errors import CompileError
+from kfuse.interop.cudart import linking
+from kfuse.interop.cudart.inputs import Input
 from kfuse.interop.cudart.options import parse_options
+from kfuse.interop.cudart.target import Target
+from kfuse.interop.driver import start
 
 _ROLLED_LOOPS = "-Xcicc=--Xopt=-unroll-runtime=false"
 """As for NVRTC: unrolling a loop whose trip count is unknown would hide it from fusion."""
-_NVIDIA_CALL = re.compile(r"_*(cu(da|blas|blasLt|fft|rand|sparse|solver|dnn|tensor)?|nccl|nvrtc)[A-Z]")
-_PER_THREAD = re.compile(r"_pt(sz|ds)$")
-"""What `--default-stream per-thread` appends to the names of calls."""
-_FEATURES = {
-    "__cudaRegisterManagedVar": "__managed__ variables (use cudaMallocManaged)",
-    "__cudaRegisterHostVar": "variables that host and device share by address",
-}
 
 
 class Compiled(NamedTuple):
-    ptx: str
-    host_code: bytes
+    code: bytes
+    """An object file."""
     log: str
     """The compiler's warnings."""
 
@@ -39,79 +36,92 @@ _COMPILATIONS: Shelf[Compiled] = Shelf("nvcc", Compiled)
 
 
 class Build:
-    """`name` is what messages call the source. All files are made in `folder`."""
+    """All files are made in `folder`."""
 
-    def __init__(self, source: Path, name: str, options: Sequence[str], capability: int, folder: Path) -> None:
-        self._source, self._name, self._folder = source.absolute(), name, folder
-        self._options = parse_options(options, capability)
+    def __init__(self, options: Sequence[str], target: Target, folder: Path) -> None:
+        self._options, self._target, self._folder = parse_options(options, target.capability), target, folder
         self._nvcc, self._compiler, self._nm = find_tools()
 
-    def compile(self) -> Compiled:
+    def executable(self, inputs: Sequence[Input]) -> tuple[Path, str]:
+        """Return the program, and the compiler's warnings."""
+        files, logs = [each.path for each in inputs], []
+        for k, source in enumerate(inputs):
+            if source.language:
+                code, log = self.compile(source)
+                files[k] = self._folder / f"{k}.o"
+                files[k].write_bytes(code)
+                logs.append(log)
+        return self._link(files, inputs[0]), "\n".join(filter(None, logs))
+
+    def compile(self, source: Input) -> Compiled:
         """Run nvcc, unless the disk cache has its output for the same preprocessed text."""
-        options, folder = self._options, self._folder
-        folder.joinpath("program.cu").write_bytes(os.fsencode(_include(self._source)))
+        options, folder, file = self._options, self._folder, f"program.{source.language}"
+        folder.joinpath(file).write_bytes(os.fsencode(_include(source.path)))
         words = list(options.preprocessor)
-        if "=" not in self._name:  # the option has no way to escape one
-            words.append(f"-fmacro-prefix-map={self._source}={self._name}")  # so that __FILE__ is the name as given
+        if "=" not in source.name:  # the option has no way to escape one
+            words.append(f"-fmacro-prefix-map={source.path}={source.name}")  # so that __FILE__ is the name as given
         folder.joinpath("options").write_bytes(os.fsencode("\n".join(map(_quoted, words))))
-        architecture = f"compute_{options.capability}"
-        command = [self._nvcc, f"-arch={architecture}", f"-code={architecture}", "-Xcompiler=-fPIC,@options"]
-        command += [_ROLLED_LOOPS, *options.nvcc, "program.cu"]
-        key = self._key(command) if store.is_on() else None
+        command = [self._nvcc, *self._architectures(), "-Xcompiler=@options", _ROLLED_LOOPS, *options.nvcc, file]
+        key = self._key(command, source) if store.is_on() else None
         if key and (found := _COMPILATIONS.get(key)):
             return found
-        log = self._run([*command, "--keep", "-c"], "compile")
-        ptx, host_code = (folder.joinpath(name).read_bytes() for name in ("program.ptx", "program.o"))
-        compiled = Compiled(ptx.decode(errors="replace"), host_code, log)
-        if key and key == self._key(command):  # or else a file was edited meanwhile
+        log = self._run([*command, "-c"], source, "compile")
+        compiled = Compiled(folder.joinpath("program.o").read_bytes(), log)
+        if key and key == self._key(command, source):  # or else a file was edited meanwhile
             _COMPILATIONS.put(key, compiled)
         return compiled
 
-    def _key(self, command: list[str]) -> str:
+    def _architectures(self) -> list[str]:
+        """Fusion needs PTX. A GPU gets machine code too, since its driver may be too old for that PTX."""
+        asked, own = self._options.capability, str(self._target.capability)
+        machine_code = "" if self._target.emulated else f",sm_{asked if asked.rstrip('af') == own else own}"
+        return [f"-arch=compute_{asked}", f"-code=compute_{asked}{machine_code}"]
+
+    def _key(self, command: list[str], source: Input) -> str:
         """Stands for the tools, and for the text that the device's and the host's compiler would each read."""
         texts = []
-        for side in ([], ["-Xcompiler=-U__CUDA_ARCH__"]):
-            self._run([*command, *side, "-E", "-o", "preprocessed.ii"], "compile")
+        for side in ([], ["-Xcompiler=-U__CUDA_ARCH__"]) if source.language == "cu" else ([],):
+            self._run([*command, *side, "-E", "-o", "preprocessed.ii"], source, "compile")
             texts.append(self._folder.joinpath("preprocessed.ii").read_bytes().replace(os.fsencode(self._folder), b""))
         tools = [installation.stamp(each) for each in (self._nvcc, self._compiler)], installation.packages()
         settings = sorted(item for item in os.environ.items() if item[0].startswith("NVCC_"))
-        return digest(command, self._name, tools, settings, [hashlib.sha256(text).hexdigest() for text in texts])
+        return digest(command, source.name, tools, settings, [hashlib.sha256(text).hexdigest() for text in texts])
 
-    def link(self, compiled: Compiled, shim: str) -> Path:
-        """Return the library. `shim` is the source of the runtime's functions."""
-        self._folder.joinpath("program.o").write_bytes(compiled.host_code)
-        calls = self._nvidia_calls()
-        if missing := sorted({call for call in calls.values() if not re.search(rf"[ *]{call}\(", shim)}):
-            names = ", ".join(_FEATURES.get(call, call) for call in missing)
-            raise CompileError(f"{self._name} uses what kfuse does not support: {names}", file=self._name)
-        self._folder.joinpath("shim.cpp").write_text(shim)
-        aliases = [f"-Wl,--defsym={name}={call}" for name, call in calls.items() if name != call]
-        # With -Bsymbolic, the program's own names win over those that Python has loaded.
-        command = [self._compiler, "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic,--no-undefined,--wrap=exit"]
-        self._run([*command, "program.o", "shim.cpp", *aliases, *self._options.linker, "-o", "program.so"], "link")
-        return self._folder / "program.so"
+    def _link(self, files: Sequence[Path], first: Input) -> Path:
+        """Messages name the program after its `first` file."""
+        defined = self._symbols(files, "--defined-only", first)
+        if "main" not in defined:
+            raise CompileError(f"{first.name} has no main function; for kernels alone, use kfuse.Program")
+        if self._target.emulated:
+            defined |= self._symbols([start.RUNTIME, start.EMULATOR], "--defined-only", first)
+            whole = [file for file in files if file.suffix != ".a"]  # the linker takes only what it needs of an archive
+            linking.check_calls(self._symbols(whole, "--undefined-only", first) - defined, first.name)
+        ordered = sorted(files, key=lambda file: file.suffix != ".o")  # a library serves only what comes before it
+        folders = [word for file in files if linking.is_shared(file) for word in linking.searched(file.parent)]
+        libraries = linking.libraries(self._options.linker, self._nvcc, bool(self._target.emulated))
+        self._run(
+            [self._compiler, "-pthread", *map(str, ordered), *folders, *libraries, "-o", "program"], first, "link"
+        )
+        if not os.access(program := self._folder / "program", os.X_OK):
+            raise CompileError(f"the program cannot be run from {self._folder.parent}: TMPDIR must allow code to run")
+        return program
 
-    def _nvidia_calls(self) -> dict[str, str]:
-        """Return each of NVIDIA's symbols that the program needs, with the call that it stands for."""
-        lines = self._run([self._nm, "-gP", "program.o"], "link").splitlines()
-        kinds = {name: kind for name, kind, *_ in map(str.split, lines)}
-        if kinds.get("main") != "T":
-            raise CompileError(f"{self._name} has no main function; for kernels alone, use kfuse.Program")
-        undefined = (name for name, kind in kinds.items() if kind == "U")
-        return {name: _PER_THREAD.sub("", name) for name in undefined if _NVIDIA_CALL.match(name)}
+    def _symbols(self, files: Sequence[Path], which: str, about: Input) -> set[str]:
+        commands = ([self._nm, "-gPD" if linking.is_shared(file) else "-gP", which, str(file)] for file in files)
+        return {name for each in commands for name in re.findall(r"^\w+", self._run(each, about, "link"), re.MULTILINE)}
 
-    def _run(self, command: list[str], verb: str) -> str:
-        """Run a tool and return what it printed. `verb` says in an error what the program does not do."""
+    def _run(self, command: list[str], source: Input, verb: str) -> str:
+        """Run a tool and return what it printed. `verb` says in an error what the source does not do."""
         environment = os.environ | {"TMPDIR": "."}  # nvcc would show the shell its path
         done = subprocess.run(
             command, cwd=self._folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, check=False
         )
-        log = os.fsdecode(done.stdout + done.stderr).replace('"program.cu"', f'"{self._source}"')
-        log = log.replace(str(self._source), self._name).strip()
+        log = os.fsdecode(done.stdout + done.stderr).replace('"program.cu"', f'"{source.path}"')
+        log = log.replace(str(source.path), source.name).strip()
         if done.returncode:
             found = re.search(r"^(.+?)(?:\((\d+)\)|:(\d+):\d+): (?:catastrophic |fatal )?error", log, re.MULTILINE)
-            file, line = (found[1], int(found[2] or found[3])) if found else (self._name, None)
-            raise CompileError(f"{self._name} does not {verb}:\n{log}", log=log, file=file, line=line)
+            file, line = (found[1], int(found[2] or found[3])) if found else (source.name, None)
+            raise CompileError(f"{source.name} does not {verb}:\n{log}", log=log, file=file, line=line)
         return log
 
 

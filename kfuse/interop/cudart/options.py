@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kfuse.errors import CompileError
+from kfuse.interop.cudart.linking import searched
 
 _TAKES_A_VALUE = ("-I", "-D", "-U", "-L", "-l", "-isystem", "-include", "-arch")
 _LONG_NAMES = {"--include-path": "-I", "--define-macro": "-D", "--undefine-macro": "-U", "--gpu-architecture": "-arch"}
+_ALWAYS_LINKED = ("cuda", "cudart", "cudart_static", "cudadevrt")
 _PLAIN_WORD = re.compile(r"[\w=.,+:/-]+", re.ASCII)
 _SET_BY_KFUSE = re.compile(
     r"--?(o|output-file|c|compile|dc|rdc|relocatable-device-code|gencode|generate-code|code|x)(=|$)"
@@ -40,7 +42,7 @@ def parse_options(given: Sequence[str], capability: int) -> Options:
                 raise CompileError(f"the option {flag} needs a value")
             _add_option(options, flag, value)
         elif _SET_BY_KFUSE.match(word):
-            raise CompileError(f"kfuse builds one file for one device, and cannot take the option {word}")
+            raise CompileError(f"kfuse builds one program for one device, and cannot take the option {word}")
         elif _PLAIN_WORD.fullmatch(word):
             options.nvcc.append(word)
             if "-fopenmp" in word:  # as in -Xcompiler=-fopenmp, which needs a library too
@@ -63,6 +65,6 @@ def _add_option(options: Options, flag: str, value: str) -> None:
     elif flag in ("-D", "-U"):
         options.preprocessor.append(flag + value)
     elif flag == "-L":
-        options.linker += [f"-L{Path(value).absolute()}", "-Xlinker", f"-rpath={Path(value).absolute()}"]
-    elif not value.startswith("cuda"):  # kfuse is that library
+        options.linker += searched(Path(value).absolute())
+    elif value not in _ALWAYS_LINKED:
         options.linker.append(flag + value)

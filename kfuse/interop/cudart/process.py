@@ -7,41 +7,35 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kfuse.errors import CompileError, DeviceError, Error, LaunchError
-from kfuse.frontends import sources
-from kfuse.frontends.cuda import saved_headers
+from kfuse.interop.cudart.build import Build
+from kfuse.interop.cudart.inputs import inputs_of
+from kfuse.interop.cudart.target import find_target
+from kfuse.interop.driver.settings import Settings
 from kfuse.report import Report
 
-JOB, OUTCOME = "job", "outcome"
-"""The files through which the two processes talk, in a folder that is theirs alone."""
+JOB, FAILURE, REPORT = "job", "failure", "report"
+"""The files through which the processes talk, in a folder that is theirs alone."""
 _SPECIAL_IN_QUOTES = frozenset('"$`\\')
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import kfuse.interop.cudart.child as c; c.main()"
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import kfuse.interop.cudart.starter as s; s.main()"
 
 
 class Job(NamedTuple):
-    """What the child is to do."""
+    """A program that has been built, and how to run it."""
 
-    source: Path
-    name: str
-    """What messages and `argv[0]` call the source, which may have been copied."""
-    arguments: list[str]
-    options: list[str]
-    device: str | None
-    fuse: bool
-    shows_warnings: bool
-
-
-class Outcome(NamedTuple):
-    """What the child leaves behind. It writes one before `main` too, in case the program crashes."""
-
-    log: str = ""
-    report: Report | None = None
-    error: Error | None = None
+    executable: Path
+    command: list[str]
+    """Its `argv`, which starts with the name of its first file."""
+    settings: Settings
+    environment: dict[str, str]
+    """What it gets on top of this process's."""
+    log: str
+    """The compiler's warnings."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ class ProgramRun:
 
 
 def run_cuda(
-    source_or_path: str | os.PathLike[str],
+    source_or_path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     args: Iterable[str | os.PathLike[str]] = (),
     *,
     device: str | None = None,
@@ -71,10 +65,10 @@ def run_cuda(
 ) -> ProgramRun:
     """Compile a CUDA C++ program with a host `main`, run it, and return its status, output and report.
 
-    A string with a brace or a line break is the source, and any other a path. `args` go to `main`, `options` to nvcc,
-    and `input` to the program's stdin. `device` is as for `Queue`, and `fuse=False` runs each launch as it is written.
-    The program has a process of its own, so its `exit`, `abort` or crash does not end the caller. One that cannot be
-    built raises `CompileError`.
+    A string with a brace or a line break is the source, and any other a path. A list holds the paths of sources,
+    objects and libraries. `args` go to `main`, `options` to nvcc, and `input` to the program's stdin. `device` is as
+    for `Queue`, and `fuse=False` runs each launch as it is written. The program has a process of its own, so its
+    `exit`, `abort` or crash does not end the caller. One that cannot be built raises `CompileError`.
     """
     if not isinstance(input, str | bytes):
         raise LaunchError(f"input must be str or bytes, not {type(input).__name__}")
@@ -82,14 +76,21 @@ def run_cuda(
         raise DeviceError(f"device must be a name such as 'cuda', 'cpu' or 'sim', not a {type(device).__name__}")
     arguments, words = _words(args, "args", LaunchError), _words(options, "options", CompileError)
     with private_folder() as folder:
-        source, name = _locate(source_or_path, folder)
-        source = saved_headers.for_nvcc(source, words, folder / "decoded")
-        job = Job(source, name, arguments, words, device, fuse, shows_warnings=False)
+        job = prepare(source_or_path, arguments, words, Settings(device, bool(fuse)), folder)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with started(job, folder, **pipes) as child:
             output, errors = (each.decode(errors="replace") for each in child.communicate(os.fsencode(input)))
-        outcome = outcome_in(folder, errors)
-    return ProgramRun(child.returncode, output, errors, outcome.report, outcome.log)
+        return ProgramRun(child.returncode, output, errors, report_in(folder), job.log)
+
+
+def prepare(program: object, arguments: list[str], options: list[str], asked: Settings, folder: Path) -> Job:
+    """Build a program. The device that is `asked` for may have any name that `Queue` takes, or none."""
+    inputs, target = inputs_of(program, options, folder), find_target(asked.device)
+    executable, log = Build(options, target, folder).executable(inputs)
+    sources = tuple(each.path for each in inputs if each.language == "cu")
+    settings = asked._replace(device=target.emulated, waits=True, defers_all=True, sources=sources)
+    environment = {"CUDA_VISIBLE_DEVICES": target.only_gpu} if target.only_gpu else {}
+    return Job(executable, [inputs[0].name, *arguments], settings._replace(pickle=folder / REPORT), environment, log)
 
 
 @contextlib.contextmanager
@@ -106,7 +107,8 @@ def started(job: Job, folder: Path, **streams: Any) -> Iterator["subprocess.Pope
     """Yield the child, which is killed if the block raises."""
     folder.joinpath(JOB).write_bytes(pickle.dumps(job))
     search_path = json.dumps([each for each in sys.path if isinstance(each, str)])
-    with subprocess.Popen([sys.executable, "-P", "-c", _START, search_path, folder], **streams) as child:
+    command = [sys.executable, "-P", "-c", _START, search_path, str(os.getpid()), str(folder)]
+    with subprocess.Popen(command, env=os.environ | job.environment, **streams) as child:
         try:
             yield child
         except BaseException:
@@ -114,30 +116,12 @@ def started(job: Job, folder: Path, **streams: Any) -> Iterator["subprocess.Pope
             raise
 
 
-def outcome_in(folder: Path, errors: str = "") -> Outcome:
-    """Return what the child has left, or raise the error that stopped it."""
-    try:
-        outcome: Outcome = pickle.loads(folder.joinpath(OUTCOME).read_bytes())
-    except FileNotFoundError:
-        raise Error(
-            f"the process that was to run the program ended before it could start it\n{errors}".strip()
-        ) from None
-    if outcome.error is not None:
-        raise outcome.error
-    return outcome
-
-
-def _locate(given: object, folder: Path) -> tuple[Path, str]:
-    """Return the source's file and its name. A string with a brace or a line's end is source text, or else a path."""
-    if not isinstance(given, str | os.PathLike):
-        raise CompileError(f"the program must be source text or a path, not {type(given).__name__}")
-    if isinstance(given, str) and not given.strip():
-        raise CompileError("the program is empty: give its source text or its path")
-    if isinstance(given, str) and ("{" in given or "\n" in given) and not os.path.isfile(given):  # noqa: PTH113
-        folder.joinpath("text").mkdir()
-        (file := folder / "text" / "source.cu").write_text(sources.decode(given, "the source"), encoding="utf-8")
-        return file, "<source>"
-    return Path(given), os.fspath(given)
+def report_in(folder: Path) -> Report | None:
+    """Return the report that the program has left, if any, or raise what kept it from starting."""
+    if (failure := folder / FAILURE).exists():
+        raise Error(os.fsdecode(failure.read_bytes()))
+    file = folder / REPORT
+    return pickle.loads(file.read_bytes()) if file.exists() else None
 
 
 def _words(given: object, what: str, error: type[Error]) -> list[str]:

@@ -13,7 +13,6 @@ from kfuse.fusion.refusal import Reason
 from kfuse.planner import client
 from kfuse.planner.jobs import Answer
 from kfuse.report.wording import counted
-from kfuse.scheduler import hooks
 from kfuse.scheduler.plans import release
 from kfuse.scheduler.plans.keys import PlanKey
 from kfuse.scheduler.plans.log import PlanLog
@@ -43,7 +42,7 @@ def wait_for(found: Iterable[Found]) -> None:
     """Have one planner answer the orders, which share its memos. The caller need not hold the device's lock."""
     if orders := [each for each in dict.fromkeys(found) if isinstance(each, Order) and not each.answer.done()]:
         launches = counted(sum(order.key.length for order in orders), "launch")
-        with hooks.planning(), workers.waiting(f"planning {launches}"):
+        with workers.waiting(f"planning {launches}"):
             for order in orders:
                 client.fulfil(order.request, order.answer)
 

@@ -11,7 +11,6 @@ from kfuse.fusion.plan import Plan, Step
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.planner.jobs import Answer
 from kfuse.report.wording import counted, microseconds, size
-from kfuse.scheduler import hooks
 from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.plans.keys import PlanKey
 from kfuse.scheduler.plans.loaded import MEMBERS, LoadedPlan, Loader, Runnable
@@ -52,8 +51,7 @@ class ReadyPlan:
     @functools.cached_property
     def loaded(self) -> LoadedPlan:
         """The kernels as they were planned. Raises what loading them does."""
-        with hooks.planning():
-            return LoadedPlan(self.loader, (0,) * len(self.answer.plan.steps))
+        return LoadedPlan(self.loader, (0,) * len(self.answer.plan.steps))
 
     @functools.cached_property
     def without_scratch(self) -> LoadedPlan:

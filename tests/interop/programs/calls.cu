@@ -159,6 +159,68 @@ void streams_and_events() {
     OK(cudaStreamDestroy(first));
 }
 
+void callbacks() {
+    int *x = ramp(), *pinned;
+    cudaStream_t stream;
+    OK(cudaMallocHost(&pinned, sizeof(int)));
+    OK(cudaStreamCreate(&stream));
+    add<<<1, N, 0, stream>>>(x, 5);
+    OK(cudaMemcpyAsync(pinned, x + 1, sizeof(int), DOWN, stream));
+    OK(cudaLaunchHostFunc(stream, [](void* data) { *static_cast<int*>(data) *= 10; }, pinned));
+    const auto count = [](cudaStream_t, cudaError_t status, void* data) { *static_cast<int*>(data) += 1 + status; };
+    OK(cudaStreamAddCallback(stream, count, pinned, 0));
+    OK(cudaStreamSynchronize(stream));
+    EXPECT(*pinned == 61);
+    OK(cudaFreeHost(pinned));
+}
+
+void captured_graphs() {
+    int* x = ramp();
+    cudaStream_t stream;
+    cudaGraph_t graphs[2];
+    cudaGraphExec_t executable;
+    cudaGraphExecUpdateResultInfo outcome;
+    OK(cudaStreamCreate(&stream));
+    for (int k = 0; k < 2; ++k) {
+        OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        add<<<1, N, 0, stream>>>(x, 10);
+        add<<<1, N, 0, stream>>>(x, k ? 1000 : 100);
+        OK(cudaStreamEndCapture(stream, &graphs[k]));
+    }
+    EXPECT(element(x + 1) == 1);
+    OK(cudaGraphInstantiate(&executable, graphs[0]));
+    for (int k = 0; k < 2; ++k) OK(cudaGraphLaunch(executable, stream));
+    OK(cudaGraphExecUpdate(executable, graphs[1], &outcome));
+    OK(cudaGraphLaunch(executable, stream));
+    OK(cudaStreamSynchronize(stream));
+    EXPECT(element(x + 1) == 1231);
+    OK(cudaGraphExecDestroy(executable));
+    for (cudaGraph_t graph : graphs) OK(cudaGraphDestroy(graph));
+}
+
+void built_graphs() {
+    int *x = ramp(), *y = ramp(), amount = 3;
+    void* arguments[] = {&x, &amount};
+    cudaGraph_t graph;
+    cudaGraphNode_t fill, launch, copy;
+    cudaGraphExec_t executable;
+    const cudaMemsetParams filling = {x, 0, 40, sizeof(int), N, 1};
+    const cudaKernelNodeParams launching = {reinterpret_cast<void*>(add), 1, N, 0, arguments, nullptr};
+    OK(cudaGraphCreate(&graph, 0));
+    OK(cudaGraphAddMemsetNode(&fill, graph, nullptr, 0, &filling));
+    OK(cudaGraphAddKernelNode(&launch, graph, &fill, 1, &launching));
+    OK(cudaGraphAddMemcpyNode1D(&copy, graph, &launch, 1, y + 1, x, 2 * sizeof(int), ACROSS));
+    OK(cudaGraphInstantiate(&executable, graph));
+    OK(cudaGraphLaunch(executable, 0));
+    EXPECT(element(y) == 0 && element(y + 2) == 43 && element(y + 3) == 3);
+    amount = 4;
+    OK(cudaGraphExecKernelNodeSetParams(executable, launch, &launching));
+    OK(cudaGraphLaunch(executable, 0));
+    EXPECT(element(y + 2) == 44);
+    OK(cudaGraphExecDestroy(executable));
+    OK(cudaGraphDestroy(graph));
+}
+
 void queries() {
     int count = 0, device = -1, processors = 0, blocks = 0, threads = 0;
     size_t free = 0, total = 0;
@@ -208,6 +270,9 @@ int main() {
     addresses();
     shared_with_the_host();
     streams_and_events();
+    callbacks();
+    captured_graphs();
+    built_graphs();
     queries();
     errors();
     say<<<1, 1>>>(1);
