@@ -68,7 +68,8 @@ def _build_and_run(arguments: argparse.Namespace) -> tuple[int, Report | None]:
             print(job.log, file=sys.stderr, flush=True)
         with started(job, folder) as child:
             status = _wait(child)
-        return status, report_in(folder)
+        was_interrupted = -status in _FROM_THE_TERMINAL + _PASSED_ON
+        return status, None if was_interrupted else report_in(folder)
 
 
 def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:

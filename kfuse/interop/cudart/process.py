@@ -80,7 +80,7 @@ def run_cuda(
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         with started(job, folder, **pipes) as child:
             output, errors = (each.decode(errors="replace") for each in child.communicate(os.fsencode(input)))
-        return ProgramRun(child.returncode, output, errors, report_in(folder), job.log)
+        return ProgramRun(child.returncode, output, errors, report_in(folder, errors), job.log)
 
 
 def prepare(program: object, arguments: list[str], options: list[str], asked: Settings, folder: Path) -> Job:
@@ -116,8 +116,10 @@ def started(job: Job, folder: Path, **streams: Any) -> Iterator["subprocess.Pope
             raise
 
 
-def report_in(folder: Path) -> Report | None:
+def report_in(folder: Path, errors: str = "") -> Report | None:
     """Return the report that the program has left, if any, or raise what kept it from starting."""
+    if folder.joinpath(JOB).exists():
+        raise Error(f"the process that was to run the program ended before it could start it\n{errors}".strip())
     if (failure := folder / FAILURE).exists():
         raise Error(os.fsdecode(failure.read_bytes()))
     file = folder / REPORT

@@ -21,6 +21,7 @@ def main() -> None:
     if os.getppid() != parent:  # it has ended already
         return
     job: Job = pickle.loads(folder.joinpath(JOB).read_bytes())
+    folder.joinpath(JOB).unlink()  # which tells the parent that it got this far
     try:
         start.execute(job.command, job.settings, program=str(job.executable))
     except (Error, OSError) as error:
