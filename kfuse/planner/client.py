@@ -34,11 +34,6 @@ class Request:
         return self.job.name(self.job.architecture and codegen.toolchain(self.job.architecture))
 
 
-def warm_up() -> None:
-    """Start the worker, which takes as long as a small plan does."""
-    workers.warm_up(work.get_ready)
-
-
 def ask(question: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
     """Call a function of `work`."""
     return workers.call(question, *arguments, deadline=DEADLINE_SECONDS)

@@ -13,7 +13,7 @@ from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.program import Program
-from kfuse.planner import client
+from kfuse.planner import starting
 from kfuse.scheduler import hooks
 from kfuse.scheduler.array import Array, element_type, view_of
 from kfuse.scheduler.device_state import ForkedLock
@@ -46,7 +46,7 @@ class Queue:
             raise DeviceError(f"{found.name!r} has no CUDA streams: leave out stream=")
         self._scheduler = Scheduler(found, found.stream(None if stream is None else _stream_handle(stream)))
         self._scheduler.stream.keeper = stream
-        client.warm_up()
+        starting.warm_up()
 
     @property
     def device(self) -> str:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.interop.driver.commands import Piece
+from kfuse.interop.driver.contests import Entrant
 from kfuse.interop.driver.kernels import NativeKernel
 from kfuse.interop.driver.messages import COPY, FILL, Reach, Shape
-from kfuse.interop.driver.offers import Offer
 from kfuse.report import KernelReport, Submission
 from kfuse.report.history import History
 from kfuse.report.wording import clipped, counted
@@ -15,6 +15,16 @@ from kfuse.scheduler.plans.ready import ReadyPlan
 
 _NO_PLAN = Objection(Reason.NO_PLAN, "no plan that gains was ready, so it ran as written; --wait would wait")
 _TRANSFERS = {FILL: "fill", COPY: "copy"}
+_CAUSES = {
+    "cuCtxSynchronize": "cudaDeviceSynchronize",
+    "cuStreamSynchronize": "cudaStreamSynchronize",
+    "cuStreamQuery": "cudaStreamQuery",
+    "cuMemcpyDtoH": "a copy to the host",
+    "cuMemcpyHtoD": "a copy from the host",
+    "cuMemFree_v2": "cudaFree",
+    "cuEventRecord": "an event",
+}
+"""The driver's commonest calls, as those know them who use the runtime."""
 
 
 class Accounts:
@@ -25,7 +35,8 @@ class Accounts:
         self._seconds: dict[int, list[float]] = {}
         self._remarks: dict[object, tuple[int, tuple[Refusal, ...]]] = {}
         """The refusals that no submission has, each with the position of the launches that they were seen at."""
-        self._has_run: set[Offer] = set()
+        self._suggested: set[tuple[str, ...]] = set()
+        self._has_run: set[Entrant] = set()
 
     def note_written(self, shape: Shape, reach: int) -> None:
         if (submission := self._written.get((shape, reach))) is None:
@@ -33,10 +44,13 @@ class Accounts:
         self.history.add(submission)
         self.launches += 1
 
-    def note_run(self, offer: Offer, submission: Submission) -> None:
-        self._has_run.add(offer)
+    def note_run(self, entrant: Entrant, submission: Submission) -> None:
+        self._has_run.add(entrant)
         self.history.add(submission)
         self.launches += submission.launches
+
+    def blame(self, cause: str) -> None:
+        self.history.blame(next((words for call, words in _CAUSES.items() if cause.startswith(call)), cause))
 
     def note_time(self, kernel: int, seconds: float) -> None:
         self._seconds.setdefault(kernel, []).append(seconds)
@@ -45,9 +59,9 @@ class Accounts:
         refusal = Refusal(0, piece.part.key.length - 1, *objection)
         self._remarks.setdefault(objection, (self._position_of(piece), (refusal,)))
 
-    def explain(self, piece: Piece, offer: Offer) -> None:
+    def explain(self, piece: Piece, entrant: Entrant) -> None:
         """Keep a plan's refusals, in case it never runs."""
-        self._remarks.setdefault(offer, (self._position_of(piece), ()))
+        self._remarks.setdefault(entrant, (self._position_of(piece), ()))
 
     def suggest_fusing(self, piece: Piece, plan: ReadyPlan) -> None:
         self._remarks.setdefault(plan, (self._position_of(piece), plan.answer.plan.refusals))
@@ -64,7 +78,7 @@ class Accounts:
             objection = self._objection_to(shape, reach)
             submission.refusals = (Refusal(0, 0, *objection),) if objection else ()
         for source, (position, refusals) in self._remarks.items():
-            if isinstance(source, Offer) and (source not in self._has_run or not source.contest.gains):
+            if isinstance(source, Entrant) and (source not in self._has_run or not source.contest.gains):
                 refusals = source.contest.best.submission.refusals
             if refusals and position + max(each.second for each in refusals) < self.launches:
                 moved = Submission(0, refusals=refusals).refusals_from(position - self.launches)
@@ -78,7 +92,8 @@ class Accounts:
         launches, steps = plan.key.length, plan.answer.plan.steps
         kernels = sum(len(step.rivals[0]) if step.rivals else 1 for step in steps)
         names = dict.fromkeys(config.launcher.kernel.name for config in plan.key.configs)
-        if kernels < launches:
+        if kernels < launches and (condition, *names) not in self._suggested:
+            self._suggested.add((condition, *names))
             what = f"{counted(launches, 'launch')} of {clipped(', '.join(names))}"
             text = f"{condition}, {what} would run as {counted(kernels, 'kernel')}"
             self.history.suggestions[text] = tuple(names), 1 - kernels / launches

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.interop.driver.accounts import Accounts
 from kfuse.interop.driver.commands import Held, Piece, Seen, Translator, pieces_of
+from kfuse.interop.driver.contests import Contests, Entrant
 from kfuse.interop.driver.device import RemoteDevice
 from kfuse.interop.driver.kernels import NativeKernel
-from kfuse.interop.driver.offers import Offer, Offers
 from kfuse.planner import background
 from kfuse.scheduler.plans import overruns
 from kfuse.scheduler.plans.cache import Order, wait_for
@@ -28,13 +28,13 @@ class Context:
         number: int,
         device: RemoteDevice,
         kernels: Mapping[int, NativeKernel],
-        offers: Offers,
+        contests: Contests,
         accounts: Accounts,
         *,
         defers_all: bool,
     ) -> None:
         self.device, self.translator = device, Translator(number, device, kernels, defers_all)
-        self._number, self._offers, self._accounts, self._planning = number, offers, accounts, Planning(device)
+        self._number, self._contests, self._accounts, self._planning = number, contests, accounts, Planning(device)
         self.orders: dict[PlanKey, tuple[Order, list[tuple[Piece, Use]]]] = {}
         """Those under way, with what each is wanted for."""
         self.logs: list[PlanLog] = []
@@ -53,19 +53,19 @@ class Context:
         plans, failure = self._planning.receive(found)
         if failure:
             self._planning.warn_of(failure)
-        offers = map(self.offer, pieces, plans)
-        pairs = ((piece.length, offer.number if offer else 0) for piece, offer in zip(pieces, offers, strict=True))
-        return list(itertools.chain(*pairs))
+        numbers = [each.offer.number if each and each.offer else 0 for each in map(self.offer, pieces, plans)]
+        return list(itertools.chain(*zip((piece.length for piece in pieces), numbers, strict=True)))
 
-    def study(self, run: list[Held], use: Use, *, is_closed: bool, at_first_sight: bool = False) -> None:
-        """Use the plans of the stretches that repeat, and of the others if both ends of the run were seen."""
+    def study(self, run: list[Held], use: Use, *, has_start: bool, has_end: bool, at_first_sight: bool = False) -> None:
+        """Use the plans of the stretches of loops, and of the other pieces whose ends were seen."""
         for piece in pieces_of(run) if len(run) > 1 else ():
-            _, stop, horizon, is_irregular = piece.part.stretch
-            is_a_loop = stop < horizon and (is_closed or horizon < len(run))
-            if not is_a_loop and not is_closed:
+            key, (_, stop, horizon, is_irregular) = piece.part.key, piece.part.stretch
+            is_whole = has_end or horizon < len(run)
+            is_a_loop = is_whole and stop < horizon and (is_irregular or key.configs[key.length] is key.configs[0])
+            if not is_a_loop and not (has_start and is_whole):
                 continue
             is_eager = at_first_sight or (is_a_loop and not is_irregular)
-            found = self._planning.find(piece.part.key, EAGER_VARIANTS if is_eager else 0)
+            found = self._planning.find(key, EAGER_VARIANTS if is_eager else 0)
             if isinstance(found, ReadyPlan):
                 use(piece, found)
             elif found is not None and (found in self.orders or background.has_room()):
@@ -82,25 +82,25 @@ class Context:
                 use(piece, plan)
         return bool(done)
 
-    def offer(self, piece: Piece, plan: ReadyPlan | None) -> Offer | None:
+    def offer(self, piece: Piece, plan: ReadyPlan | None) -> Entrant | None:
         """Give the forwarder a plan, or the report the reason why not."""
         if plan is None or not overruns.fits(piece.part, plan):
             self._accounts.object_to(piece, overruns.WRONG_GUESS if plan else why_unplanned(piece.part))
             return None
         try:
-            offer = self._offers.offer(self._number, piece, plan)
+            entrant = self._contests.enter(self._number, piece, plan)
         except Exception as failure:
             self._accounts.object_to(piece, Objection(Reason.INTERNAL_ERROR, repr(failure)))
             self._planning.warn_of(failure)
             return None
-        if offer:
-            self._accounts.explain(piece, offer)
-        return offer
+        if entrant:
+            self._accounts.explain(piece, entrant)
+        return entrant
 
     def _order(self, key: PlanKey) -> list[tuple[Piece, Use]]:
         if key not in self.orders:
             order = Order(key, self.device)
-            order.answer.add_done_callback(self._offers.channel.wake)
+            order.answer.add_done_callback(self._contests.offers.channel.wake)
             background.submit(order.request, order.answer)
             self.orders[key] = order, []
             self.logs.append(order.log)

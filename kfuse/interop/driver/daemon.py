@@ -30,11 +30,13 @@ def start(load: Callable[[], Serve]) -> str:
             with suppress(ChildProcessError):  # where SIGCHLD is ignored, nobody need wait
                 os.waitpid(middle, 0)
         else:
-            _run_and_end(lambda: os.fork() or _listen(listener, owner, load))
+            _run_and_end(lambda: _listen(listener, owner, load))
     return name
 
 
 def _listen(listener: socket.socket, owner: int, load: Callable[[], Serve]) -> None:
+    if os.fork():  # so that it is nobody's child
+        return
     _detach(listener.fileno())
     serve = load()
     listener.settimeout(_PATIENCE_SECONDS)

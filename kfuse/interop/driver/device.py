@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from kfuse.backends.cpu import CpuDevice
 from kfuse.backends.device import Call, Device, Executable, Stream
 from kfuse.backends.nvptx import codegen
 from kfuse.backends.nvptx.resources import Resources
@@ -10,7 +9,7 @@ from kfuse.errors import DeviceError
 from kfuse.frontends.binaries.native import Driver
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.listing import Listing
-from kfuse.fusion.target import GPU
+from kfuse.fusion.target import CPU, GPU
 from kfuse.interop.emulator.images import image_of
 
 
@@ -27,7 +26,7 @@ class RemoteDevice(Device):
         self.driver, self.is_emulated, self.resident_threads = driver, emulated is not None, resident_threads
         self.is_hardware, self.ordinal = not self.is_emulated, 0
         self.architecture = None if emulated == "cpu" else f"sm_{driver.capability}"
-        self.target = replace(GPU, shared_bytes=shared_bytes) if self.architecture else CpuDevice().target
+        self.target = replace(GPU, shared_bytes=shared_bytes) if self.architecture else CPU
         self.name, self.description = emulated or "cuda", f"{card} ({self.architecture})"
         self.resources: dict[Kernel, Resources] = {}
         """Of the program's kernels, as the driver tells them."""

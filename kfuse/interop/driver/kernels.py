@@ -69,7 +69,7 @@ class NativeKernel:
             return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has parameters too large, or too aligned, to be held")
         self.launcher = launcher
         if launcher.traits.is_opaque:
-            return Objection(Reason.OPAQUE_KERNEL, f"{self.name} {launcher.traits.constraint}")
+            return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has {launcher.traits.constraint}")
         if isinstance(ptx, Unproved):
             return Objection(Reason.ARITHMETIC, f"the FMAs of {self.name} are not proved: {ptx.why}")
         return None

@@ -4,16 +4,18 @@ import contextlib
 import enum
 import functools
 import io
+import math
 import queue
+import select
 import socket
 import struct
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kfuse.frontends.kernel import Dim3
-
 _HEADER, _SHAPE = struct.Struct("<2I"), struct.Struct("<8I")
+_LOOK_SECONDS = 0.025
 WORD = 8
 ENTRY_HEAD = _SHAPE.size + WORD
 UNKNOWN_KERNEL, FILL, COPY, FREE, FIRST_KERNEL = range(5)
@@ -47,6 +49,9 @@ class Order(enum.IntEnum):
     FAREWELL = 9
 
 
+Timed = enum.IntEnum("Timed", "WAY KERNEL GRAPH", start=0)
+
+
 class Reach(enum.IntFlag):
     """Who could notice an entry."""
 
@@ -62,8 +67,8 @@ class Shape(NamedTuple):
     """transfers.c says what these numbers are for a fill or a copy."""
 
     kernel: int
-    grid: Dim3
-    block: Dim3
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
     shared_bytes: int
 
     @staticmethod
@@ -106,9 +111,11 @@ class Channel(io.TextIOBase):
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._lock = connection, threading.Lock()
-        self._chunks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._unread = bytearray()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._news: queue.SimpleQueue[list[tuple[int, bytes]] | None] = queue.SimpleQueue()
+
+    def listen(self, note: Callable[[int, bytes], None], look: Callable[[], bool]) -> None:
+        """The thread shows each message to `note` first. After a new kernel it calls `look`, while that asks."""
+        threading.Thread(target=self._listen, args=(note, look), daemon=True).start()
 
     def send(self, kind: Order, *parts: bytes) -> None:
         body = b"".join(parts)
@@ -121,29 +128,44 @@ class Channel(io.TextIOBase):
 
     def wake(self, _cause: object = None) -> None:
         """Make `receive` return. Any thread may call this."""
-        self._chunks.put(b"")
+        self._news.put([])
 
     def receive(self, timeout: float | None) -> Iterator[tuple[int, bytes]]:
         """Wait for news, and yield all that there is. Raise `EOFError` after the last."""
         with contextlib.suppress(queue.Empty):
-            while (chunk := self._chunks.get(timeout=timeout)) is not None:
-                self._unread += chunk
-                yield from self._whole_messages()
+            while (messages := self._news.get(timeout=timeout)) is not None:
+                yield from messages
                 timeout = 0
             raise EOFError
 
-    def _whole_messages(self) -> Iterator[tuple[int, bytes]]:
-        unread, start = self._unread, 0
-        while start + _HEADER.size <= len(unread):
-            kind, size = _HEADER.unpack_from(unread, start)
-            if (stop := start + _HEADER.size + size + -size % WORD) > len(unread):
-                break
-            yield kind, bytes(unread[start + _HEADER.size : start + _HEADER.size + size])
-            start = stop
-        del unread[:start]
+    def _listen(self, note: Callable[[int, bytes], None], look: Callable[[], bool]) -> None:
+        unread, events, next_look = bytearray(), select.poll(), math.inf
+        events.register(self._connection, select.POLLIN)
+        try:
+            while True:
+                if events.poll(None if next_look == math.inf else 1000 * _LOOK_SECONDS):
+                    if not (chunk := self._connection.recv(1 << 20)):
+                        return
+                    unread += chunk
+                    for kind, body in (messages := _take_messages(unread)):
+                        note(kind, body)
+                        next_look = 0 if kind == News.KERNEL else next_look
+                    self._news.put(messages)
+                if time.monotonic() >= next_look:
+                    next_look = time.monotonic() + _LOOK_SECONDS if look() else math.inf
+        except OSError:
+            pass
+        finally:
+            self._news.put(None)
 
-    def _listen(self) -> None:
-        with contextlib.suppress(OSError):
-            while chunk := self._connection.recv(1 << 20):
-                self._chunks.put(chunk)
-        self._chunks.put(None)
+
+def _take_messages(unread: bytearray) -> list[tuple[int, bytes]]:
+    messages, start = [], 0
+    while start + _HEADER.size <= len(unread):
+        kind, size = _HEADER.unpack_from(unread, start)
+        if (stop := start + _HEADER.size + size + -size % WORD) > len(unread):
+            break
+        messages.append((kind, bytes(unread[start + _HEADER.size : start + _HEADER.size + size])))
+        start = stop
+    del unread[:start]
+    return messages

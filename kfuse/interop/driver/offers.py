@@ -1,98 +1,150 @@
-"""The plans that a forwarder has been given, and the trials that choose how it runs them."""
+"""The plans that a forwarder has been offered, as its own tables, and the trials among their ways.
 
-import itertools
+Loading the compiler takes a second, which may be most of a program's loop. So this needs none of it, and keeps what it
+sends in the disk cache. A later process that announces the same contexts, modules and kernels gets that at once. It
+cannot be wrong for it, since the tables test all else that a plan relies on.
+"""
+
+import hashlib
+import os
+import struct
+import threading
+import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from kfuse.backends.device import Call, Executable
-from kfuse.interop.driver.commands import Piece
-from kfuse.interop.driver.device import RemoteDevice
-from kfuse.interop.driver.messages import Channel, Order, padded, words
-from kfuse.interop.driver.tables import plan_tables, way_tables
-from kfuse.report import Submission
-from kfuse.scheduler.plans.loaded import LoadedPlan
-from kfuse.scheduler.plans.ready import ReadyPlan
-from kfuse.scheduler.plans.trials import ROUNDS
+from kfuse.cache import Shelf
+from kfuse.interop.driver.messages import WORD, Channel, News, Order, Timed, words
+from kfuse.interop.driver.settings import Settings
+from kfuse.scheduler.plans.noise import ROUNDS, fastest
 
-_MOST_ENTRIES = 1 << 19  # of all plans, which the forwarder never lets go of
+_MOST_REMEMBERED = 8
+_RECALLING_SECONDS = 10  # the process before this one may have left its session behind, to finish a plan
 _LAUNCH_SECONDS = 2e-6
-_NUMBERS = itertools.count(1)
+_TIMES = struct.Struct("<3Q")
 
 
-class Offer:
-    """One plan, for entries of given shapes."""
+class Offer(NamedTuple):
+    """A plan for entries of given shapes. Each order starts with the random number of what it defines."""
 
-    def __init__(self, offers: "Offers", piece: Piece, plan: ReadyPlan, waits: bool) -> None:
-        self.number, self.plan, self.contest = next(_NUMBERS), plan, plan.contest(waits)
-        self._offers, self._piece, self._waits = offers, piece, waits
-        self._ways: dict[LoadedPlan, int] = {}
-        self._rivals: dict[int, int] = {}
-        """By the numbers of their ways."""
-        self._runs: list[tuple[int, float, Sequence[float]]] = []
-        """Each one's rival, how long the GPU was idle while it was held, and the time of each step."""
+    name: str
+    number: int
+    launches: int
+    last_kernel: int
+    orders: tuple[tuple[int, bytes], ...]
+    best: int
+    """The way to run it, or 0 if none gains."""
+    modest: int
+    """The way that needs no scratch."""
+    rivals: tuple[int, ...]
+    """The ways that are still to be timed. Where nobody waits, the last is its launches as written."""
 
-    def send_turns(self) -> None:
-        """Until the verdict is there, launches that nobody waits for run as written."""
-        contest, usual, turns = self.contest, self.contest.best, []
-        if contest.is_open:
-            self._rivals = {self._way(contest.timed(rival)): rival for rival in range(len(contest.rivals))}
-            turns = [*self._rivals][::-1] * ROUNDS
-            usual = usual if self._waits else contest.timed(-1)
-        ways = [0, 0, 0]
-        if contest.gains or self._waits:
-            needs_scratch = any(step.scratch_bytes for step in self.plan.answer.plan.steps)
-            ways = [*map(self._way, (usual, self.plan.without_scratch if needs_scratch else usual, contest.best))]
-        self._offers.channel.send(Order.TURNS, words(self.number, *ways, *turns))
 
-    def note_times(self, way: int, idle_seconds: float, seconds: Sequence[float]) -> None:
-        """A run that could not be timed has no times, and leaves the contest open for a later process."""
-        if len(seconds) == len(self.plan.answer.plan.steps):
-            self._runs.append((self._rivals[way], idle_seconds, seconds))
-        if len(self._runs) == ROUNDS * len(self._rivals) and self.contest.is_open:
-            runs = ([spans for each, _, spans in self._runs if each == rival] for rival in self._rivals.values())
-            self.contest.conclude(self._with_holding([list(map(min, *own)) for own in runs]))
-            self.send_turns()
+class _Kept(NamedTuple):
+    description: bytes
+    offers: tuple[Offer, ...] = ()
 
-    def _with_holding(self, seconds: list[list[float]]) -> list[list[float]]:
-        """As written, the GPU would have worked while the host made the launches. Fused kernels lose that."""
-        if self._waits:
-            return seconds
-        *fused, members = seconds
-        unfused = sum(members) - _LAUNCH_SECONDS * self.plan.key.length
-        lost = max(min(unfused, *(idle for _, idle, _ in self._runs)), 0)
-        return [*([each * (1 + lost / (sum(spans) or 1)) for each in spans] for spans in fused), members]
 
-    def _way(self, loaded: LoadedPlan) -> int:
-        if loaded not in self._ways:
-            self._ways[loaded] = number = next(_NUMBERS)
-            self._offers.ways[number] = self, loaded.submission
-            self._offers.channel.send(Order.WAY, words(number), way_tables(self._piece, loaded, self._function))
-        return self._ways[loaded]
+_KEPT: Shelf[_Kept] = Shelf("offer", _Kept, Offer)
 
-    def _function(self, call: Call) -> int:
-        functions, device = self._offers.functions, self.plan.loader.device
-        assert isinstance(device, RemoteDevice)
-        if call.executable not in functions:
-            functions[call.executable] = number = next(_NUMBERS)
-            head, name = words(number, device.target.shared_bytes), padded(f"{call.executable.name}\0".encode())
-            self._offers.channel.send(Order.FUNCTION, head, name, device.image_of(call))
-        return functions[call.executable]
+
+def new_number() -> int:
+    return int.from_bytes(os.urandom(WORD)) | 1
 
 
 class Offers:
-    def __init__(self, channel: Channel, waits: bool) -> None:
-        self.channel, self._waits = channel, waits
-        self.ways: dict[int, tuple[Offer, Submission]] = {}
-        self.functions: dict[Executable, int] = {}
-        self._offers: dict[object, Offer] = {}
-        self._entries = 0
+    """The channel's thread calls `note` and `recall`."""
 
-    def offer(self, context: int, piece: Piece, plan: ReadyPlan) -> Offer | None:
-        """Send a plan, unless it is there already or is known to gain nothing. Return None if there is no room."""
-        key = plan.key, tuple(held.seen.entry.shape for held in piece.entries)
-        if key not in self._offers and self._entries < _MOST_ENTRIES:
-            self._offers[key] = offer = Offer(self, piece, plan, self._waits)
-            if offer.contest.gains or self._waits:
-                self._entries += len(piece.entries)
-                self.channel.send(Order.PLAN, words(offer.number, context), plan_tables(piece, plan))
-                offer.send_turns()
-        return self._offers.get(key)
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self.channel, self.waits = channel, settings.waits
+        self.by_name: dict[str, Offer] = {}
+        self.results: dict[str, list[list[float]]] = {}
+        """Of the trials that are over: each rival's time for each step."""
+        self._lock, self._sent = threading.RLock(), set[bytes]()
+        self._recalls = settings.fuses and not (
+            settings.waits or settings.reports
+        )  # a report needs the plans themselves
+        self._history = hashlib.sha256(ascii((settings.device, os.environ.get("CUDA_FORCE_PTX_JIT"))).encode())
+        self._keys: dict[int, str] = {}
+        self._unrecalled: dict[int, float] = {}
+        """The kernels that had no offers on disk, each with the time at which to stop looking."""
+        self._timed: dict[int, Offer] = {}
+        self._runs: dict[int, list[tuple[float, list[float]]]] = {}
+        """For each way: how long the GPU was idle while a run was held, and the times of its steps."""
+
+    def note(self, kind: int, body: bytes) -> None:
+        if kind in (News.CONTEXT, News.MODULE, News.KERNEL):
+            self._history.update(words(kind, len(body)) + body)
+        if kind == News.KERNEL:
+            self._keys[kernel := int.from_bytes(body[:WORD], "little")] = self._history.hexdigest()
+            if self._recalls:
+                self._unrecalled[kernel] = time.monotonic() + _RECALLING_SECONDS
+        elif kind == News.TIMES and (head := _TIMES.unpack_from(body))[0] == Timed.WAY:
+            seconds = [each / 1000 for (each,) in struct.iter_unpack("<f", body[_TIMES.size :])]
+            with self._lock:
+                self._note_run(head[1], head[2] / 1e6, seconds)
+
+    def recall(self) -> bool:
+        """Send what the disk cache has for the kernels so far. Return whether to look again."""
+        for kernel, until in list(self._unrecalled.items()):
+            kept = _KEPT.get(self._keys[kernel])
+            if (kept and kept.offers) or time.monotonic() > until:
+                del self._unrecalled[kernel]
+            if kept:
+                with self._lock:
+                    self._send_once(Order.DESCRIPTION, kept.description)
+                    for offer in kept.offers:
+                        self.add(offer)
+        return bool(self._unrecalled)
+
+    def describe(self, kernel: int, description: bytes) -> None:
+        with self._lock:
+            self._send_once(Order.DESCRIPTION, description := words(kernel) + description)
+            if not self.waits and _KEPT.get(self._keys[kernel]) is None:
+                _KEPT.put(self._keys[kernel], _Kept(description))
+
+    def add(self, offer: Offer, *, is_new: bool = False) -> Offer:
+        """Return the offer of its name that the forwarder then has."""
+        with self._lock:
+            if offer.name not in self.by_name:
+                self._timed |= dict.fromkeys(offer.rivals, offer)
+                self.replace(offer, remembers=is_new)
+            return self.by_name[offer.name]
+
+    def replace(self, offer: Offer, *, remembers: bool = True) -> None:
+        """Until a trial is over, launches that nobody waits for run as written."""
+        with self._lock:
+            self.by_name[offer.name] = offer
+            for kind, body in offer.orders:
+                self._send_once(Order(kind), body)
+            usual = offer.rivals[-1] if offer.rivals and not self.waits else offer.best
+            turns = offer.rivals[::-1] * ROUNDS
+            self.channel.send(Order.TURNS, words(offer.number, usual, offer.modest, offer.best, *turns))
+            if remembers and not self.waits and (key := self._keys.get(offer.last_kernel)) and (kept := _KEPT.get(key)):
+                others = [each for each in kept.offers if each.name != offer.name][1 - _MOST_REMEMBERED :]
+                _KEPT.put(key, kept._replace(offers=(*others, offer) if offer.best else tuple(others)))
+
+    def _send_once(self, kind: Order, body: bytes) -> None:
+        if (key := words(kind) + body[:WORD]) not in self._sent:
+            self._sent.add(key)
+            self.channel.send(kind, body)
+
+    def _note_run(self, way: int, idle_seconds: float, seconds: list[float]) -> None:
+        """The fastest rival runs until the plan itself is at hand, which can choose for each step."""
+        offer = self._timed[way]
+        self._runs.setdefault(way, []).extend([(idle_seconds, seconds)] if seconds else [])
+        runs = [self._runs.get(each, []) for each in offer.rivals]
+        if all(len(each) == ROUNDS for each in runs) and self.by_name[offer.name].rivals:
+            times = [list(map(min, *(spans for _, spans in each))) for each in runs]
+            if not self.waits:
+                times = _with_holding(times, min(idle for each in runs for idle, _ in each), offer.launches)
+            best = offer.rivals[fastest(list(map(sum, times)))]
+            self.results[offer.name] = times
+            self.replace(offer._replace(best=best if self.waits or best != offer.rivals[-1] else 0, rivals=()))
+
+
+def _with_holding(times: Sequence[list[float]], idle_seconds: float, launches: int) -> list[list[float]]:
+    """As written, the GPU would have worked while the host made the launches. Fused kernels lose that."""
+    *fused, members = times
+    lost = max(min(idle_seconds, sum(members) - _LAUNCH_SECONDS * launches), 0)
+    return [*([each * (1 + lost / (sum(spans) or 1)) for each in spans] for spans in fused), members]

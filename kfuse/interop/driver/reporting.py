@@ -7,11 +7,14 @@ import os
 import pickle
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kfuse.errors import Error
 from kfuse.interop.driver.settings import Settings
-from kfuse.report import Report
 from kfuse.saving import save_text
+
+if TYPE_CHECKING:
+    from kfuse.report import Report
 
 _JOB_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -28,7 +31,7 @@ class Reporter:
     def note_user(self, pid: int) -> None:
         self._ids[0], self._ids[1] = self._ids[0] or pid, pid
 
-    def hand_over(self, report: Report, pid: int) -> None:
+    def hand_over(self, report: "Report", pid: int) -> None:
         settings, (first, last, once_alone) = self._settings, self._ids
         if settings.pickle and pid == self._command_id:
             settings.pickle.write_bytes(pickle.dumps(report))
@@ -47,7 +50,7 @@ class Reporter:
             except Error as error:
                 print(f"kfuse: {error}", file=sys.stderr)
 
-    def _save(self, report: Report, path: Path, *, is_page: bool) -> None:
+    def _save(self, report: "Report", path: Path, *, is_page: bool) -> None:
         if is_page:
             report.save_html(path)
         else:

@@ -5,7 +5,6 @@ import contextlib
 import inspect
 import os
 import struct
-import sys
 import time
 from collections.abc import Callable, Iterable
 
@@ -15,15 +14,16 @@ from kfuse.cache import store
 from kfuse.frontends import sources
 from kfuse.frontends.binaries.native import Driver
 from kfuse.frontends.cuda.declarations import Declarations
-from kfuse.interop.driver import bursts, daemon
+from kfuse.interop.driver import bursts
 from kfuse.interop.driver.accounts import Accounts
 from kfuse.interop.driver.bursts import Block, Blocks, Gap, Pace
 from kfuse.interop.driver.commands import Seen
+from kfuse.interop.driver.contests import Contests
 from kfuse.interop.driver.context import Context, Use
 from kfuse.interop.driver.device import RemoteDevice
 from kfuse.interop.driver.kernels import Module, NativeKernel
 from kfuse.interop.driver.memory import Memory, Remote
-from kfuse.interop.driver.messages import Channel, News, Order, Shape, entries_in, words
+from kfuse.interop.driver.messages import News, Order, Shape, Timed, entries_in, words
 from kfuse.interop.driver.offers import Offers
 from kfuse.interop.driver.reporting import Reporter
 from kfuse.interop.driver.settings import Settings
@@ -32,26 +32,18 @@ from kfuse.planner import client
 from kfuse.report import Report
 from kfuse.scheduler.regions import why_unfused
 
-_TIMED_WAY, _TIMED_KERNEL, _TIMED_GRAPH = range(3)
-_NICENESS = 10
-
-
-def server(settings: Settings, command_id: int) -> daemon.Serve:
-    reporter = Reporter(settings, command_id)
-    return lambda connection, pid: Session(Channel(connection), pid, settings, reporter).run()
-
 
 class Session:
     """A method `on_x` takes the news `X`: a parameter for each of its words, and then its bytes."""
 
-    def __init__(self, channel: Channel, pid: int, settings: Settings, reporter: Reporter) -> None:
-        self._channel, self._pid, self._settings, self._reporter = channel, pid, settings, reporter
+    def __init__(self, offers: Offers, pid: int, settings: Settings, reporter: Reporter) -> None:
+        self._channel, self._pid, self._settings, self._reporter = offers.channel, pid, settings, reporter
         self._contexts: dict[int, Context] = {}
         self._modules: dict[int, Module] = {}
         self._kernels: dict[int, NativeKernel] = {}
         self._twins: dict[int, Twin] = {}
         self._memory, self._pace = Memory(), Pace()
-        self._offers = Offers(channel, settings.waits)
+        self._offers, self._contests = offers, Contests(offers)
         self._accounts = Accounts(self._kernels, why_unfused(settings.fuses))
         self._blocks, self._blocks_without_waits = Blocks(Gap.WAIT), Blocks(Gap.OTHER)
         self._has_skippable_waits = self._is_between_bursts = self._has_exited = False
@@ -59,9 +51,6 @@ class Session:
         self._declaration_of = Declarations("\n".join(texts)).of if texts else None
 
     def run(self) -> None:
-        sys.stderr = self._channel
-        if not self._settings.waits:
-            os.nice(_NICENESS)  # the program comes first
         readers = [_reader(getattr(self, f"on_{each.name.lower()}")) for each in News]
         with contextlib.suppress(EOFError):
             while not self._has_exited:
@@ -76,7 +65,7 @@ class Session:
     def on_context(self, number: int, capability: int, shared: int, threads: int, version: int, card: bytes) -> None:
         name, driver, settings = card.decode(errors="replace"), Driver(capability, version), self._settings
         device = RemoteDevice(name, driver, shared, threads, settings.device)
-        parts = self._kernels, self._offers, self._accounts
+        parts = self._kernels, self._contests, self._accounts
         self._contexts[number] = Context(number, device, *parts, defers_all=settings.defers_all)
         self._reporter.note_user(self._pid)
 
@@ -145,18 +134,16 @@ class Session:
         self._accounts.note_written(Shape.decode(shape), reach)
 
     def on_ran(self, way: int, _nothing: bytes) -> None:
-        self._accounts.note_run(*self._offers.ways[way])
+        self._accounts.note_run(*self._contests.ways[way])
 
     def on_blamed(self, cause: bytes) -> None:
-        self._accounts.history.blame(cause.decode())
+        self._accounts.blame(cause.decode())
 
     def on_times(self, kind: int, number: int, detail: int, data: bytes) -> None:
         seconds = [milliseconds / 1000 for (milliseconds,) in struct.iter_unpack("<f", data)]
-        if kind == _TIMED_WAY:
-            self._offers.ways[number][0].note_times(number, detail / 1e6, seconds)
-        elif seconds and kind == _TIMED_GRAPH:
+        if seconds and kind == Timed.GRAPH:
             self._twins[number].note_time(detail, *seconds)
-        elif seconds and self._settings.device is None:
+        elif seconds and kind == Timed.KERNEL and self._settings.device is None:
             self._accounts.note_time(number, *seconds)
 
     def on_exit(self, _nothing: bytes) -> None:
@@ -170,7 +157,7 @@ class Session:
             self._pace.hurry()
             workers.run_each(NativeKernel.prepare, list(new.values()))
         for number, kernel in new.items():
-            self._channel.send(Order.DESCRIPTION, words(number), kernel.description())
+            self._offers.describe(number, kernel.description())
 
     def _advance(self) -> None:
         """Study what has been seen, and use the plans that have come. A kernel that comes once is not worth lifting."""
@@ -188,6 +175,7 @@ class Session:
             self._is_between_bursts = False
         for context in self._contexts.values():
             context.collect()
+        self._contests.conclude()
         for twin in self._twins.values():
             twin.advance()
         if self._pace.take():
@@ -197,8 +185,8 @@ class Session:
         context = self._contexts[block.context]
         runs = list(context.translator.runs_in(block.from_a_step()))
         for k, run in enumerate(runs):
-            is_closed = (k > 0 or block.has_start) and (k + 1 < len(runs) or block.has_end)
-            context.study(run, use, is_closed=is_closed, at_first_sight=not self._settings.fuses)
+            has_start, has_end = k > 0 or block.has_start, k + 1 < len(runs) or block.has_end
+            context.study(run, use, has_start=has_start, has_end=has_end, at_first_sight=not self._settings.fuses)
 
     def _conclude(self) -> None:
         """A report waits for the plans that were asked for. Otherwise they only reach the disk cache."""

@@ -8,7 +8,7 @@ import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kfuse.errors import DeviceError
 from kfuse.interop.driver import daemon
@@ -38,7 +38,7 @@ def execute(command: Sequence[str], settings: Settings, program: str | None = No
 
 
 def _sessions(settings: Settings, command_id: int) -> daemon.Serve:
-    from kfuse.interop.driver.session import server
+    from kfuse.interop.driver.reception import server
 
     return server(settings, command_id)
 
@@ -63,7 +63,7 @@ def _find_driver() -> str | None:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+    found: Any = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
     ctypes.CDLL(None).dladdr(driver.cuInit, found)
     return os.path.realpath(os.fsdecode(found[0]))
 

@@ -19,7 +19,7 @@ from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans.loaded import LoadedPlan, arguments_of
 from kfuse.scheduler.plans.ready import ReadyPlan
 
-_ITEM = struct.Struct("<2I")
+_PLACE = struct.Struct("<2I")
 _FUSED, _AS_WRITTEN, _MARK = range(3)
 _NO_CALL = tables.call(0, [0] * 6, 0, False, range(0))
 
@@ -35,7 +35,7 @@ def plan_tables(piece: Piece, plan: ReadyPlan) -> bytes:
             conditions += tables.equals(start + signature.fields[k][0], bytes(WORD))
     head = words(piece.length, len(piece.entries), is_general, layout.size, len(layout.places))
     shapes = (held.seen.entry.shape.encode() for held in piece.entries)
-    places = (_ITEM.pack(*place) for place in layout.places)
+    places = (_PLACE.pack(*place) for place in layout.places)
     return b"".join([head, *shapes, *places, tables.table_of(moves), tables.key(layout.size, conditions)])
 
 
@@ -50,10 +50,10 @@ def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int
             if isinstance(call.executable, FusedCode):
                 arguments, start = range(start, start + call.argument_bytes), start + call.argument_bytes
                 row = tables.call(0, (*call.grid, *call.block), call.shared_bytes, False, arguments)
-                items.append(_ITEM.pack(_FUSED, number_of(call)) + row)
+                items.append(words(_FUSED, number_of(call)) + row)
             else:
-                items.append(_ITEM.pack(_AS_WRITTEN, sources[report.members[0]]) + _NO_CALL)
-        items.append(_ITEM.pack(_MARK, 0) + _NO_CALL)
+                items.append(words(_AS_WRITTEN, sources[report.members[0]]) + _NO_CALL)
+        items.append(words(_MARK, 0) + _NO_CALL)
     return b"".join([words(loaded.submission.scratch_bytes, size, len(items)), *items, tables.table_of(moves)])
 
 

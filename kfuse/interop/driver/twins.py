@@ -6,8 +6,8 @@ from kfuse.cache import Shelf
 from kfuse.interop.driver.commands import Piece, Seen
 from kfuse.interop.driver.context import Context
 from kfuse.interop.driver.messages import Channel, Order, words
+from kfuse.scheduler.plans.noise import fastest
 from kfuse.scheduler.plans.ready import ReadyPlan
-from kfuse.scheduler.plans.trials import fastest
 
 _TIMED_LAUNCHES = 8  # as in graphs.c
 _IS_FASTER: Shelf[bool] = Shelf("twin")
@@ -31,7 +31,7 @@ class Twin:
         """Order the plans. `advance` goes on from there."""
         self._entries = entries
         for run in self._context.translator.runs_in(entries):
-            self._context.study(run, self._offer, is_closed=True, at_first_sight=True)
+            self._context.study(run, self._offer, has_start=True, has_end=True, at_first_sight=True)
 
     def advance(self) -> None:
         """Once no order is under way, ask for those that had to wait, or else tell the forwarder to build."""
@@ -58,5 +58,5 @@ class Twin:
         return sorted(self._plans), self._context.device.description
 
     def _offer(self, piece: Piece, plan: ReadyPlan) -> None:
-        if (offer := self._context.offer(piece, plan)) and offer.contest.gains:
+        if (entrant := self._context.offer(piece, plan)) and entrant.contest.gains:
             self._plans.add(plan.name)

@@ -17,8 +17,9 @@ from kfuse.scheduler.launch.commands import Command
 from kfuse.scheduler.memory.allocation import Allocation
 from kfuse.scheduler.plans.keys import Part
 from kfuse.scheduler.plans.loaded import LoadedPlan, packer_for
+from kfuse.scheduler.plans.noise import fastest
 from kfuse.scheduler.plans.ready import ReadyPlan
-from kfuse.scheduler.plans.trials import Trial, fastest
+from kfuse.scheduler.plans.trials import Trial
 from kfuse.scheduler.plans.tuning import rivals_of
 
 _FASTEST: Shelf[int] = Shelf("rival")

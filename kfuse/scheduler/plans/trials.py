@@ -5,12 +5,9 @@ Every rival gives the same bits, so trying is safe.
 
 import collections
 import itertools
-from collections.abc import Sequence
 
 from kfuse.backends.device import Marker, Stream
-
-ROUNDS = 3
-_NOISE_SECONDS, _NOISE_SHARE = 1e-6, 0.01
+from kfuse.scheduler.plans.noise import ROUNDS
 
 
 class Trial:
@@ -40,9 +37,3 @@ class Trial:
             self._seconds[rival] = list(map(min, spans, self._seconds.get(rival, spans)))
         self._turns += (rival for rival in range(self._rivals) if rival not in self._seconds)  # an error cut it short
         return None if self._turns else [self._seconds[rival] for rival in range(self._rivals)]
-
-
-def fastest(seconds: Sequence[float]) -> int:
-    """Return the first rival, unless another is faster by more than noise."""
-    best = min(range(len(seconds)), key=seconds.__getitem__)
-    return best if seconds[0] - seconds[best] > max(_NOISE_SECONDS, _NOISE_SHARE * seconds[best]) else 0

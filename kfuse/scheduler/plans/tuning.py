@@ -12,7 +12,8 @@ from kfuse.report.wording import microseconds
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import AllocationError
 from kfuse.scheduler.plans.loaded import MEMBERS, Choices, LoadedPlan, Loader, Runnable
-from kfuse.scheduler.plans.trials import Trial, fastest
+from kfuse.scheduler.plans.noise import fastest
+from kfuse.scheduler.plans.trials import Trial
 
 
 class Verdict(NamedTuple):

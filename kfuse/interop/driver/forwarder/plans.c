@@ -2,6 +2,7 @@
 #include "forwarder.h"
 
 enum { MOST_DYNAMIC_SHARED_BYTES = 8, SHARED_BYTES = 1 };
+enum { FUSED, AS_WRITTEN, MARK };
 
 /* A fused kernel, which is loaded when it first runs. */
 typedef struct {
@@ -10,8 +11,7 @@ typedef struct {
 } function;
 
 typedef struct {
-    enum { FUSED, AS_WRITTEN, MARK } kind;
-    uint32_t number; /* of its function, or where its entry starts */
+    word kind, number; /* of its function, or where its entry starts */
     kfuse_call call;
 } item;
 

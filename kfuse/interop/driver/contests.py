@@ -1,0 +1,92 @@
+"""Makes offers of plans, and concludes their contests from what the forwarder has timed."""
+
+from kfuse.backends.device import Call, Executable
+from kfuse.cache import digest
+from kfuse.interop.driver.commands import Piece
+from kfuse.interop.driver.device import RemoteDevice
+from kfuse.interop.driver.messages import Order, padded, words
+from kfuse.interop.driver.offers import Offer, Offers, new_number
+from kfuse.interop.driver.tables import plan_tables, way_tables
+from kfuse.report import Submission
+from kfuse.scheduler.plans.loaded import LoadedPlan
+from kfuse.scheduler.plans.ready import ReadyPlan
+
+_MOST_ENTRIES = 1 << 19  # of all plans, which the forwarder never lets go of
+
+
+class Entrant:
+    """A plan for the entries of one piece, and of any with the same shapes."""
+
+    def __init__(self, contests: "Contests", piece: Piece, plan: ReadyPlan) -> None:
+        self.plan, self.contest = plan, plan.contest(contests.offers.waits)
+        self.offer: Offer | None = None
+        self._contests, self._piece = contests, piece
+        self._ways: dict[LoadedPlan, int] = {}
+        self._orders: dict[bytes, int] = {}
+
+    def enter(self, context: int) -> None:
+        contest, plan, number = self.contest, self.plan, new_number()
+        shapes = [held.seen.entry.shape for held in self._piece.entries]
+        self._orders[words(number, context) + plan_tables(self._piece, plan)] = Order.PLAN
+        rivals = tuple(self._way(contest.timed(rival)) for rival in range(len(contest.rivals) * contest.is_open))
+        needs_scratch = any(step.scratch_bytes for step in plan.answer.plan.steps)
+        ways = self._way(contest.best), self._way(plan.without_scratch if needs_scratch else contest.best)
+        name, last_kernel = digest(plan.name or number, context, shapes), max(each.kernel for each in shapes)
+        offer = Offer(name, number, plan.key.length, last_kernel, self._all_orders(), *ways, rivals)
+        self.offer = self._contests.offers.add(offer, is_new=True)
+
+    def conclude(self, seconds: list[list[float]]) -> None:
+        """The offer may be that of an earlier process, whose plan had other rivals."""
+        contest, offers = self.contest, self._contests.offers
+        assert self.offer is not None
+        if [len(each) for each in seconds] == [len(self.plan.answer.plan.steps)] * len(contest.rivals):
+            contest.conclude(seconds)
+            best = self._way(contest.best) if contest.gains or offers.waits else 0
+            orders = dict.fromkeys([*self.offer.orders, *self._all_orders(but=Order.PLAN)])
+            offers.replace(self.offer._replace(orders=tuple(orders), best=best, rivals=()))
+
+    def _all_orders(self, but: Order | None = None) -> tuple[tuple[int, bytes], ...]:
+        return tuple((int(kind), body) for body, kind in self._orders.items() if kind != but)
+
+    def _way(self, loaded: LoadedPlan) -> int:
+        if loaded not in self._ways:
+            self._ways[loaded] = number = new_number()
+            self._contests.ways[number] = self, loaded.submission
+            self._orders[words(number) + way_tables(self._piece, loaded, self._function)] = Order.WAY
+        return self._ways[loaded]
+
+    def _function(self, call: Call) -> int:
+        functions, device = self._contests.functions, self.plan.loader.device
+        assert isinstance(device, RemoteDevice)
+        if call.executable not in functions:
+            head, name = words(new_number(), device.target.shared_bytes), f"{call.executable.name}\0".encode()
+            functions[call.executable] = head + padded(name) + device.image_of(call)
+        self._orders[order := functions[call.executable]] = Order.FUNCTION
+        return int.from_bytes(order[:8], "little")
+
+
+class Contests:
+    def __init__(self, offers: Offers) -> None:
+        self.offers = offers
+        self.ways: dict[int, tuple[Entrant, Submission]] = {}
+        self.functions: dict[Executable, bytes] = {}
+        self._entrants: dict[object, Entrant] = {}
+        self._open: list[Entrant] = []
+        self._entries = 0
+
+    def enter(self, context: int, piece: Piece, plan: ReadyPlan) -> Entrant | None:
+        """Offer a plan, unless that has been done or it is known to gain nothing. Return None if there is no room."""
+        key = plan.key, tuple(held.seen.entry.shape for held in piece.entries)
+        if key not in self._entrants and self._entries < _MOST_ENTRIES:
+            self._entrants[key] = entrant = Entrant(self, piece, plan)
+            if entrant.contest.gains or self.offers.waits:
+                self._entries += len(piece.entries)
+                entrant.enter(context)
+                self._open += [entrant] * entrant.contest.is_open
+        return self._entrants.get(key)
+
+    def conclude(self) -> None:
+        for entrant in list(self._open):
+            if entrant.offer and (seconds := self.offers.results.get(entrant.offer.name)):
+                self._open.remove(entrant)
+                entrant.conclude(seconds)

@@ -1,0 +1,324 @@
+"""`kfuse exec`: the forwarder and its session, on sim and on a GPU."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from build_support.libraries import LIBRARIES, compile_library
+from harness import environment_with_kfuse
+from kfuse.interop.cudart import build
+from kfuse.interop.driver import start
+
+ROOT = Path(__file__).parents[2]
+FUSING = ["chain", "floats", "time loop", "transfers", "variables", "aliases", "streams", "threads", "devices"]
+FUSING += ["polling", "invalid launch", "fork", "another name", "graph"]
+EXEC = [sys.executable, "-m", "kfuse", "exec"]
+
+
+@pytest.fixture(scope="module")
+def builder(tmp_path_factory):
+    if not (nvcc := build.find_nvcc()):
+        pytest.skip("needs nvcc")
+    folder = tmp_path_factory.mktemp("scenarios")
+
+    @functools.cache
+    def built(device, *options):
+        program = folder / f"scenarios{built.cache_info().currsize}"
+        target = ["-arch=sm_90", "-cudart=none", f"-Xlinker={start.RUNTIME}"] if device == "sim" else []
+        source = Path(__file__).with_name("programs") / "scenarios.cu"
+        subprocess.run([nvcc, *target, *options, source, "-ldl", "-o", program], check=True)
+        return program
+
+    return built
+
+
+class Runner:
+    def __init__(self, program, device, folder):
+        self.program, self.device, self.folder = program, device, folder
+        self.launcher = EXEC
+        self.environment = environment_with_kfuse() | {"KFUSE_SIM_DEVICES": "2", "KFUSE_SIM_MEMORY_MB": "64"}
+
+    def use_a_cache(self):
+        self.environment |= {"KFUSE_CACHE_DIR": str(self.folder / "cache"), "KFUSE_CACHE_MB": "64"}
+
+    def command(self, options, *words):
+        return [*self.launcher, "--device", self.device, *options, "--", self.program, *words]
+
+    def output(self, scenario, *options):
+        done = subprocess.run(self.command(options, scenario), env=self.environment, capture_output=True, text=True)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout
+
+    def with_report(self, scenario, *options):
+        return self.output(scenario, "--json", self.folder / "report.json", *options), self.report()
+
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    def as_written(self, scenario):
+        if self.device == "cuda" and scenario != "another name":
+            return subprocess.check_output([self.program, scenario], text=True)
+        return self.output(scenario, "--no-fusion")
+
+    @contextlib.contextmanager
+    def repeating(self, scenario, *options):
+        """The program compares each round with its first, and goes on for some after this block."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        environment = self.environment | {"KFUSE_LOG": "1"}
+        with subprocess.Popen(
+            self.command(options, scenario, "repeat"), env=environment, text=True, **pipes
+        ) as running:
+            try:
+                yield running
+                errors = running.communicate()[1]
+            except BaseException:
+                running.kill()
+                raise
+        assert running.returncode == 0, errors
+        assert "Warning" not in errors
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def runner(request, builder, tmp_path):
+    options = ["-arch=sm_90"] if request.param == "cuda" else []
+    return Runner(builder(request.param, *options), request.param, tmp_path)
+
+
+@pytest.fixture
+def on_sim(builder, tmp_path):
+    return Runner(builder("sim"), "sim", tmp_path)
+
+
+def fused(report):
+    return [kernel["member_names"] for kernel in report["kernels"] if len(kernel["members"]) > 1]
+
+
+def reasons(report):
+    return {refusal["reason"] for refusal in report["refusals"]}
+
+
+def wait_for_a_plan(running):
+    assert any("kept" in line or "dropped" in line for line in running.stderr)
+
+
+def launcher_after(code):
+    return [sys.executable, "-c", f"import sys, kfuse.cli\n{code}\nsys.exit(kfuse.cli.main())", "exec"]
+
+
+@pytest.mark.parametrize("scenario", [*FUSING, "printing", "reset", "updated graph"])
+def test_waiting_for_plans_fuses_and_changes_nothing(runner, scenario):
+    output, report = runner.with_report(scenario, "--wait")
+    assert output == runner.as_written(scenario)
+    assert fused(report)
+    assert "INTERNAL_ERROR" not in reasons(report)
+
+
+@pytest.mark.parametrize("scenario", FUSING)
+def test_rounds_with_plans_equal_the_first_without(runner, scenario):
+    with runner.repeating(scenario, "--json", runner.folder / "report.json") as running:
+        wait_for_a_plan(running)
+    assert runner.report()["launches"]
+    if scenario not in ("graph", "variables") or runner.device == "cuda":  # those wait for further plans
+        assert fused(runner.report())
+
+
+def test_streams_are_held_apart(on_sim):
+    groups = fused(on_sim.with_report("streams", "--wait")[1])
+    assert ["scale"] * 6 in [group[-6:] for group in groups]
+    assert ["bump"] * 6 in [group[-6:] for group in groups]
+
+
+def test_a_write_that_the_host_may_poll_for_is_never_held(runner):
+    report = runner.with_report("polling", "--wait")[1]
+    assert all("raise_flag" not in group for group in fused(report))
+    assert "FOREIGN_ARRAY" in reasons(report)
+
+
+def test_a_graph_runs_as_its_twin_until_it_is_updated(runner):
+    kernels = [len(runner.with_report(scenario, "--wait")[1]["kernels"]) for scenario in ("graph", "updated graph")]
+    assert kernels[0] <= 8
+    assert kernels[1] == kernels[0] + 14  # its last launch has all of its 15 nodes
+
+
+def test_waits_are_skipped_only_on_request(runner):
+    expected = runner.as_written("waits")
+    output, report = runner.with_report("waits", "--wait")
+    assert (output, fused(report)) == (expected, [])
+    output, report = runner.with_report("waits", "--wait", "--skip-syncs")
+    assert (output, len(report["kernels"])) == (expected, 2)
+
+
+@pytest.mark.parametrize("scenario", ["printing", "streams", "polling", "threads", "devices"])
+def test_a_wait_that_can_be_noticed_is_not_skipped(runner, scenario):
+    assert runner.output(scenario, "--wait", "--skip-syncs") == runner.as_written(scenario)
+
+
+def test_watching_says_what_would_fuse_and_what_skipping_would_gain(on_sim):
+    report = on_sim.with_report("chain", "--no-fusion")[1]
+    assert (len(report["kernels"]), report["launches"]) == (13, 13)
+    assert report["advice"] == ["with fusion on, 13 launches of start, scale, bump would run as 1 kernel"]
+    (advice,) = on_sim.with_report("waits", "--no-fusion")[1]["advice"]
+    assert advice.startswith("with --skip-syncs, 25 launches of start, scale, bump")
+
+
+def test_scratch_gives_way_to_the_programs_arrays(on_sim):
+    output, report = on_sim.with_report("full memory", "--wait")
+    assert output == on_sim.as_written("full memory")
+    assert report["scratch_bytes"]
+
+
+@pytest.mark.parametrize("options", [[], ["--wait"], ["--skip-syncs"]])
+def test_killing_the_session_changes_no_output(runner, options):
+    runner.launcher = launcher_after(
+        "import os, kfuse.interop.driver.session as s; run = s.Session.run\n"
+        "s.Session.run = lambda self: (print('session', os.getpid(), file=sys.stderr), run(self))"
+    )
+    with runner.repeating("time loop", *options) as running:
+        session = int(running.stderr.readline().split()[1])
+        wait_for_a_plan(running)
+        os.kill(session, signal.SIGKILL)
+
+
+def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim):
+    """Its session never gets to plan, and its driver says which kernels are loaded."""
+    on_sim.use_a_cache()
+    with on_sim.repeating("chain") as running:
+        wait_for_a_plan(running)
+    on_sim.launcher = launcher_after(
+        "import kfuse.interop.driver.session as s, kfuse.backends.sim as sim; compile = sim.SimDevice.compile\n"
+        f"note = lambda name: print(name, file=open({str(on_sim.folder / 'loaded')!r}, 'a'))\n"
+        "sim.SimDevice.compile = lambda self, listing: note(listing.name) or compile(self, listing)\n"
+        "s.Session._advance = lambda self: None"
+    )
+    with on_sim.repeating("chain"):
+        pass
+    assert "fused_" in (on_sim.folder / "loaded").read_text()
+
+
+@pytest.mark.parametrize(("members_seconds", "outcome"), [(1, "kept 1 of 1"), (0, "dropped")])
+def test_a_trial_keeps_the_faster(on_sim, members_seconds, outcome):
+    on_sim.launcher = launcher_after(
+        "import kfuse.interop.driver.offers as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
+        "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
+        f"o._with_holding = lambda times, *_: [*([0.5] for _ in times[1:]), [{members_seconds}]]"
+    )
+    with on_sim.repeating("chain", "--json", on_sim.folder / "report.json") as running:
+        assert any(outcome in line for line in running.stderr)
+    report = on_sim.report()
+    assert (len(report["kernels"][-1]["members"]) > 1, "SLOWER" in reasons(report)) == (
+        members_seconds,
+        not members_seconds,
+    )
+
+
+def test_each_of_several_processes_has_its_own_report(on_sim):
+    script = '"$0" chain && "$0" floats'
+    command = [*EXEC, "--device=sim", "--wait", "--json=r.json", "--", "sh", "-c", script, on_sim.program]
+    subprocess.run(command, env=on_sim.environment, cwd=on_sim.folder, check=True)
+    reports = [json.loads(each.read_text()) for each in on_sim.folder.glob("r.*.json")]
+    assert sorted(report["launches"] for report in reports) == [8, 13]
+    assert not (on_sim.folder / "r.json").exists()
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_the_forwarder_is_clean_under_sanitizers(builder, tmp_path, monkeypatch, sanitizer):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("CFLAGS", f"-g -fsanitize={sanitizer} -fno-sanitize-recover=all")
+    (library,) = (each for each in LIBRARIES if "forwarder" in each.path)
+    compile_library(library, tmp_path / "libforwarder.so")
+    options = [f"-Xcompiler=-fsanitize={each}" for each in sanitizer.split(",")]
+    runner = Runner(builder("sim", *options), "sim", tmp_path)
+    runner.use_a_cache()
+    runner.environment |= {"ASAN_OPTIONS": "detect_leaks=0"}
+    runner.launcher = launcher_after(
+        f"import kfuse.interop.driver.start as s; s.FORWARDER = s.Path({str(tmp_path)!r}, s.FORWARDER.name)"
+    )
+    for scenario in (
+        "transfers",
+        "variables",
+        "streams",
+        "threads",
+        "devices",
+        "reset",
+        "full memory",
+        "updated graph",
+    ):
+        assert fused(runner.with_report(scenario, "--wait", "--skip-syncs")[1])
+    for scenario in ("time loop", "threads", "graph"):
+        with runner.repeating(scenario) as running:
+            wait_for_a_plan(running)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("architecture", "reason"), [("-arch=native", "NO_PTX"), ("-arch=compute_75", None)])
+def test_what_the_binary_holds_decides(builder, tmp_path, architecture, reason):
+    runner = Runner(builder("cuda", architecture), "cuda", tmp_path)
+    output, report = runner.with_report("floats", "--wait")
+    assert output == runner.as_written("floats")
+    assert (reason in reasons(report), bool(fused(report))) == (bool(reason), not reason)
+
+
+# The command itself
+
+
+def run(*words, **keywords):
+    environment = environment_with_kfuse() | keywords.pop("env", {})
+    return subprocess.run([*EXEC, *words], env=environment, capture_output=True, text=True, **keywords)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_streams_words_and_status_are_the_commands(device, tmp_path):
+    script = 'cat; printf "%s|" "$@" "$LC_CTYPE"; ls /proc/self/fd | wc -l; echo oops >&2; exit 7'
+    words = ["--device", device, "--report", "--json=r", "--", "sh", "-c", script, "sh", "--", "$(x)", "--wait"]
+    done = run(*words, input="in:", cwd=tmp_path, env={"LC_ALL": "", "LANG": "C"})
+    assert (done.returncode, done.stdout, done.stderr) == (7, "in:--|$(x)|--wait||4\n", "oops\n")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_ends_by_its_own_signal():
+    assert run("--device=cpu", "--", "sh", "-c", "kill -PIPE $$").returncode == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        ([], 1, "name the command"),
+        (["--", "no-such-command"], 127, "cannot run no-such-command"),
+        (["--", "/"], 126, "cannot run /"),
+        (["--device", "tpu", "--", "true"], 1, "no device 'tpu'"),
+        (["--device", "cuda:1", "--", "true"], 1, "CUDA_VISIBLE_DEVICES"),
+        (["--json", "/no/such/folder/r.json", "--", "true"], 1, "its folder does not exist"),
+    ],
+)
+def test_bad_input_is_named(words, status, message):
+    done = run(*words)
+    assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+
+
+def test_the_command_does_not_wait_for_the_compiler_to_load():
+    imported = run("--", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "kfuse.interop.driver.start" in imported
+    assert "numpy" not in imported
+
+
+def test_the_static_runtime_is_told_what_sim_needs(builder, tmp_path):
+    done = run("--device=sim", "--", builder("static", "-arch=sm_90"), "chain")
+    assert done.returncode
+    assert "-cudart shared" in done.stderr
+
+
+def test_a_program_still_finds_libraries_on_its_own_paths(tmp_path):
+    (tmp_path / "plugin.c").write_text("int answer = 42;")
+    (tmp_path / "main.c").write_text(
+        '#include <dlfcn.h>\nint main(void) { return *(int*)dlsym(dlopen("plugin.so", 2), "answer"); }'
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "plugin.c", "-o", "plugin.so"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", "main.c", "-ldl", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"], cwd=tmp_path, check=True)
+    assert run("--device=cpu", "--", tmp_path / "a.out").returncode == 42
