@@ -25,12 +25,13 @@ class Library(NamedTuple):
         return [*sorted(map(str, Path(self.path).parent.glob("*.c"))), *self.shared_sources]
 
 
+_SELF_CONTAINED = ("-Wl,-Bsymbolic", "-pthread", "-ldl")
 LIBRARIES = (
     Library("kfuse/executor/libexecutor.so"),
     Library("kfuse/scheduler/repeat/librepeat.so"),
     Library(
         "kfuse/interop/driver/forwarder/libforwarder.so",
-        ("-O2", "-fvisibility=hidden", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", "-pthread", "-ldl"),
+        ("-O2", "-fvisibility=hidden", "-ftls-model=initial-exec", "-Wl,-soname,libcuda.so.1", *_SELF_CONTAINED),
         shared_sources=("kfuse/executor/executor.c",),
     ),
     Library("kfuse/interop/emulator/client/libemulator.so", ("-pthread", "-Wl,-Bsymbolic")),

@@ -85,6 +85,8 @@ class Answer(NamedTuple):
     """What may be accessed at known offsets in each guessed buffer. Outside its allocation, the guess was wrong."""
     traffic: Traffic | None = None
     """Only for a batch that repeats."""
+    unbounded: frozenset[int] = frozenset()
+    """The guessed buffers that are also accessed at unknown offsets."""
 
 
 _RECORDS = Plan, Step, FusedCall, Scratch, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason

@@ -41,7 +41,8 @@ def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
             made = pipeline.plan_fusion(batch, job.target, functools.partial(_assess, job.architecture))
         else:
             made = pipeline.plan_as_written(batch)
-        answer = Answer(made, tuple(_reached(batch, job.guessed)), _traffic(batch) if batch.repeats else None)
+        traffic = _traffic(batch) if batch.repeats else None
+        answer = Answer(made, tuple(_reached(batch, job.guessed)), traffic, _unbounded(batch, job.guessed))
     cubins = []
     if architecture := job.architecture:
         cubins = [codegen.build(listing, architecture) for listing in made.listings]
@@ -82,6 +83,11 @@ def _reached(batch: Batch, buffers: frozenset[int]) -> Iterator[Written]:
                 spans[access.buffer.number].append(access.span)
     for buffer, own in spans.items():
         yield Written(buffer, min(own)[0], max(last for _, last in own) + 1)
+
+
+def _unbounded(batch: Batch, buffers: frozenset[int]) -> frozenset[int]:
+    accesses = (each for launch in batch.launches + batch.following if buffers for each in accesses_of(launch))
+    return buffers.intersection(each.buffer.number for each in accesses if each.buffer and each.offset is None)
 
 
 def _traffic(batch: Batch) -> Traffic:

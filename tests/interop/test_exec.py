@@ -53,7 +53,7 @@ class Runner:
 
     def output(self, scenario, *options):
         done = subprocess.run(self.command(options, scenario), env=self.environment, capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return done.stdout
 
     def with_report(self, scenario, *options):
@@ -112,7 +112,7 @@ def launcher_after(code):
     return [sys.executable, "-c", f"import sys, kfuse.cli\n{code}\nsys.exit(kfuse.cli.main())", "exec"]
 
 
-@pytest.mark.parametrize("scenario", [*FUSING, "printing", "reset", "updated graph"])
+@pytest.mark.parametrize("scenario", [*FUSING, "neighbours", "printing", "reset", "updated graph"])
 def test_waiting_for_plans_fuses_and_changes_nothing(runner, scenario):
     output, report = runner.with_report(scenario, "--wait")
     assert output == runner.as_written(scenario)
@@ -127,6 +127,10 @@ def test_rounds_with_plans_equal_the_first_without(runner, scenario):
     assert runner.report()["launches"]
     if scenario not in ("graph", "variables") or runner.device == "cuda":  # those wait for further plans
         assert fused(runner.report())
+
+
+def test_a_signals_handler_may_exit_while_a_plan_is_waited_for(on_sim):
+    assert on_sim.output("exit in a handler", "--wait") == "ended\n"
 
 
 def test_streams_are_held_apart(on_sim):
@@ -150,7 +154,7 @@ def test_a_graph_runs_as_its_twin_until_it_is_updated(runner):
 def test_waits_are_skipped_only_on_request(runner):
     expected = runner.as_written("waits")
     output, report = runner.with_report("waits", "--wait")
-    assert (output, fused(report)) == (expected, [])
+    assert (output, fused(report)) == (expected, [["start", "scale"]])
     output, report = runner.with_report("waits", "--wait", "--skip-syncs")
     assert (output, len(report["kernels"])) == (expected, 2)
 
@@ -164,8 +168,8 @@ def test_watching_says_what_would_fuse_and_what_skipping_would_gain(on_sim):
     report = on_sim.with_report("chain", "--no-fusion")[1]
     assert (len(report["kernels"]), report["launches"]) == (13, 13)
     assert report["advice"] == ["with fusion on, 13 launches of start, scale, bump would run as 1 kernel"]
-    (advice,) = on_sim.with_report("waits", "--no-fusion")[1]["advice"]
-    assert advice.startswith("with --skip-syncs, 25 launches of start, scale, bump")
+    advice = on_sim.with_report("waits", "--no-fusion")[1]["advice"]
+    assert advice[0].startswith("with --skip-syncs, 25 launches of start, scale, bump")
 
 
 def test_scratch_gives_way_to_the_programs_arrays(on_sim):

@@ -527,3 +527,12 @@ def test_source_text_runs_with_the_cache_on(tmp_path, monkeypatch):
 def test_a_source_saved_as_utf_16_runs(tmp_path):
     (source := tmp_path / "app.cu").write_text("int main() { return 7; }  // é", encoding="utf-16")
     assert kfuse.run_cuda(source, device="cpu").status == 7
+
+
+def test_a_kernel_that_the_device_cannot_run_is_a_compile_error():
+    source = """
+    __global__ void k(float* x, cudaTextureObject_t texture) { *x = tex1Dfetch<float>(texture, 0); }
+    int main() { k<<<1, 1>>>(nullptr, 0); for (;;) cudaDeviceSynchronize(); }
+    """
+    with pytest.raises(kfuse.CompileError, match="tex"):
+        kfuse.run_cuda(source, device="sim")

@@ -36,8 +36,7 @@ class LoadedModule:
         assert self._ptx is not None
         if self._has_options and not self._cubin:
             return Unproved("the program has the driver assemble it with options of its own")
-        is_its_source = not self._cubin or self._cubin.capability == self._ptx.capability
-        if is_its_source and not may_contract(self.ptx, symbol):
+        if not self._cubin and not may_contract(self.ptx, symbol):  # a cubin may not even be made of this PTX
             return self.ptx
         return _PROOFS.fetch((self._key, symbol), lambda: self._prove(symbol))
 

@@ -117,13 +117,16 @@ def started(job: Job, folder: Path, **streams: Any) -> Iterator["subprocess.Pope
 
 
 def report_in(folder: Path, errors: str = "") -> Report | None:
-    """Return the report that the program has left, if any, or raise what kept it from starting."""
+    """Return the report that the program has left, if any, or raise what kept it from running."""
     if folder.joinpath(JOB).exists():
         raise Error(f"the process that was to run the program ended before it could start it\n{errors}".strip())
     if (failure := folder / FAILURE).exists():
         raise Error(os.fsdecode(failure.read_bytes()))
     file = folder / REPORT
-    return pickle.loads(file.read_bytes()) if file.exists() else None
+    outcome: Report | Error | None = pickle.loads(file.read_bytes()) if file.exists() else None
+    if isinstance(outcome, Error):
+        raise outcome
+    return outcome
 
 
 def _words(given: object, what: str, error: type[Error]) -> list[str]:

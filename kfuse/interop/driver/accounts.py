@@ -7,14 +7,14 @@ from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.interop.driver.commands import Piece
 from kfuse.interop.driver.contests import Entrant
 from kfuse.interop.driver.kernels import NativeKernel
-from kfuse.interop.driver.messages import COPY, FILL, Reach, Shape
+from kfuse.interop.driver.messages import COPY, FILL, WHOLE_GRAPH, Reach, Shape
 from kfuse.report import KernelReport, Submission
 from kfuse.report.history import History
 from kfuse.report.wording import clipped, counted
 from kfuse.scheduler.plans.ready import ReadyPlan
 
 _NO_PLAN = Objection(Reason.NO_PLAN, "no plan that gains was ready, so it ran as written; --wait would wait")
-_TRANSFERS = {FILL: "fill", COPY: "copy"}
+_NAMES = {FILL: "fill", COPY: "copy", WHOLE_GRAPH: "a CUDA graph"}
 _CAUSES = {
     "cuCtxSynchronize": "cudaDeviceSynchronize",
     "cuStreamSynchronize": "cudaStreamSynchronize",
@@ -100,8 +100,8 @@ class Accounts:
 
     def _as_written(self, shape: Shape) -> KernelReport:
         if (kernel := self._kernels.get(shape.kernel)) is None:
-            name = _TRANSFERS.get(shape.kernel, "a kernel of unknown origin")
-            grid, block = ((1, 1, 1),) * 2 if shape.kernel in _TRANSFERS else (shape.grid, shape.block)
+            name = _NAMES.get(shape.kernel, "a kernel of unknown origin")
+            grid, block = ((1, 1, 1),) * 2 if shape.kernel in _NAMES else (shape.grid, shape.block)
             return KernelReport(name, (0,), (name,), grid, block, None)
         llvm_ir = kernel.launcher.kernel.body.listing.text if kernel.launcher else None
         report = KernelReport(kernel.symbol, (0,), (kernel.name,), shape.grid, shape.block, llvm_ir)
@@ -114,6 +114,11 @@ class Accounts:
         return replace(report, seconds=samples[len(samples) // 2]) if samples else report
 
     def _objection_to(self, shape: Shape, reach: int) -> Objection | None:
+        if shape.kernel == WHOLE_GRAPH:
+            why = "was instantiated with flags"
+            if error := shape.grid[0]:
+                why = f"cannot be cloned (error {error}), as when it allocates memory or has conditional nodes"
+            return Objection(Reason.FOREIGN_KERNEL, f"a CUDA graph {why}, so it has no fused twin")
         kernel = self._kernels.get(shape.kernel)
         if kernel and (objection := kernel.objection):
             return objection

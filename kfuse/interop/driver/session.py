@@ -31,6 +31,7 @@ from kfuse.interop.driver.twins import Twin, Verdict
 from kfuse.planner import client
 from kfuse.report import Report
 from kfuse.scheduler.regions import why_unfused
+from kfuse.settings import is_on
 
 
 class Session:
@@ -44,7 +45,7 @@ class Session:
         self._twins: dict[int, Twin] = {}
         self._memory, self._pace = Memory(), Pace()
         self._offers, self._contests = offers, Contests(offers)
-        self._accounts = Accounts(self._kernels, why_unfused(settings.fuses))
+        self._accounts = Accounts(self._kernels, why_unfused(settings.fuses or is_on("KFUSE_DISABLE")))
         self._blocks, self._blocks_without_waits = Blocks(Gap.WAIT), Blocks(Gap.OTHER)
         self._has_skippable_waits = self._is_between_bursts = self._has_exited = False
         texts = [sources.decode(sources.read_bytes(each), str(each), str(each)) for each in settings.sources]

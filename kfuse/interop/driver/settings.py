@@ -16,7 +16,7 @@ class Settings(NamedTuple):
     html: Path | None = None
     json: Path | None = None
     pickle: Path | None = None
-    """Where the command's own process leaves its `Report`."""
+    """Where the command's own process leaves its `Report`, or the `CompileError` that has ended it."""
     sources: tuple[Path, ...] = ()
     """The files that the program was built from, which have the names of parameters."""
     defers_all: bool = False

@@ -31,7 +31,8 @@ def execute(command: Sequence[str], settings: Settings, program: str | None = No
     if driver := str(EMULATOR) if settings.device else _find_driver():
         libraries = [FORWARDER, RUNTIME] if settings.device else [FORWARDER]
         environment |= _preloading(libraries, environment) | {"KFUSE_DRIVER": driver}
-        environment["KFUSE_FORWARDER"] = f"{_flags(settings)}:{daemon.start(lambda: _sessions(settings, command_id))}"
+        socket_name = daemon.start(lambda: _sessions(settings, command_id))
+        environment["KFUSE_FORWARDER"] = f"{_flags(settings)}:{command_id}:{socket_name}"
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(program or command[0], list(command), environment)

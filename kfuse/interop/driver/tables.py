@@ -19,7 +19,7 @@ from kfuse.scheduler.memory.views import View
 from kfuse.scheduler.plans.loaded import LoadedPlan, arguments_of
 from kfuse.scheduler.plans.ready import ReadyPlan
 
-_PLACE = struct.Struct("<2I")
+_USE = struct.Struct("<4I")
 _FUSED, _AS_WRITTEN, _MARK = range(3)
 _NO_CALL = tables.call(0, [0] * 6, 0, False, range(0))
 
@@ -35,8 +35,7 @@ def plan_tables(piece: Piece, plan: ReadyPlan) -> bytes:
             conditions += tables.equals(start + signature.fields[k][0], bytes(WORD))
     head = words(piece.length, len(piece.entries), is_general, layout.size, len(layout.places))
     shapes = (held.seen.entry.shape.encode() for held in piece.entries)
-    places = (_PLACE.pack(*place) for place in layout.places)
-    return b"".join([head, *shapes, *places, tables.table_of(moves), tables.key(layout.size, conditions)])
+    return b"".join([head, *shapes, *_uses(plan), tables.table_of(moves), tables.key(layout.size, conditions)])
 
 
 def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int]) -> bytes:
@@ -55,6 +54,16 @@ def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int
                 items.append(words(_AS_WRITTEN, sources[report.members[0]]) + _NO_CALL)
         items.append(words(_MARK, 0) + _NO_CALL)
     return b"".join([words(loaded.submission.scratch_bytes, size, len(items)), *items, tables.table_of(moves)])
+
+
+def _uses(plan: ReadyPlan) -> Iterator[bytes]:
+    """A discard counts as a write."""
+    key, unbounded = plan.key, plan.answer.unbounded
+    inputs = ((each.launcher.traits, k) for each in key.configs for k in each.signature.addresses)
+    written = [traits.roams or k in traits.written for traits, k in inputs] + [True] * len(key.discards)
+    are_unbounded = [buffer in unbounded for buffer in key.buffers] + [False] * len(key.discards)
+    for place, *flags in zip(plan.layout.places, written, are_unbounded, strict=True):
+        yield _USE.pack(*place, *flags)
 
 
 def _starts(entries: Sequence[Held]) -> Iterator[tuple[int, Held]]:

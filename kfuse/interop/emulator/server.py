@@ -5,8 +5,10 @@ import ctypes
 import functools
 import inspect
 import os
+import pickle
 import re
 import select
+import signal
 import socket
 import threading
 import traceback
@@ -65,7 +67,7 @@ class Driver:
             Function: modules.function,
         }
         self._signature_of = functools.cache(self._signature)
-        self._is_exiting = False
+        self._is_exiting, self._process, self._outcome = False, process, settings.pickle
 
     def answer(self, request: Request) -> int:
         self._is_exiting |= request.name == _EXIT
@@ -79,6 +81,9 @@ class Driver:
         except Failure as failure:
             return failure.status
         except CompileError as error:
+            if self._outcome:  # as `run_cuda` promises
+                self._outcome.write_bytes(pickle.dumps(error))
+                os.kill(self._process, signal.SIGKILL)
             self._engine.complain(str(error))
             return int(Status.CUDA_ERROR_INVALID_PTX)
         except Exception as error:

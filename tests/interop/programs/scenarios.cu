@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -30,6 +31,8 @@ __global__ void bump(int* x, int by) { x[X] += by; }
 __global__ void add(int* x, const int* y) { x[X] += y[X]; }
 __global__ void add_if_given(int* x, const int* y) { x[X] += y ? y[X] : 7; }
 __global__ void shifted(int* x, int shift) { x[X + shift] += 5; }
+__global__ void from_the_end(int* y, const int* end) { y[X] += end[-1 - X]; }
+__global__ void gather_from_the_end(int* y, const int* end) { y[X] = end[-1 - y[X] % N]; }
 __global__ void bump_by_constant(int* x) { x[X] += increment; }
 __global__ void count() { calls++; }
 __global__ void raise_flag(int* flag) { *flag = 1; }
@@ -150,6 +153,18 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
          else shifted<<<ALL(0)>>>(y, 0);
          scale<<<ALL(0)>>>(y);
          return take(x) + 3 * take(y) + 5 * take(both);
+     }},
+    {"neighbours", [] {  // on a GPU, the end of one allocation is the start of the next
+         int *arrays[] = {fresh(), fresh(), fresh(), fresh()}, *x = arrays[0], *y = arrays[3];
+         std::vector<int> host(N, 7);
+         CHECK(cudaDeviceSynchronize());
+         scale<<<ALL(0)>>>(x), gather_from_the_end<<<ALL(0)>>>(y, x + N), bump<<<ALL(0)>>>(x, 1);
+         CHECK(cudaDeviceSynchronize());
+         from_the_end<<<ALL(0)>>>(y, x + N);
+         CHECK(cudaMemcpy(x, host.data(), N * sizeof *x, cudaMemcpyHostToDevice));
+         Sum sum = 0;
+         for (int* each : arrays) sum = 3 * sum + take(each);
+         return sum;
      }},
     {"streams", [] {
          Stream first, second, blocking(cudaStreamDefault);
@@ -276,6 +291,12 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
          auto copy = (int (*)(void*, void*, size_t))dlsym(dlopen("/nowhere/libcuda.so", RTLD_NOW), "cuMemcpyDtoH_v2");
          CHECK(copy(host, x, sizeof host));
          return sum_of(host) + take(x);
+     }},
+    {"exit in a handler", []() -> Sum {
+         signal(SIGALRM, [](int) { puts("ended"), exit(0); });
+         int* x = fresh();
+         ualarm(50000, 0);  // while the first plan is waited for
+         for (;;) work(x), cudaDeviceSynchronize();
      }},
     {"graph", [] { return run_graph(false); }},
     {"updated graph", [] { return run_graph(true); }},

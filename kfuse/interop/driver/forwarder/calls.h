@@ -43,6 +43,9 @@ static inline word stream_of(const call *called, word given) {
     return given ? given : is_per_thread(called) ? PER_THREAD_STREAM : LEGACY_STREAM;
 }
 
+/* Whether this thread is in the forwarder already, as it can be in a signal's handler. */
+bool is_interrupted(void);
+
 /* What answers a call. `variant` tells the functions apart that share one. */
 typedef int handler(const call *, int variant);
 typedef struct {

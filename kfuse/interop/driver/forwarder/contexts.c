@@ -37,9 +37,15 @@ static context *add_context(word handle) {
     return live = added;
 }
 
+/* Every launch asks this, so it goes the short way. */
+static word current_handle(void) {
+    word handle = 0, get = real_function(INDEX_cuCtxGetCurrent);
+    return get && !((int (*)(word *))get)(&handle) ? handle : 0;
+}
+
 context *current_context(void) {
-    word handle = 0;
-    if (DRIVER(cuCtxGetCurrent, &handle) || !handle) return NULL;
+    word handle = current_handle();
+    if (!handle) return NULL;
     for (context *each = live; each; each = each->next)
         if (each->handle == handle) return each;
     return add_context(handle);
@@ -50,9 +56,7 @@ context *context_with_id(word id) { return get(&all_contexts, id, 0); }
 bool has_several_contexts(void) { return live && live->next; }
 
 bool enter(const context *wanted) {
-    word handle = 0;
-    DRIVER(cuCtxGetCurrent, &handle);
-    return handle != wanted->handle && !DRIVER(cuCtxPushCurrent_v2, wanted->handle);
+    return current_handle() != wanted->handle && !DRIVER(cuCtxPushCurrent_v2, wanted->handle);
 }
 
 void leave(bool has_entered) {
@@ -69,6 +73,7 @@ int on_context_end(const call *called, int ending) {
     if (result) return result;
     if (ending == RELEASE) DRIVER(cuDevicePrimaryCtxGetState, device, &(unsigned){0}, &is_active);
     lock();
+    interrupt_all(INTERRUPTED, NULL); /* what other threads have launched meanwhile */
     for (context **link = &live, *each; !is_active && (each = *link);) {
         each->is_gone = ending == DESTRUCTION ? each->handle == called->at[0] : each->device == device;
         if (each->is_gone) forget_lanes(each), forget_allocations(each, NULL), *link = each->next;

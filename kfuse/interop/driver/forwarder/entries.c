@@ -6,8 +6,10 @@ enum { ANYTHING = ROAMS | OPAQUE | VISIBLE };
 static unsigned reach_through(word address, bool is_written, word hold) {
     allocation *found = address ? find_allocation(address) : NULL;
     if (!found || found->is_freed) return address ? ANYTHING | UNLISTED : 0;
+    allocation *neighbour = find_neighbour(address);
     found->last_hold = hold;
-    return !found->is_shared ? 0 : is_written ? WRITES_SHARED : READS_SHARED;
+    if (neighbour) neighbour->last_hold = hold;
+    return !found->is_shared && !(neighbour && neighbour->is_shared) ? 0 : is_written ? WRITES_SHARED : READS_SHARED;
 }
 
 unsigned reach_of(const entry *each, const context *in, word hold) {

@@ -75,6 +75,8 @@ extern word exports;
 
 /* Return the allocation that an address lies in, or else just behind. */
 allocation *find_allocation(word address);
+/* Return another that it may be meant for: one that ends there, or that starts a little later, as with `x - 1`. */
+allocation *find_neighbour(word address);
 void add_allocation(word start, word size, bool is_shared, const struct module *, const char *name);
 void forget_allocation(word start);
 void forget_allocations(const context *, const struct module *);
@@ -88,7 +90,7 @@ handler on_allocate, on_free, on_export, on_memory_info;
 typedef struct {
     uint32_t kernel, grid[3], block[3], shared_bytes;
 } shape;
-enum { UNKNOWN_KERNEL, FILL, COPY, FREE, FIRST_KERNEL };
+enum { UNKNOWN_KERNEL, FILL, COPY, FREE, WHOLE_GRAPH, FIRST_KERNEL };
 
 /* A launch, a fill, a copy or a free. A kernel's arguments are followed by the addresses of its variables. */
 typedef struct {
@@ -195,6 +197,7 @@ typedef struct lane {
     double held_since; /* kept only during trials */
     struct node *node; /* where the held entries lead, or NULL */
     enum gap gap;      /* what has come since its last work */
+    word burst;        /* the last that has shown any */
     word work, work_at_last_tick, quiet_ticks;
     word misses, pause, resumes_at;
     word scratch, scratch_bytes;
@@ -205,8 +208,8 @@ typedef struct lane {
 
 /* Return NULL if nothing can be held on a stream now. */
 lane *find_lane(word stream);
-/* Return the lane, if the program has used no other. */
-lane *only_lane(void);
+/* Where plans are waited for: return the one lane that holds work, if nobody could notice that it goes on doing so. */
+lane *sole_holder(void);
 /* Make a lane ready for more work, after what must come before that on other lanes. */
 void start_work(lane *);
 /* Submit, and let other work follow on the lane's stream. `cause` is for the report, and may be NULL. */
@@ -219,12 +222,18 @@ bool submit_after_pauses(void);
 bool is_capturing(void);
 void forget_lanes(const context *);
 word all_scratch_bytes(const context *);
-bool free_scratch(lane *);
+/* Take a lane's scratch away. Freeing waits for the whole GPU, so that is left until the program does so itself. */
+void retire_scratch(lane *);
 /* Whether the GPU is still at the work that the lane has submitted. */
 bool is_busy(const lane *);
 /* Make it safe to submit a lane from any thread. Only its own may call this. */
 bool bridge(lane *);
 extern bool has_several_threads;
+/* Those that have been noted, and may not have reached the driver. Only counted where waits are skipped. */
+extern atomic_uint calls_under_way;
+/* Let go of what was kept for work that has now been waited for. */
+void note_idle(const context *);
+bool has_leftovers(void);
 /* Pass a call on, with the lock held until then. If the GPU is full, give back what kfuse has, and try again. */
 int pass_and_unlock(const call *);
 handler on_stream_work, on_stream_end, on_capture;
@@ -241,6 +250,10 @@ void submit(lane *, const char *cause);
 void note_pause(lane *);
 void wait_for_description(const kernel *);
 void watch_for(word launches);
+/* Whether a launch can pass without the lock, since nothing could be held and nobody is watching. */
+bool is_passive(void);
+/* Look at the next launches, or at all while `change` has added up to more than 0. */
+void expect_a_new_kernel(void), note_interest(int change);
 void note_schedule(const word *fields, size_t size);
 /* Tell the report of work as written. */
 void account_for(const lane *, const shape *, unsigned reach);
@@ -291,6 +304,8 @@ handler on_event_record, on_elapsed_time;
 void note_work(lane *, unsigned reach);
 /* Whether the host may be about to see what earlier work has done, with no other call than a wait. */
 bool has_visible_work(void);
+/* Stand in for a call's wait for the device. What a lane holds stays held, but comes before all other work. */
+void put_off_wait(lane *, bool is_for_the_context);
 handler on_wait;
 enum { FOR_A_STREAM, FOR_THE_CONTEXT, FOR_A_CONTEXT };
 

@@ -5,7 +5,8 @@
  */
 #include "forwarder.h"
 
-enum { KERNEL_NODE, COPY_NODE, FILL_NODE, DEVICE = 2, UNIFIED = 4, RELAXED = 2, NON_BLOCKING = 1, TIMED_LAUNCHES = 8 };
+enum { KERNEL_NODE, COPY_NODE, FILL_NODE, DEVICE = 2, UNIFIED = 4, RELAXED = 2, NON_BLOCKING = 1, WITHOUT_TIMING = 2 };
+enum { TIMED_LAUNCHES = 8 };
 enum verdict { UNSEEN, UNDECIDED, TRY, KEEP, DROP };
 
 /* The driver's CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMSET_NODE_PARAMS and CUDA_MEMCPY3D. */
@@ -31,6 +32,7 @@ typedef struct {
 
 typedef struct {
     word id, clone, twin, stream, exports, launches;
+    word last_launch; /* an event behind the twin's */
     context *context;
     enum verdict verdict;
     buffer accounts[2]; /* what the report is told of a launch of the original, and of the twin */
@@ -138,7 +140,7 @@ static bool fuse_run(graph *of, word stream, const word *nodes, size_t count) {
     submit(builder, NULL);
     discard(&builder->held);
     if (DRIVER(cuStreamEndCapture, stream, &child)) return false;
-    bool is_done = !with_deferred_error(SUCCESS) && replace(of->clone, nodes, count, child);
+    bool is_done = replace(of->clone, nodes, count, child);
     DRIVER(cuGraphDestroy, child);
     return is_done;
 }
@@ -150,6 +152,7 @@ static bool build_twin(graph *of) {
     buffer chains = chains_of(of->clone);
     const word *nodes = (const word *)chains.data;
     bool is_sound = true;
+    int earlier_error = with_deferred_error(SUCCESS);
     for (size_t k = 0, start = 0; is_sound && k < chains.size / sizeof(word); k++) {
         if (enter_node(&made, nodes[k], of->context) && may_hold(reach_of(&made.entry, of->context, 0))) continue;
         if (k > start) is_sound = fuse_run(of, stream, nodes + start, k - start);
@@ -159,17 +162,19 @@ static bool build_twin(graph *of) {
     }
     discard(&chains);
     DRIVER(cuStreamDestroy_v2, stream);
+    is_sound &= !with_deferred_error(SUCCESS) && !DRIVER(cuEventCreate, &of->last_launch, WITHOUT_TIMING);
+    defer_error(earlier_error);
     of->exports = exports;
     return is_sound && !DRIVER(cuGraphInstantiateWithFlags, &of->twin, of->clone, 0);
 }
 
-/* CUDA keeps the launches of one graph in order, whatever their streams, so the original must wait for the twin. */
+/* The driver keeps a graph until its launches are done. */
 static void drop_twin(graph *of) {
     bool has_entered = !of->context->is_gone && enter(of->context);
-    if (of->twin && !of->context->is_gone) DRIVER(cuCtxSynchronize, 0), DRIVER(cuGraphExecDestroy, of->twin);
+    if (of->twin && !of->context->is_gone) DRIVER(cuGraphExecDestroy, of->twin);
     if (of->clone && !of->context->is_gone) DRIVER(cuGraphDestroy, of->clone);
     leave(has_entered);
-    for (lane *each; (each = of->builders); free(each)) of->builders = each->next, free_scratch(each);
+    for (lane *each; (each = of->builders); free(each)) of->builders = each->next, retire_scratch(each);
     of->twin = of->clone = 0, of->verdict = DROP;
 }
 
@@ -187,12 +192,13 @@ int on_instantiate(const call *called, int position) {
     if (called->index != INDEX_cuGraphInstantiateWithFlags && flags) flags = *(word *)flags;
     lock();
     graph added = {.id = ++count, .context = current_context()};
-    if (!flags && added.context && !DRIVER(cuGraphClone, &added.clone, called->at[1])) {
-        put(&by_id, added.id, 0, duplicate(&added, sizeof added));
-        put(&by_handle, *(word *)called->at[0], 0, get(&by_id, added.id, 0));
-    } else {
-        put(&by_handle, *(word *)called->at[0], 0, NULL);
+    int error = flags || !added.context ? 0 : DRIVER(cuGraphClone, &added.clone, called->at[1]);
+    if (added.context && (flags || error)) {
+        added.clone = 0, added.verdict = DROP;
+        account_for(&(lane){.context = added.context, .account = added.accounts}, &(shape){WHOLE_GRAPH, {(uint32_t)error}, {0}, 0}, 0);
     }
+    put(&by_id, added.id, 0, added.context ? duplicate(&added, sizeof added) : NULL);
+    put(&by_handle, *(word *)called->at[0], 0, get(&by_id, added.id, 0));
     unlock();
     return result;
 }
@@ -212,9 +218,13 @@ int on_graph_launch(const call *called, int variant) {
     bool uses_twin = of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
     timing *timed = is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;
     call made = *called;
+    word last_launch = of->last_launch, stream = stream_of(called, called->at[1]);
+    if (last_launch && (!on || on->id != of->stream)) /* CUDA keeps one graph's launches in order on any streams */
+        DRIVER(cuStreamWaitEvent, stream, last_launch, 0);
     if (uses_twin) made.at[0] = of->twin;
     tell_all(&of->accounts[uses_twin]);
     int result = pass_and_unlock(&made);
+    if (uses_twin) DRIVER(cuEventRecord, last_launch, stream);
     if (timed) lock(), mark(timed), end_timing(timed), unlock();
     return with_deferred_error(result);
 }
@@ -226,6 +236,7 @@ int on_graph_change(const call *called, int is_destroyed) {
     if (of) drop_twin(of);
     if (of && is_destroyed) {
         put(&by_handle, called->at[0], 0, NULL), put(&by_id, of->id, 0, NULL);
+        if (of->last_launch && !of->context->is_gone) DRIVER(cuEventDestroy_v2, of->last_launch);
         discard(&of->accounts[0]), discard(&of->accounts[1]), free(of);
     }
     unlock();

@@ -6,23 +6,39 @@
 #include "forwarder.h"
 
 enum { MOST_HELD = 4096, MOST_MISSES = 64, SHORTEST_PAUSE = 64, LONGEST_PAUSE = 16384 };
-enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256 };
+enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256, LAUNCHES_AFTER_A_LOOKUP = 64 };
 
 double planning_seconds;
 
-static word holds, launches, still_to_show;
+static atomic_int interests, launches_to_look_at;
+static word holds, launches, still_to_show, bursts;
 static bool is_showing, has_run_opaque_work;
 static buffer schedule;
 
-void watch_for(word count) { still_to_show = count, is_showing = false; }
+bool is_passive(void) {
+    return !interests && !launches_to_look_at && !has_mail() && !(settings & (WAITS | SKIPS_SYNCS | REPORTS));
+}
+
+void note_interest(int change) { interests += change; }
+
+/* So kernels get their numbers in the same order in every run, whenever the bursts come. */
+void expect_a_new_kernel(void) { launches_to_look_at = LAUNCHES_AFTER_A_LOOKUP; }
+
+void watch_for(word count) {
+    note_interest(!!count - !!still_to_show);
+    still_to_show = count, is_showing = false, bursts++;
+}
 
 /* A burst starts at an entry that no plan wanted. */
 static void show(lane *on, const entry *each, bool is_held) {
     enum gap gap = on->gap;
     on->gap = NO_GAP, launches++;
+    if (launches_to_look_at) launches_to_look_at--;
     if (!still_to_show || (is_held && !is_showing)) return;
-    is_showing = true;
-    tell(SEEN, FIELDS(on->context->id, on->id, gap, launches - 1, --still_to_show), each, size_of(each));
+    if (bursts > 1 && on->burst != bursts) gap = NO_GAP; /* launches may have passed since */
+    is_showing = true, on->burst = bursts;
+    if (!--still_to_show) note_interest(-1);
+    tell(SEEN, FIELDS(on->context->id, on->id, gap, launches - 1, still_to_show), each, size_of(each));
 }
 
 void account_for(const lane *on, const shape *its, unsigned reach) {
@@ -70,7 +86,7 @@ void wait_for_description(const kernel *of) { ask(QUESTION, FIELDS(of->id), NULL
 
 /* The answer is pairs of a number of entries and their plan. */
 static void run_as_scheduled(lane *on, bool is_flush) {
-    if (has_timed_events()) DRIVER(cuStreamSynchronize, on->target); /* all of the wait is taken off their times */
+    if (has_timed_events() && !on->account) DRIVER(cuStreamSynchronize, on->target); /* all of the wait is taken off their times */
     if (!ask(BATCH, FIELDS(on->context->id, is_flush), first_of(on), on->held.size - on->head)) return;
     for (const word *part = (const word *)schedule.data; (const char *)part < schedule.data + schedule.size; part += 2)
         retire(on, part[0], part[1] && run_plan(on, plan_with_id(part[1])));

@@ -95,6 +95,7 @@ int on_get_kernel(const call *called, int variant) {
     symbol *known = get(&symbols, handle, 0);
     if (!known || known->module != in || strcmp(known->name, name)) {
         symbol added = {in, handle, variant & IS_LIBRARY, in ? duplicate(name, strlen(name) + 1) : NULL, NULL};
+        expect_a_new_kernel();
         put(&symbols, handle, 0, in ? duplicate(&added, sizeof added) : NULL);
     }
     unlock();

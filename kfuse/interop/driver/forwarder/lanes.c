@@ -5,8 +5,18 @@
  */
 #include "forwarder.h"
 
-enum { TICKS_IN_A_PAUSE = 2, TICKS_WHILE_WAITING = 500 };
+enum { TICKS_IN_A_PAUSE = 2, TICKS_FOR_THE_HOST = 500, TICKS_FOR_A_KERNEL = 20000 };
 
+bool has_several_threads;
+atomic_uint calls_under_way;
+
+typedef struct scratch {
+    word address, size;
+    context *context;
+    struct scratch *next;
+} scratch;
+
+static scratch *retired;
 static map lanes;
 static lane *all, *active; /* the latter have had work since they were last interrupted */
 static word lane_count, captures;
@@ -20,12 +30,18 @@ static word this_thread(void) {
 
 bool is_capturing(void) { return captures; }
 
-lane *only_lane(void) { return lane_count == 1 && all && !all->thread ? all : NULL; }
+lane *sole_holder(void) {
+    lane *found = NULL;
+    for (lane *each = active; each && settings & WAITS; each = each->next_active) {
+        if (each->is_bridged || (each->count && (found || each->reach & VISIBLE))) return NULL;
+        if (each->count) found = each;
+    }
+    return found && found->context == current_context() ? found : NULL;
+}
 
 static lane *add_lane(word stream, word key, context *in) {
     word owner = in->handle;
     if (stream > PER_THREAD_STREAM && (DRIVER(cuStreamGetCtx, stream, &owner) || owner != in->handle)) return NULL;
-    if (lane_count == 1) interrupt_all(INTERRUPTED, "a second stream"); /* it may hold what stands for a wait */
     lane *added = NEW(lane);
     *added = (lane){.id = ++lane_count, stream, in, stream, .gap = INTERRUPTED, .next = all};
     if (stream == PER_THREAD_STREAM) added->thread = this_thread(), added->target = 0;
@@ -96,8 +112,6 @@ void start_work(lane *on) {
     atomic_store_explicit(&needs_attention, true, memory_order_release);
 }
 
-bool has_several_threads;
-
 void interrupt_stream(lane *on, enum gap gap, const char *cause) {
     if (!on || settings & WAITS) { /* there no timer would free a kernel that waits for another stream's */
         interrupt_all(gap, cause);
@@ -109,14 +123,20 @@ void interrupt_stream(lane *on, enum gap gap, const char *cause) {
     needs_attention = true;
 }
 
-/* Holding costs nothing while the GPU has other work. Where plans are waited for, only what the host may poll for goes. */
+/* Where plans are waited for, only what the host or another stream's kernel may be polling for goes, and late. */
+static word patience_of(const lane *on) {
+    if (!(settings & WAITS)) return TICKS_IN_A_PAUSE;
+    return on->reach & WRITES_SHARED ? TICKS_FOR_THE_HOST : lane_count > 1 ? TICKS_FOR_A_KERNEL : 0;
+}
+
+/* Holding costs nothing while the GPU has other work. */
 bool submit_after_pauses(void) {
     bool is_holding = false;
     for (lane *each = active; each; each = each->next_active) {
-        if (!each->count || (settings & WAITS && !(each->reach & WRITES_SHARED))) continue;
+        if (!each->count || !patience_of(each)) continue;
         each->quiet_ticks = each->work == each->work_at_last_tick ? each->quiet_ticks + 1 : 0;
         each->work_at_last_tick = each->work;
-        if (each->quiet_ticks >= (settings & WAITS ? TICKS_WHILE_WAITING : TICKS_IN_A_PAUSE) && !is_busy(each)) note_pause(each);
+        if (each->quiet_ticks >= patience_of(each) && !is_busy(each)) note_pause(each);
         is_holding |= each->count > 0;
     }
     return is_holding;
@@ -128,28 +148,51 @@ bool is_busy(const lane *on) {
     return is_busy;
 }
 
-bool free_scratch(lane *of) {
-    if (!of->scratch || of->context->is_gone) return false;
-    bool has_entered = enter(of->context);
-    DRIVER(cuMemFree_v2, of->scratch); /* which waits for its last user */
-    leave(has_entered);
+void retire_scratch(lane *of) {
+    if (of->scratch) retired = duplicate(&(scratch){of->scratch, of->scratch_bytes, of->context, retired}, sizeof *retired);
     of->scratch = of->scratch_bytes = 0;
-    return true;
+}
+
+/* Without a context, that is all. Return whether there was any. */
+static bool free_retired(const context *in) {
+    bool has_freed = false;
+    for (scratch **link = &retired, *each; (each = *link);) {
+        if (in && each->context != in) {
+            link = &each->next;
+            continue;
+        }
+        bool has_entered = !each->context->is_gone && enter(each->context);
+        has_freed |= !each->context->is_gone && !DRIVER(cuMemFree_v2, each->address);
+        leave(has_entered);
+        *link = each->next, free(each);
+    }
+    return has_freed;
 }
 
 word all_scratch_bytes(const context *in) {
     word total = 0;
     for (lane *each = all; each; each = each->next) total += each->context == in ? each->scratch_bytes : 0;
+    for (scratch *each = retired; each; each = each->next) total += each->context == in ? each->size : 0;
     return total;
+}
+
+bool has_leftovers(void) { return retired || has_several_threads; }
+
+/* A thread that has ended would leave its lane bridged for good. */
+void note_idle(const context *in) {
+    for (lane *each = active; each; each = each->next_active)
+        if (each->context == in && each->is_bridged && !each->count) each->is_bridged = false, each->gap = INTERRUPTED;
+    drop_idle_lanes();
+    if (!captures) free_retired(in);
 }
 
 static bool make_room(void) {
     bool has_freed = false;
     for (lane *each = all; each && !captures; each = each->next) {
         if (each->freed_bytes) submit(each, "a lack of memory"), has_freed = true;
-        has_freed |= free_scratch(each);
+        retire_scratch(each);
     }
-    return has_freed;
+    return (!captures && free_retired(NULL)) || has_freed;
 }
 
 static int pass_with_room(const call *called) {
@@ -162,18 +205,21 @@ static int pass_with_room(const call *called) {
 }
 
 int pass_and_unlock(const call *called) {
+    bool is_counted = settings & SKIPS_SYNCS;
+    if (is_counted) calls_under_way++;
     unlock();
-    return pass_with_room(called);
+    int result = pass_with_room(called);
+    if (is_counted) calls_under_way--;
+    return result;
 }
 
 int on_unknown(const call *called, int variant) {
     (void)variant;
-    if (atomic_load_explicit(&needs_attention, memory_order_acquire)) {
-        lock();
-        interrupt_all(INTERRUPTED, name_of(called));
-        unlock();
-    }
-    return with_deferred_error(pass_with_room(called));
+    if (!atomic_load_explicit(&needs_attention, memory_order_acquire) && !(settings & SKIPS_SYNCS))
+        return with_deferred_error(pass_with_room(called));
+    lock();
+    interrupt_all(INTERRUPTED, name_of(called));
+    return with_deferred_error(pass_and_unlock(called));
 }
 
 /* `position` is that of the argument with the stream. */
@@ -193,7 +239,7 @@ static void forget_if(const context *in, word stream) {
         }
         *link = each->next;
         put(&lanes, each->thread ? 2 * each->thread + 1 : each->stream, each->context->id, NULL);
-        free_scratch(each);
+        retire_scratch(each);
         discard(&each->held);
         free(each);
     }
@@ -211,14 +257,14 @@ int on_stream_end(const call *called, int variant) {
 
 /* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, and -1 at its end. */
 int on_capture(const call *called, int change) {
-    enum { INVALIDATED = 901 };
+    enum { INVALIDATED = 901, UNJOINED = 904 };
     lock();
     interrupt_all(INTERRUPTED, name_of(called));
-    captures += change > 0;
+    captures += change > 0, note_interest(change > 0);
     int result = pass_and_unlock(called);
-    bool has_ended = change > 0 ? result : !result || result == INVALIDATED;
+    bool has_ended = change > 0 ? result : !result || result == INVALIDATED || result == UNJOINED;
     lock();
-    captures -= has_ended && captures;
+    if (has_ended && captures) captures--, note_interest(-1);
     unlock();
     return with_deferred_error(result);
 }

@@ -58,7 +58,7 @@ bool enter_launch(any_entry *made, const launch *given, const kernel *of) {
 
 static int take(const call *called, const launch *given, word stream, bool is_plain) {
     any_entry made;
-    if (!settings) return on_unknown(called, 0);
+    if (!settings || is_passive()) return on_unknown(called, 0);
     lock();
     lane *on = find_lane(stream_of(called, stream));
     if (!on) {

@@ -29,6 +29,12 @@ allocation *find_allocation(word address) {
     return count && address <= ALLOCATIONS[count - 1]->stop ? ALLOCATIONS[count - 1] : NULL;
 }
 
+allocation *find_neighbour(word address) {
+    size_t count = rank(address);
+    if (count > 1 && ALLOCATIONS[count - 2]->stop == address) return ALLOCATIONS[count - 2];
+    return count < ALLOCATION_COUNT && ALLOCATIONS[count]->start - address < ALIGNMENT ? ALLOCATIONS[count] : NULL;
+}
+
 static void remove_at(size_t k) {
     tell(FREED, FIELDS(ALLOCATIONS[k]->start), NULL, 0);
     free(ALLOCATIONS[k]);
@@ -66,11 +72,12 @@ void forget_allocations(const context *in, const module *of) {
         if (in ? ALLOCATIONS[k]->context == in : ALLOCATIONS[k]->module == of) remove_at(k);
 }
 
-/* Memory that comes before its place in a stream does no harm, so this submits nothing. */
+/* Memory that comes early does no harm, so this need not submit. */
 int on_allocate(const call *called, int kind) {
     const word *at = called->at;
     if (!settings) return on_unknown(called, 0);
     lock();
+    if (kind == POOL_MEMORY && !sole_holder()) interrupt_all(INTERRUPTED, name_of(called)); /* it may bring waits along */
     int result = pass_and_unlock(called);
     if (result) return result;
     word start = kind == REGISTERED_MEMORY ? at[0] : *(word *)at[0];
@@ -84,13 +91,13 @@ int on_allocate(const call *called, int kind) {
 /* Where plans are waited for, a free is held behind the launches, which makes a temporary of what they left there.
  * It is also a wait, so nobody must be able to tell that it was none. */
 static bool hold_free(word address, word stream) {
-    lane *only = only_lane();
+    lane *holder = sole_holder();
     allocation *freed = find_allocation(address);
-    if (!(settings & WAITS) || !only || !only->count || only->reach & VISIBLE || has_visible_work()) return false;
+    if (!holder || (stream ? stream != holder->stream : has_visible_work())) return false;
     if (!freed || freed->start != address || freed->is_shared || freed->module || freed->is_freed) return false;
-    if (stream && stream != only->stream) return false;
-    hold_free_of(only, freed, stream);
-    if (only->freed_bytes > MOST_FREED_BYTES) submit(only, "freed memory piling up");
+    if (!stream) put_off_wait(holder, true);
+    hold_free_of(holder, freed, stream);
+    if (holder->freed_bytes > MOST_FREED_BYTES) submit(holder, "freed memory piling up");
     return true;
 }
 

@@ -21,14 +21,20 @@ typedef struct {
     item items[]; /* and then the moves from the tape to the arguments */
 } way;
 
+/* An address on the tape. */
 typedef struct {
-    word id, context, length, count, is_general, tape_size, place_count;
-    shape shapes[]; /* and then the places of addresses, the moves from the entries to the tape, and the key */
+    kfuse_place place;
+    uint32_t is_written, is_unbounded; /* the latter if its buffer is accessed at offsets that no proof knows */
+} use;
+
+typedef struct {
+    word id, context, length, count, is_general, tape_size, use_count;
+    shape shapes[]; /* and then the uses, the moves from the entries to the tape, and the key */
 } tables;
 
 struct plan {
     const tables *tables;
-    const kfuse_place *places;
+    const use *uses;
     const kfuse_moves *moves;
     const kfuse_key *key;
     node *node;
@@ -70,8 +76,8 @@ void add_way(const word *fields, size_t size) { put(&ways, fields[0], 0, duplica
 void add_plan(const word *fields, size_t size) {
     plan *added = NEW(plan), **link;
     const tables *its = added->tables = duplicate(fields, size);
-    added->places = (const kfuse_place *)(its->shapes + its->count);
-    added->moves = (const kfuse_moves *)(added->places + its->place_count);
+    added->uses = (const use *)(its->shapes + its->count);
+    added->moves = (const kfuse_moves *)(added->uses + its->use_count);
     added->key = after_moves(added->moves);
     node *at = context_with_id(its->context)->root;
     for (const shape *each = its->shapes; each < its->shapes + its->count; each++) {
@@ -86,6 +92,7 @@ void add_plan(const word *fields, size_t size) {
 
 static void set_usual(plan *of, const way *usual) {
     word change = (word)(!!usual - !!of->usual);
+    note_interest(!!usual - !!of->usual);
     of->usual = usual, of->node->live_plans += change;
     if (of->tables->length < of->tables->count) of->node->live_stretches += change;
     for (node *above = of->node->parent; above; above = above->parent) above->live_below += change;
@@ -101,20 +108,40 @@ void set_turns(const word *fields, size_t size) {
     trials += of->turns.size > 0;
 }
 
+static kfuse_allocation *allocation_of(const use *each, const char *tape) {
+    kfuse_allocation *found;
+    memcpy(&found, tape + each->place.allocation, sizeof found);
+    return found;
+}
+
+/* The key tests that known offsets stay in the allocation that a pointer lies in. Others could be the neighbour's. */
+static bool may_hide_a_conflict(const plan *in, const use *doubted, const char *tape) {
+    const allocation *own = (const allocation *)allocation_of(doubted, tape);
+    word offset;
+    memcpy(&offset, tape + doubted->place.offset, sizeof offset);
+    const allocation *neighbour = find_neighbour(own->state.address + offset);
+    for (const use *each = in->uses; neighbour && each < in->uses + in->tables->use_count; each++)
+        if (allocation_of(each, tape) == &neighbour->state && (each->is_written || doubted->is_written)) return true;
+    return neighbour && doubted->is_written && own->is_freed;
+}
+
 /* Write the tape that a queue would have for these entries, and test it. */
 static bool matches(const plan *wanted, const lane *on, buffer *tape) {
-    const tables *its = wanted->tables;
+    const use *end = wanted->uses + wanted->tables->use_count;
     tape->size = 0;
-    kfuse_pack(wanted->moves, on->held.data + on->head, 0, extend(tape, its->tape_size));
-    for (const kfuse_place *place = wanted->places; place < wanted->places + its->place_count; place++) {
+    kfuse_pack(wanted->moves, on->held.data + on->head, 0, extend(tape, wanted->tables->tape_size));
+    for (const use *each = wanted->uses; each < end; each++) {
         word address;
-        memcpy(&address, tape->data + place->offset, sizeof address);
+        memcpy(&address, tape->data + each->place.offset, sizeof address);
         allocation *found = find_allocation(address);
         if (!found) return false;
-        memcpy(tape->data + place->offset, &(word){address - found->state.address}, sizeof address);
-        memcpy(tape->data + place->allocation, &(kfuse_allocation *){&found->state}, sizeof found);
+        memcpy(tape->data + each->place.offset, &(word){address - found->state.address}, sizeof address);
+        memcpy(tape->data + each->place.allocation, &(kfuse_allocation *){&found->state}, sizeof found);
     }
-    return kfuse_match(wanted->key, tape->data, (uint32_t)its->tape_size);
+    if (!kfuse_match(wanted->key, tape->data, (uint32_t)tape->size)) return false;
+    for (const use *each = wanted->uses; each < end; each++)
+        if (each->is_unbounded && may_hide_a_conflict(wanted, each, tape->data)) return false;
+    return true;
 }
 
 static bool load(function *each) {
@@ -138,7 +165,7 @@ static bool is_loaded(const way *chosen) {
 static bool has_scratch(lane *on, word size) {
     if (size <= on->scratch_bytes) return true;
     if (on->account && on->scratch) return false; /* a graph has its address */
-    free_scratch(on);
+    retire_scratch(on);
     if (DRIVER(cuMemAlloc_v2, &on->scratch, size)) on->scratch = size = 0;
     on->scratch_bytes = size;
     return size;

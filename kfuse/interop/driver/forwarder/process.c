@@ -3,7 +3,9 @@
 
 #include <pthread.h>
 #include <semaphore.h>
+#include <stdio.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { TICK_NANOSECONDS = 100000, TICKS_BEFORE_SLEEP = 1000, FIRST_BURST = 1100 };
 
@@ -11,15 +13,23 @@ atomic_uint settings;
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static atomic_int deferred_error;
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static _Thread_local bool is_inside;
 static sem_t alarm_bell;
 static bool is_asleep = true, is_needed;
 
 void lock(void) {
+    is_inside = true;
     pthread_mutex_lock(&mutex);
     if (has_mail()) read_mail();
 }
 
-void unlock(void) { pthread_mutex_unlock(&mutex); }
+void unlock(void) {
+    pthread_mutex_unlock(&mutex);
+    is_inside = false;
+}
+
+bool is_interrupted(void) { return is_inside; }
 
 double now(void) {
     struct timespec time;
@@ -43,10 +53,10 @@ void wake_timer(void) {
 
 /* It goes on ticking for a while, since waking it would cost every block of launches a system call. */
 static void *keep_ticking(void *none) {
-    DRIVER(cuThreadExchangeStreamCaptureMode, &(int){2}); /* relaxed, so that it breaks nobody's capture */
     for (int idle = TICKS_BEFORE_SLEEP;;) {
         if (idle == TICKS_BEFORE_SLEEP) {
             while (sem_wait(&alarm_bell)) {}
+            DRIVER(cuThreadExchangeStreamCaptureMode, &(int){2}); /* relaxed, so that it breaks nobody's capture */
             idle = 0;
         }
         nanosleep(&(struct timespec){0, TICK_NANOSECONDS}, NULL);
@@ -71,10 +81,17 @@ static void in_the_child(void) {
     unlock();
 }
 
+/* Return the name of the session's socket, or NULL. */
+static const char *read_settings(unsigned *flags, int *command) {
+    const char *text = getenv("KFUSE_FORWARDER");
+    int length = 0;
+    return text && sscanf(text, "%u:%d:%n", flags, command, &length) == 2 && length ? text + length : NULL;
+}
+
 static void start(void) {
-    char *name = getenv("KFUSE_FORWARDER");
-    unsigned flags = name ? (unsigned)strtoul(name, &name, 10) : 0;
-    if (!name || *name != ':' || !open_channel(name + 1)) return;
+    unsigned flags;
+    const char *name = read_settings(&flags, &(int){0});
+    if (!name || !open_channel(name)) return;
     if (sem_init(&alarm_bell, 0, 0) || !start_thread(keep_ticking)) return;
     pthread_atfork(before_fork, unlock, in_the_child);
     lock();
@@ -84,12 +101,12 @@ static void start(void) {
 }
 
 int on_init(const call *called, int variant) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start); /* first, so that the session gets ready meanwhile */
     return on_harmless(called, variant);
 }
 
 static void stop_holding(void) {
+    if (is_interrupted()) return;
     lock();
     interrupt_all(INTERRUPTED, NULL);
     end_timings();
@@ -105,7 +122,11 @@ void end_at_exit(void) {
 
 /* This comes after the program's own destructors, which may still launch. */
 __attribute__((destructor)) static void say_farewell(void) {
-    if (!settings) return;
+    unsigned flags;
+    int command;
+    if (read_settings(&flags, &command) && flags & DEFERS_ALL && command == getpid())
+        pthread_once(&once, start); /* its caller takes a missing report for a crash */
+    if (is_interrupted() || !settings) return;
     lock();
     tell(EXIT, NULL, 0, NULL, 0);
     if (settings & (REPORTS | LOGS)) await(FAREWELL);

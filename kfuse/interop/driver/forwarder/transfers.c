@@ -72,8 +72,9 @@ static lane *lock_lane(const call *called, int variant, int position) {
 }
 
 static int pass_on(const call *called, int variant, int position) {
+    bool is_one_streams = variant & IS_ASYNC && !has_several_contexts(); /* or else it may be in order with two GPUs */
     unlock();
-    return variant & IS_ASYNC ? on_stream_work(called, position) : on_unknown(called, 0);
+    return is_one_streams ? on_stream_work(called, position) : on_unknown(called, 0);
 }
 
 /* The low bits of the variant are the size of an element. */
@@ -90,21 +91,22 @@ int on_fill(const call *called, int variant) {
 
 /* Where plans are waited for, an upload need not submit: it goes ahead of the launches that are held, or if they may use
  * its target, into a temporary that is copied in its turn. */
-static bool upload_ahead(const call *called, lane *on, int *result) {
+static bool upload_ahead(const call *called, int variant, const lane *its_lane, int *result) {
     any_entry made;
     word target = called->at[0], size = called->at[2], staged = 0;
-    if (!(settings & WAITS) || on != only_lane() || !on->count || on->reach & VISIBLE) return false;
+    lane *on = sole_holder();
     const allocation *source = find_allocation(called->at[1]);
-    if ((source && !source->is_shared) || (!source && called->index != INDEX_cuMemcpyHtoD_v2 && called->index != INDEX_cuMemcpyHtoDAsync_v2))
-        return false;
+    if (!on || (source ? !source->is_shared : !(variant & FROM_HOST))) return false;
+    if (variant & IS_ASYNC ? on != its_lane : its_lane->stream != LEGACY_STREAM) return false;
     if (!is_on_device(on->context, target, 0, size, 1)) return false;
+    if (variant & IS_ASYNC) note_work(on, VISIBLE); /* which submits, if a wait has been put off */
     call upload = *called;
-    if (may_use(on, find_allocation(target))) {
+    if (on->count && may_use(on, find_allocation(target))) {
         if (on->freed_bytes + size > LARGEST_UPLOAD || DRIVER(cuMemAlloc_v2, &staged, size)) return false;
         add_allocation(upload.at[0] = staged, size, false, NULL, "");
     }
-    note_work(NULL, VISIBLE);
     *result = pass(&upload);
+    if (!(variant & IS_ASYNC)) put_off_wait(on, false);
     if (staged && !*result && enter_copy(&made, on->context, target, 0, staged, 0, size, 1)) hold(on, &made.entry);
     if (staged) hold_free_of(on, find_allocation(staged), false);
     return true;
@@ -117,7 +119,7 @@ int on_copy(const call *called, int variant) {
     lane *on = lock_lane(called, variant, 3);
     if (on && !(variant & FROM_HOST) && enter_copy(&made, on->context, at[0], 0, at[1], 0, at[2], 1))
         return dispatch(called, on, &made.entry, true);
-    if (!on || !upload_ahead(called, on, &result)) return pass_on(called, variant, 3);
+    if (!on || !upload_ahead(called, variant, on, &result)) return pass_on(called, variant, 3);
     unlock();
     return with_deferred_error(result);
 }

@@ -13,6 +13,7 @@ static struct {
     const context *context;
     lane *lane;
 } known;
+static bool is_sure; /* or else `known` only says whose wait is owed */
 static bool is_owed, has_visible;
 static word doubts;
 
@@ -37,6 +38,14 @@ void note_work(lane *on, unsigned reach) {
     known.context = NULL, known.lane = NULL, doubts++;
 }
 
+/* What has been submitted is waited for after all, since that keeps nothing from fusing. */
+void put_off_wait(lane *holder, bool is_for_the_context) {
+    if (known.lane != holder) note_work(NULL, VISIBLE);
+    defer_error(is_for_the_context ? DRIVER(cuCtxSynchronize, 0) : DRIVER(cuStreamSynchronize, LEGACY_STREAM));
+    is_sure &= known.lane == holder;
+    known.lane = holder, is_owed = true;
+}
+
 static int is_for_network_cards(struct dl_phdr_info *library, size_t size, void *none) {
     (void)size, (void)none;
     return strstr(library->dlpi_name, "libibverbs") || strstr(library->dlpi_name, "libfabric") ||
@@ -49,20 +58,22 @@ int on_wait(const call *called, int scope) {
     lane *on = scope == FOR_A_STREAM ? find_lane(stream_of(called, called->at[0])) : NULL;
     context *in = scope == FOR_A_STREAM || is_capturing() ? NULL : current_context();
     if (in && scope == FOR_A_CONTEXT && called->at[0] && called->at[0] != in->handle) in = NULL;
-    if (settings & SKIPS_SYNCS && !exports && known.lane && (on ? known.lane == on : in && known.context == in)) {
+    if (settings & SKIPS_SYNCS && is_sure && !exports && known.lane && (on ? known.lane == on : in && known.context == in)) {
         is_owed = true;
         unlock();
         return with_deferred_error(SUCCESS);
     }
-    note_work(NULL, VISIBLE);
     interrupt_stream(on, WAITED, name_of(called));
+    note_work(NULL, VISIBLE);
     word before = doubts, stream = on ? on->stream : 0;
+    bool is_alone = !calls_under_way, keeps_anything = in && has_leftovers();
     int result = pass_and_unlock(called);
-    bool may_skip = settings & SKIPS_SYNCS && !dl_iterate_phdr(is_for_network_cards, NULL);
-    if (result || !(may_skip || settings & WAITS)) return with_deferred_error(result);
+    bool may_skip = settings & SKIPS_SYNCS && is_alone && !dl_iterate_phdr(is_for_network_cards, NULL);
+    if (result || !(may_skip || keeps_anything || settings & WAITS)) return with_deferred_error(result);
     lock();
+    if (before == doubts && in) note_idle(in);
     if (before == doubts && in && !has_several_contexts()) has_visible = false;
-    if (before == doubts && may_skip && stream != PER_THREAD_STREAM) known.context = in, known.lane = on;
+    if (before == doubts && !is_owed && may_skip && stream != PER_THREAD_STREAM) known.context = in, known.lane = on, is_sure = true;
     unlock();
     return with_deferred_error(result);
 }
