@@ -3,12 +3,21 @@
 from kfuse import workers
 
 
-def warm_up() -> None:
-    """Starting takes as long as a small plan does."""
-    workers.warm_up(_get_ready)
+def warm_up(*, with_compilers: bool = False) -> None:
+    """Starting takes as long as a small plan does. The worker has workers of its own for LLVM and the assembler."""
+    workers.warm_up(_get_ready_with_compilers if with_compilers else _get_ready)
 
 
 def _get_ready() -> None:
     from kfuse.planner import work
 
     work.get_ready()
+
+
+def _get_ready_with_compilers() -> None:
+    from kfuse.backends.nvptx import assembler
+    from kfuse.ir import llvm
+
+    llvm.warm_up()
+    assembler.warm_up()
+    _get_ready()

@@ -32,8 +32,11 @@ def advice_for(summary: Summary) -> list[str]:
         text: gain * sum(shares.get(name, 0) for name in names) for text, (names, gain) in summary.suggestions.items()
     }
     refusals = {(each.reason, each.detail) for submission in summary.tallies for each in submission.refusals}
-    for reason, detail in refusals:
+    advised = set()
+    for reason, detail in sorted(refusals, key=lambda each: (len(each[1]), each[1])):
         named = [name for name in shares if name in detail and re.search(rf"(?<!\w){re.escape(name)}(?!\w)", detail)]
-        if reason in _REMEDIES and named and " belongs to " not in detail:  # nobody can rebuild another's library
+        is_the_users = " belongs to " not in detail  # nobody can rebuild another's library
+        if reason in _REMEDIES and named and is_the_users and (reason, *named) not in advised:
+            advised.add((reason, *named))
             gains[f"{_REMEDIES[reason]}: {detail}"] = sum(shares[name] for name in named) / 2
     return [printable(text) for text in sorted(gains, key=lambda text: (-gains[text], text))[:_MOST]]

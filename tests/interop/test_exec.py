@@ -209,7 +209,7 @@ def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim):
 @pytest.mark.parametrize(("members_seconds", "outcome"), [(1, "kept 1 of 1"), (0, "dropped")])
 def test_a_trial_keeps_the_faster(on_sim, members_seconds, outcome):
     on_sim.launcher = launcher_after(
-        "import kfuse.interop.driver.offers as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
+        "import kfuse.interop.driver.trials as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
         "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
         f"o._with_holding = lambda times, *_: [*([0.5] for _ in times[1:]), [{members_seconds}]]"
     )
@@ -240,7 +240,8 @@ def test_the_forwarder_is_clean_under_sanitizers(builder, tmp_path, monkeypatch,
     options = [f"-Xcompiler=-fsanitize={each}" for each in sanitizer.split(",")]
     runner = Runner(builder("sim", *options), "sim", tmp_path)
     runner.use_a_cache()
-    runner.environment |= {"ASAN_OPTIONS": "detect_leaks=0"}
+    (tmp_path / "nvccs_own").write_text("race_top:__device_stub__\n")  # each launch stores its kernel's address
+    runner.environment |= {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": f"suppressions={tmp_path}/nvccs_own"}
     runner.launcher = launcher_after(
         f"import kfuse.interop.driver.start as s; s.FORWARDER = s.Path({str(tmp_path)!r}, s.FORWARDER.name)"
     )

@@ -68,7 +68,8 @@ class Accounts:
         self._suggest("with fusion on", plan)
 
     def suggest_skipping(self, piece: Piece, plan: ReadyPlan) -> None:
-        if not any(held.is_visible for held in piece.entries):
+        is_cut = any(held.seen.follows_a_wait for held in piece.entries[1 : piece.length])
+        if is_cut and not any(held.is_visible for held in piece.entries):
             self._suggest("with --skip-syncs", plan)
 
     def closed(self) -> History:

@@ -28,6 +28,7 @@ class Seen(NamedTuple):
     memory: Memory
     position: int = 0
     """Among all of the program's launches."""
+    follows_a_wait: bool = False
 
 
 class Held(NamedTuple):

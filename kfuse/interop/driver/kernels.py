@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from kfuse.backends.nvptx.resources import Resources
@@ -27,7 +28,16 @@ class Module:
     def __init__(self, number: int, origin: str, image: bytes, has_options: bool, declaration_of: DeclarationOf):
         self.number, self.origin = number, origin
         self.code_on = functools.cache(lambda driver: LoadedModule(image, driver, has_options=has_options))
-        self.program_of = functools.cache(lambda ptx: Program(Recipe("ptx", ptx, declaration_of=declaration_of)))
+        self._declaration_of, self.program_of = declaration_of, functools.cache(self._program_of)
+
+    def _program_of(self, ptx: str) -> Program:
+        is_from_cpp = self._declaration_of or ".entry _Z" in ptx
+        return Program(Recipe("ptx", ptx, declaration_of=self._declaration if is_from_cpp else None))
+
+    def _declaration(self, symbol: str) -> Declaration:
+        """Without the source, `arg0` reads better than the name in the PTX, which holds the whole symbol."""
+        types, names = self._declaration_of(symbol) if self._declaration_of else (signature_of(symbol).types, ())
+        return Declaration(types, names or tuple(f"arg{k}" for k in range(len(types or ()))))
 
 
 class NativeKernel:
@@ -46,7 +56,9 @@ class NativeKernel:
         if self.module.code_on(self._device.driver).ptx:
             return self._objection
         file = Path(self.module.origin).name
-        advice = f"it belongs to {file}" if ".so" in file else "build with nvcc -arch=sm_XX, and not -arch=native"
+        advice = f"it belongs to {file or 'a library that unpacks or compiles it at run time'}"
+        if file and ".so" not in file:
+            advice = "build with nvcc -arch=sm_XX, and without -arch=native or -rdc"
         return Objection(Reason.NO_PTX, f"{self.name} has only machine code: {advice}")
 
     def prepare(self) -> None:
@@ -63,7 +75,7 @@ class NativeKernel:
         device, code = self._device, self.module.code_on(self._device.driver)
         ptx = code.ptx if device.is_emulated else code.with_native_fmas(self.symbol)
         kernel = self.module.program_of(code.ptx if isinstance(ptx, Unproved) else ptx)[self.symbol]
-        device.resources[kernel] = Resources(**vars(self.usage) | {"ptx": code.ptx})
+        device.resources[kernel] = replace(self.usage, ptx=code.ptx)
         launcher = Launcher(kernel, device)
         if self._layout != [(at, each.size) for at, each in zip(launcher.offsets, kernel.parameters, strict=True)]:
             return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has parameters too large, or too aligned, to be held")

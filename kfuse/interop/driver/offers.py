@@ -10,17 +10,15 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from kfuse.cache import Shelf
 from kfuse.interop.driver.messages import WORD, Channel, News, Order, Timed, words
 from kfuse.interop.driver.settings import Settings
-from kfuse.scheduler.plans.noise import ROUNDS, fastest
+from kfuse.interop.driver.trials import Trial
 
 _MOST_REMEMBERED = 8
 _RECALLING_SECONDS = 10  # the process before this one may have left its session behind, to finish a plan
-_LAUNCH_SECONDS = 2e-6
 _TIMES = struct.Struct("<3Q")
 
 
@@ -68,9 +66,8 @@ class Offers:
         self._keys: dict[int, str] = {}
         self._unrecalled: dict[int, float] = {}
         """The kernels that had no offers on disk, each with the time at which to stop looking."""
-        self._timed: dict[int, Offer] = {}
-        self._runs: dict[int, list[tuple[float, list[float]]]] = {}
-        """For each way: how long the GPU was idle while a run was held, and the times of its steps."""
+        self._trials: dict[int, tuple[str, Trial]] = {}
+        """By the number of each of their ways, with the name of their offer."""
 
     def note(self, kind: int, body: bytes) -> None:
         if kind in (News.CONTEXT, News.MODULE, News.KERNEL):
@@ -107,19 +104,18 @@ class Offers:
         """Return the offer of its name that the forwarder then has."""
         with self._lock:
             if offer.name not in self.by_name:
-                self._timed |= dict.fromkeys(offer.rivals, offer)
+                if offer.rivals:
+                    trial = Trial(offer.rivals, offer.launches, compares=not self.waits)
+                    self._trials |= dict.fromkeys(offer.rivals, (offer.name, trial))
                 self.replace(offer, remembers=is_new)
             return self.by_name[offer.name]
 
     def replace(self, offer: Offer, *, remembers: bool = True) -> None:
-        """Until a trial is over, launches that nobody waits for run as written."""
         with self._lock:
             self.by_name[offer.name] = offer
             for kind, body in offer.orders:
                 self._send_once(Order(kind), body)
-            usual = offer.rivals[-1] if offer.rivals and not self.waits else offer.best
-            turns = offer.rivals[::-1] * ROUNDS
-            self.channel.send(Order.TURNS, words(offer.number, usual, offer.modest, offer.best, *turns))
+            self._send_turns(offer)
             if remembers and not self.waits and (key := self._keys.get(offer.last_kernel)) and (kept := _KEPT.get(key)):
                 others = [each for each in kept.offers if each.name != offer.name][1 - _MOST_REMEMBERED :]
                 _KEPT.put(key, kept._replace(offers=(*others, offer) if offer.best else tuple(others)))
@@ -129,22 +125,18 @@ class Offers:
             self._sent.add(key)
             self.channel.send(kind, body)
 
+    def _send_turns(self, offer: Offer) -> None:
+        trial = self._trials[offer.rivals[0]][1] if offer.rivals else None
+        usual, turns = (trial.usual, trial.turns) if trial else (offer.best, [])
+        self.channel.send(Order.TURNS, words(offer.number, usual, offer.modest, offer.best, *reversed(turns)))
+
     def _note_run(self, way: int, idle_seconds: float, seconds: list[float]) -> None:
         """The fastest rival runs until the plan itself is at hand, which can choose for each step."""
-        offer = self._timed[way]
-        self._runs.setdefault(way, []).extend([(idle_seconds, seconds)] if seconds else [])
-        runs = [self._runs.get(each, []) for each in offer.rivals]
-        if all(len(each) == ROUNDS for each in runs) and self.by_name[offer.name].rivals:
-            times = [list(map(min, *(spans for _, spans in each))) for each in runs]
-            if not self.waits:
-                times = _with_holding(times, min(idle for each in runs for idle, _ in each), offer.launches)
-            best = offer.rivals[fastest(list(map(sum, times)))]
-            self.results[offer.name] = times
-            self.replace(offer._replace(best=best if self.waits or best != offer.rivals[-1] else 0, rivals=()))
-
-
-def _with_holding(times: Sequence[list[float]], idle_seconds: float, launches: int) -> list[list[float]]:
-    """As written, the GPU would have worked while the host made the launches. Fused kernels lose that."""
-    *fused, members = times
-    lost = max(min(idle_seconds, sum(members) - _LAUNCH_SECONDS * launches), 0)
-    return [*([each * (1 + lost / (sum(spans) or 1)) for each in spans] for spans in fused), members]
+        name, trial = self._trials[way]
+        if not trial.note(way, idle_seconds, seconds):
+            return
+        if trial.turns:
+            self._send_turns(self.by_name[name])
+        else:
+            self.results[name] = trial.times()
+            self.replace(self.by_name[name]._replace(best=trial.winner(), rivals=()))

@@ -102,7 +102,7 @@ class Session:
     # What it launches
 
     def on_seen(self, context: int, lane: int, gap: int, position: int, still_to_come: int, data: bytes) -> None:
-        seen = Seen(next(entries_in(data)), self._memory.kept(), position)
+        seen = Seen(next(entries_in(data)), self._memory.kept(), position, gap == Gap.WAIT)
         if kernel := self._kernels.get(seen.entry.shape.kernel):
             kernel.sightings += 1
         self._has_skippable_waits |= gap == Gap.WAIT and self._settings.reports and not self._settings.skips_syncs

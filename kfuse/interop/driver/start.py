@@ -6,6 +6,7 @@ Everything here delays the command, so the heavy imports are the daemons'.
 import ctypes
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,6 +27,10 @@ def execute(command: Sequence[str], settings: Settings, program: str | None = No
     environment, command_id = _environment_as_given(), os.getpid()
     if not settings.fuses or is_on("KFUSE_DISABLE"):
         settings = settings._replace(fuses=False, waits=False, skips_syncs=False)
+    if is_on("KFUSE_VERIFY"):
+        print(
+            "kfuse: KFUSE_VERIFY does not reach whole programs: compare with a run under --no-fusion", file=sys.stderr
+        )
     if settings.device is not None:
         environment["KFUSE_EMULATOR"] = daemon.start(lambda: _emulator(settings))
     if driver := str(EMULATOR) if settings.device else _find_driver():

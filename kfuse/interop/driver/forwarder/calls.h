@@ -29,7 +29,8 @@ typedef struct {
 int pass(const call *);
 
 #define WORDS(a, b, c, d, e, f, g, h, i, j, k, ...)                                                                    \
-    {(word)(a), (word)(b), (word)(c), (word)(d), (word)(e), (word)(f), (word)(g), (word)(h), (word)(i), (word)(j), (word)(k)}
+    {(word)(a), (word)(b), (word)(c), (word)(d), (word)(e), (word)(f),                                                 \
+     (word)(g), (word)(h), (word)(i), (word)(j), (word)(k)}
 #define DRIVER(name, ...) pass(&(call){INDEX_##name, WORDS(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0), {0}})
 
 /* Return the address of one of the real driver's functions. */

@@ -9,7 +9,22 @@
 
 #include "containers.h"
 
-enum news { CONTEXT, MODULE, KERNEL, ALLOCATION, FREED, SEEN, QUESTION, BATCH, GRAPH, WRITTEN, RAN, BLAMED, TIMES, EXIT };
+enum news {
+    CONTEXT,
+    MODULE,
+    KERNEL,
+    ALLOCATION,
+    FREED,
+    SEEN,
+    QUESTION,
+    BATCH,
+    GRAPH,
+    WRITTEN,
+    RAN,
+    BLAMED,
+    TIMES,
+    EXIT
+};
 enum order { DESCRIPTION, FUNCTION, PLAN, WAY, TURNS, WATCH, SCHEDULE, TWIN, PRINT, FAREWELL };
 
 /* A message is this, some words, and then some bytes, padded to a whole word. */

@@ -15,7 +15,8 @@ static unsigned reach_through(word address, bool is_written, word hold) {
 unsigned reach_of(const entry *each, const context *in, word hold) {
     const word *arguments = each->arguments;
     if (each->shape.kernel == FILL) return reach_through(arguments[0], true, hold);
-    if (each->shape.kernel == COPY) return reach_through(arguments[0], true, hold) | reach_through(arguments[1], false, hold);
+    if (each->shape.kernel == COPY)
+        return reach_through(arguments[0], true, hold) | reach_through(arguments[1], false, hold);
     const kernel *of = kernel_with_id(each->shape.kernel);
     if (!of || !of->is_described || !of->has_layout) return ANYTHING;
     unsigned reach = of->reach;

@@ -171,9 +171,10 @@ typedef struct {
 
 /* Return whether the launch is valid, and the entry has all that it takes to make it later. */
 bool enter_launch(any_entry *, const launch *, const kernel *);
-bool enter_fill(any_entry *, const context *, word target, word pitch, word value, word element, word width, word height);
-bool enter_copy(any_entry *, const context *, word target, word target_pitch, word source, word source_pitch, word width,
+bool enter_fill(any_entry *, const context *, word target, word pitch, word value, word element, word width,
                 word height);
+bool enter_copy(any_entry *, const context *, word target, word target_pitch, word source, word source_pitch,
+                word width, word height);
 int run_transfer(const entry *, word stream);
 
 enum { IS_ASYNC = 8, IS_2D = 16, FROM_HOST = 32 };
@@ -222,8 +223,6 @@ bool submit_after_pauses(void);
 bool is_capturing(void);
 void forget_lanes(const context *);
 word all_scratch_bytes(const context *);
-/* Take a lane's scratch away. Freeing waits for the whole GPU, so that is left until the program does so itself. */
-void retire_scratch(lane *);
 /* Whether the GPU is still at the work that the lane has submitted. */
 bool is_busy(const lane *);
 /* Make it safe to submit a lane from any thread. Only its own may call this. */
@@ -233,10 +232,18 @@ extern bool has_several_threads;
 extern atomic_uint calls_under_way;
 /* Let go of what was kept for work that has now been waited for. */
 void note_idle(const context *);
-bool has_leftovers(void);
 /* Pass a call on, with the lock held until then. If the GPU is full, give back what kfuse has, and try again. */
 int pass_and_unlock(const call *);
 handler on_stream_work, on_stream_end, on_capture;
+
+/* scratch.c */
+
+/* Return whether the lane now has so much. */
+bool has_scratch(lane *, word size);
+void retire_scratch(lane *);
+/* Without a context, that is all. Return whether there was any. */
+bool free_retired(const context *);
+word retired_bytes(const context *);
 
 /* holding.c */
 
@@ -300,7 +307,8 @@ handler on_event_record, on_elapsed_time;
 
 /* waits.c */
 
-/* Note work on a lane, or with NULL anything else. A wait that was skipped is made up for now, unless it still can be. */
+/* Note work on a lane, or with NULL anything else. A wait that was skipped is made up for now, unless it still can be.
+ */
 void note_work(lane *, unsigned reach);
 /* Whether the host may be about to see what earlier work has done, with no other call than a wait. */
 bool has_visible_work(void);

@@ -76,7 +76,8 @@ static buffer chains_of(word clone) {
 }
 
 static word start_of(const struct side *side) {
-    return (side->kind == DEVICE || side->kind == UNIFIED) && !side->z ? side->device + side->y * side->pitch + side->x : 0;
+    return (side->kind == DEVICE || side->kind == UNIFIED) && !side->z ? side->device + side->y * side->pitch + side->x
+                                                                       : 0;
 }
 
 /* Return whether the entry is complete. Its kernel is FREE if the node is no launch at all. */
@@ -133,7 +134,9 @@ static bool replace(word clone, const word *nodes, size_t count, word child) {
 static bool fuse_run(graph *of, word stream, const word *nodes, size_t count) {
     any_entry made;
     word child = 0;
-    lane *builder = duplicate(&(lane){.context = of->context, .target = stream, .account = &of->accounts[1], .next = of->builders}, sizeof(lane));
+    lane *builder =
+        duplicate(&(lane){.context = of->context, .target = stream, .account = &of->accounts[1], .next = of->builders},
+                  sizeof(lane));
     of->builders = builder;
     if (DRIVER(cuStreamBeginCapture_v2, stream, RELAXED)) return false;
     for (size_t k = 0; k < count; k++) enter_node(&made, nodes[k], of->context), hold(builder, &made.entry);
@@ -195,7 +198,8 @@ int on_instantiate(const call *called, int position) {
     int error = flags || !added.context ? 0 : DRIVER(cuGraphClone, &added.clone, called->at[1]);
     if (added.context && (flags || error)) {
         added.clone = 0, added.verdict = DROP;
-        account_for(&(lane){.context = added.context, .account = added.accounts}, &(shape){WHOLE_GRAPH, {(uint32_t)error}, {0}, 0}, 0);
+        account_for(&(lane){.context = added.context, .account = added.accounts},
+                    &(shape){WHOLE_GRAPH, {(uint32_t)error}, {0}, 0}, 0);
     }
     put(&by_id, added.id, 0, added.context ? duplicate(&added, sizeof added) : NULL);
     put(&by_handle, *(word *)called->at[0], 0, get(&by_id, added.id, 0));
@@ -213,7 +217,8 @@ int on_graph_launch(const call *called, int variant) {
     if (on && of->verdict == UNSEEN && on->context == of->context) of->stream = on->id, show(of);
     bool is_wanted = on && on->id == of->stream && settings & FUSES && (of->verdict == TRY || of->verdict == KEEP);
     if (is_wanted && !of->twin && !build_twin(of)) of->verdict = DROP;
-    if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && (of->exports != exports || !is_wanted))) drop_twin(of);
+    if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && (of->exports != exports || !is_wanted)))
+        drop_twin(of);
     bool is_timed = of->verdict == TRY && of->twin && of->launches < TIMED_LAUNCHES;
     bool uses_twin = of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
     timing *timed = is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;

@@ -86,7 +86,8 @@ void wait_for_description(const kernel *of) { ask(QUESTION, FIELDS(of->id), NULL
 
 /* The answer is pairs of a number of entries and their plan. */
 static void run_as_scheduled(lane *on, bool is_flush) {
-    if (has_timed_events() && !on->account) DRIVER(cuStreamSynchronize, on->target); /* all of the wait is taken off their times */
+    if (has_timed_events() && !on->account)
+        DRIVER(cuStreamSynchronize, on->target); /* all of the wait is taken off their times */
     if (!ask(BATCH, FIELDS(on->context->id, is_flush), first_of(on), on->held.size - on->head)) return;
     for (const word *part = (const word *)schedule.data; (const char *)part < schedule.data + schedule.size; part += 2)
         retire(on, part[0], part[1] && run_plan(on, plan_with_id(part[1])));
@@ -153,16 +154,16 @@ void hold(lane *on, const entry *each) {
     append(&on->held, each, size_of(each));
     if (at) at->pauses = 0;
     on->node = next;
-    if (settings & WAITS ? on->count >= MOST_HELD || (next && next->live_stretches) : !next || next->live_stretches || !next->live_below)
+    if (settings & WAITS ? on->count >= MOST_HELD || (next && next->live_stretches)
+                         : !next || next->live_stretches || !next->live_below)
         advance(on, false);
-    else if (next && next->pauses >= PAUSES_IN_A_HABIT && ++next->arrivals % ARRIVALS_BETWEEN_TRIES)
-        note_pause(on);
+    else if (next && next->pauses >= PAUSES_IN_A_HABIT && ++next->arrivals % ARRIVALS_BETWEEN_TRIES) note_pause(on);
 }
 
 bool may_use(const lane *on, const allocation *used) { return on->reach & ROAMS || used->last_hold >= on->first_hold; }
 
-/* With a thread for each GPU, an opaque kernel may wait for another thread's, which submitting under the lock could keep
- * from being launched. */
+/* With a thread for each GPU, an opaque kernel may wait for another thread's, which submitting under the lock could
+ * keep from being launched. */
 static bool wants(lane *on, const entry *each) {
     if (!(settings & FUSES) || (has_run_opaque_work && has_several_threads && has_several_contexts())) return false;
     return on->count || settings & WAITS || (on->work > on->resumes_at && child_of(on->context->root, &each->shape));

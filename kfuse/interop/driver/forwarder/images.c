@@ -93,7 +93,9 @@ void copy_image(buffer *to, word start) {
 
 void copy_file(buffer *to, const char *path) {
     struct stat found;
-    int file = stat(path, &found) || !S_ISREG(found.st_mode) || found.st_size > LARGEST ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+    int file = stat(path, &found) || !S_ISREG(found.st_mode) || found.st_size > LARGEST
+                   ? -1
+                   : open(path, O_RDONLY | O_CLOEXEC);
     if (file < 0) return;
     size_t size = (size_t)found.st_size;
     if (read(file, extend(to, size), size) != found.st_size) to->size -= size;

@@ -36,8 +36,12 @@ static void read_layout(kernel *of) {
 
 static kernel *add_kernel(symbol *of, context *in) {
     kernel *added = NEW(kernel);
-    *added = (kernel){.id = FIRST_KERNEL + (uint32_t)(numbered.size / sizeof added), of->module, in, of->handle,
-                      .function = of->is_kernel ? 0 : of->handle, .next = of->kernels};
+    *added = (kernel){.id = FIRST_KERNEL + (uint32_t)(numbered.size / sizeof added),
+                      of->module,
+                      in,
+                      of->handle,
+                      .function = of->is_kernel ? 0 : of->handle,
+                      .next = of->kernels};
     append(&numbered, &added, sizeof added);
     if (of->is_kernel && !DRIVER(cuKernelGetFunction, &added->function, of->handle))
         put(&symbols, added->function, 0, of); /* as a graph's nodes have it */

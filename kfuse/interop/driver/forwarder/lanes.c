@@ -1,7 +1,7 @@
 /* Keeps what is held apart for each stream, and the streams in CUDA's order.
  *
- * Any thread may have to submit a lane, and a per-thread stream has no name in other threads. So its held work goes to a
- * stream of our own, which an event bridges it to and back.
+ * Any thread may have to submit a lane, and a per-thread stream has no name in other threads. So its held work goes to
+ * a stream of our own, which an event bridges it to and back.
  */
 #include "forwarder.h"
 
@@ -10,13 +10,6 @@ enum { TICKS_IN_A_PAUSE = 2, TICKS_FOR_THE_HOST = 500, TICKS_FOR_A_KERNEL = 2000
 bool has_several_threads;
 atomic_uint calls_under_way;
 
-typedef struct scratch {
-    word address, size;
-    context *context;
-    struct scratch *next;
-} scratch;
-
-static scratch *retired;
 static map lanes;
 static lane *all, *active; /* the latter have had work since they were last interrupted */
 static word lane_count, captures;
@@ -75,7 +68,8 @@ bool bridge(lane *on) {
 void interrupt(lane *on, enum gap gap, const char *cause) {
     submit(on, cause);
     if (gap > on->gap) on->gap = gap;
-    if (on->is_bridged && on->thread == this_thread()) order_after(on, on->target, PER_THREAD_STREAM), on->is_bridged = false;
+    if (on->is_bridged && on->thread == this_thread())
+        order_after(on, on->target, PER_THREAD_STREAM), on->is_bridged = false;
 }
 
 static void drop_idle_lanes(void) {
@@ -97,7 +91,8 @@ void interrupt_all(enum gap gap, const char *cause) {
 static void interrupt_related(const lane *on, enum gap gap) {
     if (active == on && !on->next_active) return;
     for (lane *each = active; each; each = each->next_active)
-        if (each != on && each->context == on->context && (each->stream == LEGACY_STREAM || on->stream == LEGACY_STREAM))
+        if (each != on && each->context == on->context &&
+            (each->stream == LEGACY_STREAM || on->stream == LEGACY_STREAM))
             interrupt(each, gap, "work that the legacy stream puts in order");
     drop_idle_lanes();
 }
@@ -148,35 +143,11 @@ bool is_busy(const lane *on) {
     return is_busy;
 }
 
-void retire_scratch(lane *of) {
-    if (of->scratch) retired = duplicate(&(scratch){of->scratch, of->scratch_bytes, of->context, retired}, sizeof *retired);
-    of->scratch = of->scratch_bytes = 0;
-}
-
-/* Without a context, that is all. Return whether there was any. */
-static bool free_retired(const context *in) {
-    bool has_freed = false;
-    for (scratch **link = &retired, *each; (each = *link);) {
-        if (in && each->context != in) {
-            link = &each->next;
-            continue;
-        }
-        bool has_entered = !each->context->is_gone && enter(each->context);
-        has_freed |= !each->context->is_gone && !DRIVER(cuMemFree_v2, each->address);
-        leave(has_entered);
-        *link = each->next, free(each);
-    }
-    return has_freed;
-}
-
 word all_scratch_bytes(const context *in) {
-    word total = 0;
+    word total = retired_bytes(in);
     for (lane *each = all; each; each = each->next) total += each->context == in ? each->scratch_bytes : 0;
-    for (scratch *each = retired; each; each = each->next) total += each->context == in ? each->size : 0;
     return total;
 }
-
-bool has_leftovers(void) { return retired || has_several_threads; }
 
 /* A thread that has ended would leave its lane bridged for good. */
 void note_idle(const context *in) {
@@ -255,7 +226,8 @@ int on_stream_end(const call *called, int variant) {
     return with_deferred_error(pass_and_unlock(called));
 }
 
-/* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, and -1 at its end. */
+/* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, and -1 at its end.
+ */
 int on_capture(const call *called, int change) {
     enum { INVALIDATED = 901, UNJOINED = 904 };
     lock();

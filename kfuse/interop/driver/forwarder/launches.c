@@ -18,7 +18,8 @@ static bool is_valid(const launch *given, const kernel *of) {
     }
     int most = 0;
     if (given->shared_bytes) DRIVER(cuFuncGetAttribute, &most, MOST_DYNAMIC_SHARED_BYTES, of->function);
-    return given->shared_bytes <= (uint32_t)most && given->block[0] * given->block[1] * given->block[2] <= of->most_threads;
+    return given->shared_bytes <= (uint32_t)most &&
+           given->block[0] * given->block[1] * given->block[2] <= of->most_threads;
 }
 
 static bool copy_arguments(char *to, const launch *given, const kernel *of) {
@@ -31,7 +32,8 @@ static bool copy_arguments(char *to, const launch *given, const kernel *of) {
             else if ((word)*item == BUFFER_SIZE && item[1]) size = *(size_t *)item[1];
             else return false;
         }
-        if (given->parameters || !packed || size < of->parameter_bytes || size > padded(of->parameter_bytes)) return false;
+        if (given->parameters || !packed || size < of->parameter_bytes || size > padded(of->parameter_bytes))
+            return false;
         memcpy(to, packed, of->parameter_bytes);
         return true;
     }

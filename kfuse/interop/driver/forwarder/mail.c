@@ -11,9 +11,16 @@ static void print(const word *fields, size_t size) {
 }
 
 static void (*const READERS[])(const word *fields, size_t size) = {
-    [DESCRIPTION] = describe_kernel, [FUNCTION] = add_function, [PLAN] = add_plan,          [WAY] = add_way,
-    [TURNS] = set_turns,             [WATCH] = watch,           [SCHEDULE] = note_schedule, [TWIN] = decide_on_twin,
-    [PRINT] = print,                 [FAREWELL] = NULL,
+    [DESCRIPTION] = describe_kernel,
+    [FUNCTION] = add_function,
+    [PLAN] = add_plan,
+    [WAY] = add_way,
+    [TURNS] = set_turns,
+    [WATCH] = watch,
+    [SCHEDULE] = note_schedule,
+    [TWIN] = decide_on_twin,
+    [PRINT] = print,
+    [FAREWELL] = NULL,
 };
 
 /* Return a bit for each kind that was there. */

@@ -54,8 +54,14 @@ void add_allocation(word start, word size, bool is_shared, const module *owner, 
     while (k && ALLOCATIONS[k - 1]->stop > start) remove_at(--k); /* freed in a way that went unseen */
     allocation *added = NEW(allocation);
     word base = start & -(word)ALIGNMENT; /* plans count on that */
-    *added = (allocation){.state = {base, (int64_t)(start + size - base), .is_exposed = true}, start, start + size,
-                          current_context(), owner, is_shared, false, 0};
+    *added = (allocation){.state = {base, (int64_t)(start + size - base), .is_exposed = true},
+                          start,
+                          start + size,
+                          current_context(),
+                          owner,
+                          is_shared,
+                          false,
+                          0};
     extend(&sorted, sizeof added);
     memmove(ALLOCATIONS + k + 1, ALLOCATIONS + k, sorted.size - (k + 1) * sizeof added);
     ALLOCATIONS[k] = added;
@@ -77,7 +83,8 @@ int on_allocate(const call *called, int kind) {
     const word *at = called->at;
     if (!settings) return on_unknown(called, 0);
     lock();
-    if (kind == POOL_MEMORY && !sole_holder()) interrupt_all(INTERRUPTED, name_of(called)); /* it may bring waits along */
+    if (kind == POOL_MEMORY && !sole_holder())
+        interrupt_all(INTERRUPTED, name_of(called)); /* it may bring waits along */
     int result = pass_and_unlock(called);
     if (result) return result;
     word start = kind == REGISTERED_MEMORY ? at[0] : *(word *)at[0];
@@ -112,13 +119,15 @@ int on_free(const call *called, int variant) {
     word address = called->at[0];
     if (!settings || !address) return on_unknown(called, 0);
     lock();
-    if (variant != FREES_HOST_MEMORY && hold_free(address, variant == IS_ASYNC ? stream_of(called, called->at[1]) : 0)) {
+    if (variant != FREES_HOST_MEMORY &&
+        hold_free(address, variant == IS_ASYNC ? stream_of(called, called->at[1]) : 0)) {
         unlock();
         return with_deferred_error(SUCCESS);
     }
     interrupt_all(INTERRUPTED, name_of(called));
     allocation *freed = find_allocation(address);
-    if (freed && !freed->module) forget_allocation(address); /* first, since another thread may get the address at once */
+    if (freed && !freed->module)
+        forget_allocation(address); /* first, since another thread may get the address at once */
     return with_deferred_error(pass_and_unlock(called));
 }
 

@@ -148,9 +148,11 @@ static bool load(function *each) {
     word module, handle;
     int fixed = 0;
     if (each->handle) return true;
-    if (DRIVER(cuModuleLoadData, &module, each->image) || DRIVER(cuModuleGetFunction, &handle, module, each->name)) return false;
+    if (DRIVER(cuModuleLoadData, &module, each->image) || DRIVER(cuModuleGetFunction, &handle, module, each->name))
+        return false;
     DRIVER(cuFuncGetAttribute, &fixed, SHARED_BYTES, handle);
-    if (DRIVER(cuFuncSetAttribute, handle, MOST_DYNAMIC_SHARED_BYTES, each->most_shared_bytes - (word)fixed)) return false;
+    if (DRIVER(cuFuncSetAttribute, handle, MOST_DYNAMIC_SHARED_BYTES, each->most_shared_bytes - (word)fixed))
+        return false;
     each->handle = handle;
     return true;
 }
@@ -160,15 +162,6 @@ static bool is_loaded(const way *chosen) {
     for (const item *each = chosen->items; each < chosen->items + chosen->item_count; each++)
         if (each->kind == FUSED && !load(get(&functions, each->number, 0))) return false;
     return true;
-}
-
-static bool has_scratch(lane *on, word size) {
-    if (size <= on->scratch_bytes) return true;
-    if (on->account && on->scratch) return false; /* a graph has its address */
-    retire_scratch(on);
-    if (DRIVER(cuMemAlloc_v2, &on->scratch, size)) on->scratch = size = 0;
-    on->scratch_bytes = size;
-    return size;
 }
 
 static const way *next_way(const lane *on, plan *of, bool *is_timed) {
@@ -182,7 +175,8 @@ static const way *next_way(const lane *on, plan *of, bool *is_timed) {
 static void run_way(lane *on, const way *chosen, const char *tape, timing *timed) {
     static buffer arguments;
     const item *end = chosen->items + chosen->item_count;
-    kfuse_stream stream = {.stream = (void *)on->target, .launch = (kfuse_launcher *)real_function(INDEX_cuLaunchKernel)};
+    kfuse_stream stream = {.stream = (void *)on->target,
+                           .launch = (kfuse_launcher *)real_function(INDEX_cuLaunchKernel)};
     arguments.size = 0;
     kfuse_pack((const kfuse_moves *)end, tape, on->scratch, extend(&arguments, chosen->argument_bytes));
     for (const item *each = chosen->items; each < end; each++) {

@@ -85,7 +85,6 @@ const rule RULES[EXPORTS] = {
     ASYNC(cuStreamBeginCaptureToGraph, on_capture, 1) ASYNC(cuStreamBeginCapture_v2, on_capture, 1)
     ASYNC(cuStreamBeginRecaptureToGraph, on_capture, 1) ASYNC(cuStreamEndCapture, on_capture, -1)
     ASYNC(cuStreamEndCaptureToCig, on_capture, -1)
-   
     RULE(cuGraphInstantiate, on_instantiate, 0) RULE(cuGraphInstantiate_v2, on_instantiate, 0)
     RULE(cuGraphInstantiateWithFlags, on_instantiate, 2) ASYNC(cuGraphInstantiateWithParams, on_instantiate, 2)
     ASYNC(cuGraphLaunch, on_graph_launch, 0) RULE(cuGraphExecDestroy, on_graph_change, true)

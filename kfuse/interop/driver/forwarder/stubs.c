@@ -15,7 +15,7 @@
 #define STUB(name, index)                                                                                              \
     int name(PARAMETERS) { return enter(&(call){index, {a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p}, {x, y}}); }
 
-#define EIGHT(prefix) S(prefix##0) S(prefix##1) S(prefix##2) S(prefix##3) S(prefix##4) S(prefix##5) S(prefix##6) S(prefix##7)
+#define EIGHT(p) S(p##0) S(p##1) S(p##2) S(p##3) S(p##4) S(p##5) S(p##6) S(p##7)
 #define SIXTY_FOUR(p) EIGHT(p##0) EIGHT(p##1) EIGHT(p##2) EIGHT(p##3) EIGHT(p##4) EIGHT(p##5) EIGHT(p##6) EIGHT(p##7)
 #define EACH_SPARE SIXTY_FOUR(00) SIXTY_FOUR(01) /* numbered in octal */
 

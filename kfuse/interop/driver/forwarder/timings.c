@@ -76,7 +76,8 @@ int on_elapsed_time(const call *called, int variant) {
     int result = on_unknown(called, variant);
     if (result || !(settings & DEFERS_ALL)) return result;
     lock();
-    int64_t start = (int64_t)get(&planning_at_events, called->at[1], 0), stop = (int64_t)get(&planning_at_events, called->at[2], 0);
+    int64_t start = (int64_t)get(&planning_at_events, called->at[1], 0),
+            stop = (int64_t)get(&planning_at_events, called->at[2], 0);
     unlock();
     float *milliseconds = (float *)called->at[0], planning = start && stop ? 1e-3f * (float)(stop - start) : 0;
     if (planning > 0) *milliseconds = *milliseconds > planning ? *milliseconds - planning : 0;

@@ -42,9 +42,11 @@ bool enter_fill(any_entry *made, const context *in, word target, word pitch, wor
 
 bool enter_copy(any_entry *made, const context *in, word target, word target_pitch, word source, word source_pitch,
                 word width, word height) {
-    if (!is_on_device(in, target, target_pitch, width, height) || !is_on_device(in, source, source_pitch, width, height))
+    if (!is_on_device(in, target, target_pitch, width, height) ||
+        !is_on_device(in, source, source_pitch, width, height))
         return false;
-    bool overlaps = target < source + (height - 1) * source_pitch + width && source < target + (height - 1) * target_pitch + width;
+    bool overlaps =
+        target < source + (height - 1) * source_pitch + width && source < target + (height - 1) * target_pitch + width;
     shape its = {COPY, {0}, {(uint32_t)target_pitch, (uint32_t)source_pitch, 0}, 0};
     return !overlaps && enter_transfer(made, its, target, source, width, height);
 }
@@ -56,12 +58,15 @@ int run_transfer(const entry *each, word stream) {
     const shape *its = &each->shape;
     word target = each->arguments[0], source = each->arguments[1], element = its->shared_bytes, value = its->block[2];
     word width = its->grid[0] | (word)its->grid[1] << 32, height = its->grid[2];
-    if (its->kernel == FILL && height == 1) return pass(&(call){FILLS[element][0], {target, value, width / element, stream}, {0}});
+    if (its->kernel == FILL && height == 1)
+        return pass(&(call){FILLS[element][0], {target, value, width / element, stream}, {0}});
     if (its->kernel == FILL)
         return pass(&(call){FILLS[element][1], {target, its->block[0], value, width / element, height, stream}, {0}});
     if (height == 1) return DRIVER(cuMemcpyDtoDAsync_v2, target, source, width, stream);
     copy_2d rows = {{.kind = DEVICE, .device = source, .pitch = its->block[1]},
-                    {.kind = DEVICE, .device = target, .pitch = its->block[0]}, width, height};
+                    {.kind = DEVICE, .device = target, .pitch = its->block[0]},
+                    width,
+                    height};
     return DRIVER(cuMemcpy2DAsync_v2, &rows, stream);
 }
 
@@ -84,13 +89,14 @@ int on_fill(const call *called, int variant) {
     int position = variant & IS_2D ? 5 : 3;
     word element = variant & 7;
     lane *on = lock_lane(called, variant, position);
-    bool is_entered = on && (variant & IS_2D ? enter_fill(&made, on->context, at[0], at[1], at[2], element, at[3], at[4])
-                                             : enter_fill(&made, on->context, at[0], 0, at[1], element, at[2], 1));
+    bool is_entered =
+        on && (variant & IS_2D ? enter_fill(&made, on->context, at[0], at[1], at[2], element, at[3], at[4])
+                               : enter_fill(&made, on->context, at[0], 0, at[1], element, at[2], 1));
     return is_entered ? dispatch(called, on, &made.entry, true) : pass_on(called, variant, position);
 }
 
-/* Where plans are waited for, an upload need not submit: it goes ahead of the launches that are held, or if they may use
- * its target, into a temporary that is copied in its turn. */
+/* Where plans are waited for, an upload need not submit: it goes ahead of the launches that are held, or if they may
+ * use its target, into a temporary that is copied in its turn. */
 static bool upload_ahead(const call *called, int variant, const lane *its_lane, int *result) {
     any_entry made;
     word target = called->at[0], size = called->at[2], staged = 0;
@@ -134,7 +140,7 @@ int on_copy_2d(const call *called, int variant) {
     lane *on = lock_lane(called, variant, 1);
     bool is_entered = on && rows && rows->target.x + rows->width <= rows->target.pitch &&
                       rows->source.x + rows->width <= rows->source.pitch &&
-                      enter_copy(&made, on->context, start_of(&rows->target), rows->target.pitch, start_of(&rows->source),
-                                 rows->source.pitch, rows->width, rows->height);
+                      enter_copy(&made, on->context, start_of(&rows->target), rows->target.pitch,
+                                 start_of(&rows->source), rows->source.pitch, rows->width, rows->height);
     return is_entered ? dispatch(called, on, &made.entry, true) : pass_on(called, variant, 1);
 }

@@ -1,8 +1,8 @@
 /* Waits, and `--skip-syncs`.
  *
- * A wait may be skipped if all that it would wait for is private work on one lane. It is only put off: more private work
- * may join that lane, and before anything else the wait is made after all. So every other stream and GPU, and the host,
- * find what they would have found.
+ * A wait may be skipped if all that it would wait for is private work on one lane. It is only put off: more private
+ * work may join that lane, and before anything else the wait is made after all. So every other stream and GPU, and the
+ * host, find what they would have found.
  */
 #include "forwarder.h"
 
@@ -58,7 +58,8 @@ int on_wait(const call *called, int scope) {
     lane *on = scope == FOR_A_STREAM ? find_lane(stream_of(called, called->at[0])) : NULL;
     context *in = scope == FOR_A_STREAM || is_capturing() ? NULL : current_context();
     if (in && scope == FOR_A_CONTEXT && called->at[0] && called->at[0] != in->handle) in = NULL;
-    if (settings & SKIPS_SYNCS && is_sure && !exports && known.lane && (on ? known.lane == on : in && known.context == in)) {
+    if (settings & SKIPS_SYNCS && is_sure && !exports && known.lane &&
+        (on ? known.lane == on : in && known.context == in)) {
         is_owed = true;
         unlock();
         return with_deferred_error(SUCCESS);
@@ -66,14 +67,15 @@ int on_wait(const call *called, int scope) {
     interrupt_stream(on, WAITED, name_of(called));
     note_work(NULL, VISIBLE);
     word before = doubts, stream = on ? on->stream : 0;
-    bool is_alone = !calls_under_way, keeps_anything = in && has_leftovers();
+    bool is_alone = !calls_under_way, keeps_anything = in && (has_several_threads || retired_bytes(in));
     int result = pass_and_unlock(called);
     bool may_skip = settings & SKIPS_SYNCS && is_alone && !dl_iterate_phdr(is_for_network_cards, NULL);
     if (result || !(may_skip || keeps_anything || settings & WAITS)) return with_deferred_error(result);
     lock();
     if (before == doubts && in) note_idle(in);
     if (before == doubts && in && !has_several_contexts()) has_visible = false;
-    if (before == doubts && !is_owed && may_skip && stream != PER_THREAD_STREAM) known.context = in, known.lane = on, is_sure = true;
+    if (before == doubts && !is_owed && may_skip && stream != PER_THREAD_STREAM)
+        known.context = in, known.lane = on, is_sure = true;
     unlock();
     return with_deferred_error(result);
 }

@@ -1,0 +1,69 @@
+"""Which of a plan's ways a forwarder is to time next, and what the times say.
+
+The host may be a thousand launches ahead of the GPU, so times come late, and a slow plan could have taken up a whole
+program by then. So where nobody waits, it first gets one run against its launches as written.
+"""
+
+from collections.abc import Sequence
+
+from kfuse.scheduler.plans.noise import ROUNDS, fastest
+
+_LAUNCH_SECONDS = 2e-6
+_CLEAR_GAIN = 0.8
+_EXACT_SECONDS = 5e-3  # one run of this length is as good as three
+
+
+class Trial:
+    """`rivals` are the numbers of ways. With `compares`, the last is the launches as written."""
+
+    def __init__(self, rivals: Sequence[int], launches: int, *, compares: bool) -> None:
+        self._rivals, self._launches, self._compares = list(rivals), launches, compares
+        self._runs: dict[int, list[list[float]]] = {way: [] for way in rivals}
+        self._idle_seconds = float("inf")
+        self.usual = rivals[-1] if compares else rivals[0]
+        """The way for the runs that are not timed."""
+        self.turns = [rivals[0], rivals[-1]] if compares else self._rivals * ROUNDS
+        self._awaited, self._is_first_look = len(self.turns), compares
+
+    def note(self, way: int, idle_seconds: float, seconds: list[float]) -> bool:
+        """Take a run's time for each step, and how long the GPU was idle while it was held.
+
+        Return whether there are new `turns`. If those are none, the trial is over.
+        """
+        if not seconds:  # it could not be timed, which leaves the trial to a later process
+            return False
+        self._runs[way].append(seconds)
+        self._idle_seconds, self._awaited = min(self._idle_seconds, idle_seconds), self._awaited - 1
+        if self._awaited:
+            return False
+        self.turns = self._after_a_first_look() if self._is_first_look else []
+        self._awaited, self._is_first_look = len(self.turns), False
+        return True
+
+    def times(self) -> list[list[float]]:
+        """Return each rival's time for each step. One that never ran counts as the first."""
+        runs = (self._runs[way] or self._runs[self._rivals[0]] for way in self._rivals)
+        times = [list(map(min, zip(*each, strict=True))) for each in runs]
+        return _with_holding(times, self._idle_seconds, self._launches) if self._compares else times
+
+    def winner(self) -> int:
+        """Return the fastest way, or 0 for the launches as written."""
+        best = self._rivals[fastest(list(map(sum, self.times())))]
+        return 0 if self._compares and best == self._rivals[-1] else best
+
+    def _after_a_first_look(self) -> list[int]:
+        first, *_, members = map(sum, self.times())
+        if members < _EXACT_SECONDS:
+            self.usual = self._rivals[0] if first < _CLEAR_GAIN * members else self.usual
+            return self._rivals * ROUNDS
+        if first >= _CLEAR_GAIN * members:
+            return []
+        self.usual = self._rivals[0]
+        return self._rivals[:-1] * ROUNDS
+
+
+def _with_holding(times: Sequence[list[float]], idle_seconds: float, launches: int) -> list[list[float]]:
+    """As written, the GPU would have worked while the host made the launches. Fused kernels lose that."""
+    *fused, members = times
+    lost = max(min(idle_seconds, sum(members) - _LAUNCH_SECONDS * launches), 0)
+    return [*([each * (1 + lost / (sum(spans) or 1)) for each in spans] for spans in fused), members]

@@ -1,0 +1,100 @@
+"""The parts of a forwarder's session that need no program."""
+
+import subprocess
+
+import pytest
+
+from kfuse.frontends.binaries import ptxas
+from kfuse.frontends.binaries.contraction import may_contract
+from kfuse.frontends.binaries.fmas import Unproved
+from kfuse.frontends.binaries.native import Driver, LoadedModule
+from kfuse.interop.cudart import build
+from kfuse.interop.driver.trials import Trial
+
+FIRST, SECOND, MEMBERS = 1, 2, 3
+SOURCE = """
+extern "C" __global__ void k(float* x) { x[0] = x[1] * x[2] - x[3] * x[4]; }
+extern "C" __global__ void put(int* x) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    *x = 1111;
+#else
+    *x = 2222;
+#endif
+}
+"""
+
+
+def finish(seconds, idle=0.0):
+    """Return a trial's winner, and each way that it has timed."""
+    trial, timed = Trial([FIRST, SECOND, MEMBERS], 10, compares=True), []
+    while turns := trial.turns:
+        timed += turns
+        assert [trial.note(way, idle, [seconds[way - 1]]) for way in turns][-1]
+    return trial.winner(), timed
+
+
+def test_a_long_plan_that_loses_runs_only_once():
+    assert finish([0.2, 0.19, 0.15]) == (0, [FIRST, MEMBERS])
+
+
+def test_a_long_plan_that_wins_is_not_compared_again():
+    assert finish([0.02, 0.01, 0.15]) == (SECOND, [FIRST, MEMBERS, *[FIRST, SECOND] * 3])
+
+
+def test_short_runs_are_all_repeated():
+    winner, timed = finish([2e-4, 5e-5, 1e-4])
+    assert (winner, timed.count(MEMBERS)) == (SECOND, 4)
+
+
+def test_a_plan_must_gain_more_than_holding_has_cost():
+    assert [finish([8e-4, 9e-4, 1e-3], idle)[0] for idle in (0, 5e-4)] == [FIRST, 0]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("mul.f32 a, b, c; add.f32 d, a, e;", True),
+        ("div.approx.ftz.f32 a, b, c; mov.f32 m, a; sub.ftz.f32 d, m, e;", True),
+        ("mul.rn.f32 a, b, c; add.f32 d, a, e;", False),
+        ("mul.f64 a, b, c; add.rn.f64 d, a, e;", False),
+        ("mul.lo.s32 a, b, c; add.s32 d, a, e; // mul.f32 a, b, c; add.f32 d, a, e;\n", False),
+    ],
+)
+def test_whether_the_assembler_has_a_choice(code, expected):
+    assert may_contract(f".entry k() {{ {code} }}", "k") == expected
+
+
+@pytest.fixture
+def fatbin(tmp_path):
+    if not (nvcc := build.find_nvcc()):
+        pytest.skip("needs nvcc")
+
+    def built(*codes):
+        (tmp_path / "k.cu").write_text(SOURCE)
+        targets = [f"-gencode=arch=compute_{arch},code={code}" for arch, code in codes]
+        subprocess.run([nvcc, "-fatbin", *targets, "k.cu"], cwd=tmp_path, check=True)
+        return (tmp_path / "k.fatbin").read_bytes()
+
+    return built
+
+
+def test_the_code_that_the_driver_would_run_decides(fatbin):
+    data = fatbin(("80", "sm_80"), ("80", "compute_80"))
+    release = ptxas.version_of(ptxas.installed()[0])
+    assert "fma" not in LoadedModule(data, Driver(86, 1)).ptx
+    assert "fma.rn.f32" in LoadedModule(data, Driver(86, 1)).with_native_fmas("k")
+    assert "fma.rn.f32" in LoadedModule(data, Driver(90, release)).with_native_fmas("k")
+    assert not LoadedModule(data, Driver(75, release)).ptx
+    assert not LoadedModule(data[:200], Driver(80, release)).ptx
+
+
+def test_what_an_unknown_assembler_makes_is_not_taken_on_trust(fatbin):
+    data = fatbin(("80", "compute_80"))
+    release = ptxas.version_of(ptxas.installed()[0])
+    assert "no ptxas of the driver's CUDA 99.1" in LoadedModule(data, Driver(90, 99_010)).with_native_fmas("k").why
+    assert "options" in LoadedModule(data, Driver(90, release), has_options=True).with_native_fmas("k").why
+
+
+def test_ptx_that_is_not_the_source_of_the_machine_code_is_refused(fatbin):
+    module = LoadedModule(fatbin(("90a", "sm_90a"), ("90", "compute_90")), Driver(90, 13_000))
+    assert isinstance(module.with_native_fmas("put"), Unproved)
