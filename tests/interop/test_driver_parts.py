@@ -1,6 +1,7 @@
 """The parts of a forwarder's session that need no program."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -80,7 +81,7 @@ def fatbin(tmp_path):
 
 def test_the_code_that_the_driver_would_run_decides(fatbin):
     data = fatbin(("80", "sm_80"), ("80", "compute_80"))
-    release = ptxas.version_of(ptxas.installed()[0])
+    release = ptxas.version_of(Path(build.find_nvcc()).with_name("ptxas"))
     assert "fma" not in LoadedModule(data, Driver(86, 1)).ptx
     assert "fma.rn.f32" in LoadedModule(data, Driver(86, 1)).with_native_fmas("k")
     assert "fma.rn.f32" in LoadedModule(data, Driver(90, release)).with_native_fmas("k")
@@ -90,7 +91,7 @@ def test_the_code_that_the_driver_would_run_decides(fatbin):
 
 def test_what_an_unknown_assembler_makes_is_not_taken_on_trust(fatbin):
     data = fatbin(("80", "compute_80"))
-    release = ptxas.version_of(ptxas.installed()[0])
+    release = ptxas.version_of(Path(build.find_nvcc()).with_name("ptxas"))
     assert "no ptxas of the driver's CUDA 99.1" in LoadedModule(data, Driver(90, 99_010)).with_native_fmas("k").why
     assert "options" in LoadedModule(data, Driver(90, release), has_options=True).with_native_fmas("k").why
 

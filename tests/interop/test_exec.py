@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -222,6 +223,15 @@ def test_a_trial_keeps_the_faster(on_sim, members_seconds, outcome):
     )
 
 
+def test_a_short_run_leaves_its_plan_for_the_next(on_sim):
+    on_sim.use_a_cache()
+    on_sim.output("time loop")
+    while not list((on_sim.folder / "cache").rglob("plan-*")):
+        time.sleep(0.1)
+    with on_sim.repeating("time loop") as running:
+        assert "plan for 48 launches (smooth)" in running.stderr.readline()
+
+
 def test_each_of_several_processes_has_its_own_report(on_sim):
     script = '"$0" chain && "$0" floats'
     command = [*EXEC, "--device=sim", "--wait", "--json=r.json", "--", "sh", "-c", script, on_sim.program]
@@ -327,3 +337,21 @@ def test_a_program_still_finds_libraries_on_its_own_paths(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "plugin.c", "-o", "plugin.so"], cwd=tmp_path, check=True)
     subprocess.run(["cc", "main.c", "-ldl", "-Wl,--enable-new-dtags,-rpath,$ORIGIN"], cwd=tmp_path, check=True)
     assert run("--device=cpu", "--", tmp_path / "a.out").returncode == 42
+
+
+def test_a_damaged_image_gets_the_drivers_own_answer():
+    """Each ends where the memory does, and claims to go on."""
+    script = """if True:
+    import ctypes, mmap, struct
+    driver, context, module = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+    driver.cuInit(0), driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), driver.cuCtxSetCurrent(context)
+    pages = mmap.mmap(-1, 8192)
+    end = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + 4096
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(end), 4096, 0)
+    fatbin = struct.pack("<IHHQHHIQ", 0xBA55ED50, 1, 16, 9000, 1, 0, 64, 8000)
+    for image in (fatbin, b"\\x7fELF" + bytes(8), struct.pack("<IIQ", 0x466243B1, 1, end)):
+        ctypes.memmove(end - len(image), image, len(image))
+        print(driver.cuModuleLoadData(ctypes.byref(module), ctypes.c_void_p(end - len(image))) != 0)
+    """
+    done = run("--device=sim", "--", sys.executable, "-c", script)
+    assert (done.returncode, done.stdout) == (0, "True\n" * 3), done.stderr

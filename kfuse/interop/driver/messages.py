@@ -11,14 +11,17 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 _HEADER, _SHAPE = struct.Struct("<2I"), struct.Struct("<8I")
 _LOOK_SECONDS = 0.025
 WORD = 8
+HAS_LAYOUT = slice(3 * WORD, 4 * WORD)
+"""In the news of a kernel: whether it can be held at all, which takes PTX."""
 ENTRY_HEAD = _SHAPE.size + WORD
 UNKNOWN_KERNEL, FILL, COPY, FREE, WHOLE_GRAPH, FIRST_KERNEL = range(6)
+Note = Callable[[int, bytes], None]
 
 News = enum.IntEnum(
     "News", "CONTEXT MODULE KERNEL ALLOCATION FREED SEEN QUESTION BATCH GRAPH WRITTEN RAN BLAMED TIMES EXIT", start=0
@@ -113,9 +116,19 @@ class Channel(io.TextIOBase):
         self._connection, self._lock = connection, threading.Lock()
         self._news: queue.SimpleQueue[list[tuple[int, bytes]] | None] = queue.SimpleQueue()
 
-    def listen(self, note: Callable[[int, bytes], None], look: Callable[[], bool]) -> None:
+    def listen(self, note: Note, look: Callable[[], bool], on_end: Iterable[Callable[[], None]]) -> None:
         """The thread shows each message to `note` first. After a new kernel it calls `look`, while that asks."""
-        threading.Thread(target=self._listen, args=(note, look), daemon=True).start()
+
+        def listen_and_end() -> None:
+            try:
+                with contextlib.suppress(OSError):
+                    self._listen(note, look)
+            finally:
+                self._news.put(None)
+                for each in on_end:
+                    each()
+
+        threading.Thread(target=listen_and_end, daemon=True).start()
 
     def send(self, kind: Order, *parts: bytes) -> None:
         body = b"".join(parts)
@@ -138,25 +151,20 @@ class Channel(io.TextIOBase):
                 timeout = 0
             raise EOFError
 
-    def _listen(self, note: Callable[[int, bytes], None], look: Callable[[], bool]) -> None:
+    def _listen(self, note: Note, look: Callable[[], bool]) -> None:
         unread, events, next_look = bytearray(), select.poll(), math.inf
         events.register(self._connection, select.POLLIN)
-        try:
-            while True:
-                if events.poll(None if next_look == math.inf else 1000 * _LOOK_SECONDS):
-                    if not (chunk := self._connection.recv(1 << 20)):
-                        return
-                    unread += chunk
-                    for kind, body in (messages := _take_messages(unread)):
-                        note(kind, body)
-                        next_look = 0 if kind == News.KERNEL else next_look
-                    self._news.put(messages)
-                if time.monotonic() >= next_look:
-                    next_look = time.monotonic() + _LOOK_SECONDS if look() else math.inf
-        except OSError:
-            pass
-        finally:
-            self._news.put(None)
+        while True:
+            if events.poll(None if next_look == math.inf else 1000 * _LOOK_SECONDS):
+                if not (chunk := self._connection.recv(1 << 20)):
+                    return
+                unread += chunk
+                for kind, body in (messages := _take_messages(unread)):
+                    note(kind, body)
+                    next_look = 0 if kind == News.KERNEL else next_look
+                self._news.put(messages)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + _LOOK_SECONDS if look() else math.inf
 
 
 def _take_messages(unread: bytearray) -> list[tuple[int, bytes]]:

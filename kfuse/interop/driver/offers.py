@@ -13,7 +13,7 @@ import time
 from typing import NamedTuple
 
 from kfuse.cache import Shelf
-from kfuse.interop.driver.messages import WORD, Channel, News, Order, Timed, words
+from kfuse.interop.driver.messages import HAS_LAYOUT, WORD, Channel, News, Order, Timed, words
 from kfuse.interop.driver.settings import Settings
 from kfuse.interop.driver.trials import Trial
 
@@ -74,7 +74,7 @@ class Offers:
             self._history.update(words(kind, len(body)) + body)
         if kind == News.KERNEL:
             self._keys[kernel := int.from_bytes(body[:WORD], "little")] = self._history.hexdigest()
-            if self._recalls:
+            if self._recalls and any(body[HAS_LAYOUT]):
                 self._unrecalled[kernel] = time.monotonic() + _RECALLING_SECONDS
         elif kind == News.TIMES and (head := _TIMES.unpack_from(body))[0] == Timed.WAY:
             seconds = [each / 1000 for (each,) in struct.iter_unpack("<f", body[_TIMES.size :])]

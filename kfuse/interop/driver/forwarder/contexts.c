@@ -10,6 +10,8 @@ enum {
     MOST_SHARED_BYTES = 97
 };
 
+atomic_uint newest_capability;
+
 static context *live;
 static map all_contexts;
 
@@ -32,6 +34,7 @@ static context *add_context(word handle) {
     word threads = attribute(device, MULTIPROCESSORS) * attribute(device, THREADS_PER_MULTIPROCESSOR);
     tell(CONTEXT, FIELDS(added->id, capability, attribute(device, MOST_SHARED_BYTES), threads, (word)version), name,
          strlen(name));
+    if (capability > newest_capability) newest_capability = (unsigned)capability;
     put(&all_contexts, added->id, 0, added);
     end_at_exit();
     return live = added;

@@ -45,6 +45,9 @@ typedef struct context {
     struct context *next;
 } context;
 
+/* Of the GPUs that have had a context, or 0. It needs no lock. */
+extern atomic_uint newest_capability;
+
 context *current_context(void);
 bool has_several_contexts(void);
 /* Make a context current, and return what `leave` needs to undo that. */

@@ -9,6 +9,7 @@
 
 enum { WRAPPER_MAGIC = 0x466243B1, PTX_ENTRY = 1, PAGE = 4096, LARGEST = 64 << 20 };
 static const uint32_t FATBIN_MAGIC = 0xBA55ED50;
+static const char PTX_SECTION[] = ".nv_debug_ptx_txt";
 
 typedef struct {
     uint32_t magic, version;
@@ -25,6 +26,7 @@ typedef struct {
     uint16_t kind, version;
     uint32_t size;
     word payload_bytes;
+    uint32_t others[3], capability;
 } entry_header;
 
 /* Linux does the reading, through a pipe, and answers with an error where the program would crash. */
@@ -37,7 +39,7 @@ static bool read_safely(const int ends[2], void *to, word from, size_t size) {
     return true;
 }
 
-/* A library's fatbins are large, so only those with PTX count. */
+/* A library's fatbins are large, so only those count that have PTX for a GPU in use. */
 static word fatbin_size(const int ends[2], word start) {
     fatbin_header head;
     entry_header each;
@@ -46,7 +48,7 @@ static word fatbin_size(const int ends[2], word start) {
     word size = head.size + head.entry_bytes;
     for (word at = head.size; at < size; at += each.size + each.payload_bytes) {
         if (!read_safely(ends, &each, start + at, sizeof each) || !each.size || each.payload_bytes > size) return 0;
-        if (each.kind == PTX_ENTRY) return size;
+        if (each.kind == PTX_ENTRY && (!newest_capability || each.capability <= newest_capability)) return size;
     }
     return 0;
 }
@@ -81,7 +83,10 @@ static void copy_through(const int ends[2], buffer *to, word start) {
     }
     bool is_cubin = !memcmp(&head.magic, ELFMAG, SELFMAG);
     word size = (head.magic == FATBIN_MAGIC ? fatbin_size : is_cubin ? cubin_size : text_size)(ends, start);
-    if (size <= LARGEST && !read_safely(ends, extend(to, size), start, size)) to->size -= size;
+    if (size > LARGEST) return;
+    char *copy = extend(to, size);
+    bool is_read = read_safely(ends, copy, start, size);
+    if (!is_read || (is_cubin && !memmem(copy, size, PTX_SECTION, strlen(PTX_SECTION)))) to->size -= size;
 }
 
 void copy_image(buffer *to, word start) {
