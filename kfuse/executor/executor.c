@@ -40,6 +40,7 @@ static bool holds(const kfuse_condition *condition, const char *tape) {
     if (condition->kind == KFUSE_EQUALS)
         return !memcmp(tape + condition->place.offset, &condition->first, (size_t)condition->second);
 
+    if (condition->kind == KFUSE_NATURAL) return !(tape[condition->place.offset] & 0x80);
     const kfuse_allocation *allocation = allocation_at(tape, condition->place);
     int64_t offset = offset_at(tape, condition->place);
     if (condition->kind == KFUSE_BUFFER)

@@ -27,7 +27,7 @@ typedef struct {
     uint32_t offset, allocation;
 } kfuse_place;
 
-/* One condition of a key. All but the first are about the address at `place`. */
+/* One condition of a key. All but the first and the last are about the address at `place`. */
 typedef struct {
     enum {
         KFUSE_EQUALS,  /* the `second` bytes at `place.offset` are the low ones of `first` */
@@ -36,6 +36,7 @@ typedef struct {
         KFUSE_ALIASES, /* it lies `first` bytes behind the address at `other`, in the same allocation */
         KFUSE_WRITES,  /* the bytes from `first` to `second` behind it are inside, unless it is imported */
         KFUSE_REACHES, /* the same, without that exception */
+        KFUSE_NATURAL, /* the integer whose last byte is at `place.offset` is not negative */
     } kind;
     kfuse_place place, other;
     int64_t first, second;

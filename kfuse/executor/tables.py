@@ -33,6 +33,10 @@ def stays_inside(place: Place, start: int, stop: int, *, even_if_imported: bool)
     return _CONDITION.pack(3 + even_if_imported, *place, 0, 0, start, stop)
 
 
+def is_natural(at: int, size: int) -> bytes:
+    return _CONDITION.pack(5, at + size - 1, 0, 0, 0, 0, 0)
+
+
 Matcher = Callable[[bytes], bool]
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kfuse.cache import Shelf
 from kfuse.errors import CompileError
 from kfuse.frontends.kernel import Kernel
+from kfuse.fusion.analysis.directions import forward_arrays
 from kfuse.fusion.analysis.origins import ANYWHERE
 from kfuse.fusion.analysis.summary import Freedom, summary_of
 from kfuse.fusion.isl import sets
@@ -26,6 +27,8 @@ class Traits(NamedTuple):
     is_map: bool
     may_be_stencil: bool
     """Whether it has several loads from one origin."""
+    forward: dict[int, frozenset[int]]
+    """As `forward_arrays` returns it."""
 
 
 _TRAITS: Shelf[Traits] = Shelf("analysis", Traits)
@@ -55,4 +58,5 @@ def _analyze(kernel: Kernel) -> Traits:
         frozenset(read),
         summary.freedom is Freedom.MAP,
         len(set(read)) < len(read),
+        forward_arrays(summary),
     )

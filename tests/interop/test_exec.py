@@ -134,6 +134,14 @@ def test_a_signals_handler_may_exit_while_a_plan_is_waited_for(on_sim):
     assert on_sim.output("exit in a handler", "--wait") == "ended\n"
 
 
+def test_a_plan_that_counts_on_an_index_going_forwards_is_not_used_for_a_negative_one(runner):
+    output, report = runner.with_report("look-ups", "--wait")
+    assert output == runner.as_written("look-ups")
+    firsts = [kernel["members"][0] for kernel in report["kernels"] if kernel["member_names"][0] == "look_up"]
+    assert sum(first < 202 for first in firsts) < 20
+    assert sum(first >= 202 for first in firsts) > 90
+
+
 def test_streams_are_held_apart(on_sim):
     groups = fused(on_sim.with_report("streams", "--wait")[1])
     assert ["scale"] * 6 in [group[-6:] for group in groups]

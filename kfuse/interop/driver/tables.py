@@ -20,6 +20,7 @@ from kfuse.scheduler.plans.loaded import LoadedPlan, arguments_of
 from kfuse.scheduler.plans.ready import ReadyPlan
 
 _USE = struct.Struct("<4I")
+_BOUNDED, _FORWARDS, _BOTH_WAYS = range(3)
 _FUSED, _AS_WRITTEN, _MARK = range(3)
 _NO_CALL = tables.call(0, [0] * 6, 0, False, range(0))
 
@@ -27,15 +28,16 @@ _NO_CALL = tables.call(0, [0] * 6, 0, False, range(0))
 def plan_tables(piece: Piece, plan: ReadyPlan) -> bytes:
     """Return a plan's message, after its number and its context's."""
     layout, is_general = plan.layout, plan.key.facts != piece.part.key.facts
-    moves, conditions = list(_discard_moves(piece, plan)), layout.conditions(plan.answer)
+    moves, (uses, signs) = list(_discard_moves(piece, plan)), _uses(plan)
+    conditions = layout.conditions(plan.answer) + signs
     for (source, held, command), start in zip(_commands(piece.entries), layout.starts, strict=False):
         moves += _record_moves(held, command, source + ENTRY_HEAD, start)
         signature = command.config.signature
         for k in signature.nulls:  # a queue has another launch configuration for those
             conditions += tables.equals(start + signature.fields[k][0], bytes(WORD))
-    head = words(piece.length, len(piece.entries), is_general, layout.size, len(layout.places))
+    head = words(piece.length, len(piece.entries), is_general, layout.size, len(uses))
     shapes = (held.seen.entry.shape.encode() for held in piece.entries)
-    return b"".join([head, *shapes, *_uses(plan), tables.table_of(moves), tables.key(layout.size, conditions)])
+    return b"".join([head, *shapes, *uses, tables.table_of(moves), tables.key(layout.size, conditions)])
 
 
 def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int]) -> bytes:
@@ -56,14 +58,23 @@ def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int
     return b"".join([words(loaded.submission.scratch_bytes, size, len(items)), *items, tables.table_of(moves)])
 
 
-def _uses(plan: ReadyPlan) -> Iterator[bytes]:
-    """A discard counts as a write."""
-    key, unbounded = plan.key, plan.answer.unbounded
-    inputs = ((each.launcher.traits, k) for each in key.configs for k in each.signature.addresses)
-    written = [traits.roams or k in traits.written for traits, k in inputs] + [True] * len(key.discards)
-    are_unbounded = [buffer in unbounded for buffer in key.buffers] + [False] * len(key.discards)
-    for place, *flags in zip(plan.layout.places, written, are_unbounded, strict=True):
-        yield _USE.pack(*place, *flags)
+def _uses(plan: ReadyPlan) -> tuple[list[bytes], list[bytes]]:
+    """Return the addresses of the tape, and the conditions that their directions rest on. A discard is a write."""
+    key, layout, flags, conditions = plan.key, plan.layout, [], []
+    inputs = (
+        (each, start, k)
+        for each, start in zip(key.configs, layout.starts, strict=False)
+        for k in each.signature.addresses
+    )
+    for (config, start, k), buffer in zip(inputs, key.buffers, strict=True):
+        traits, direction = config.launcher.traits, _BOUNDED
+        if buffer in plan.answer.unbounded:
+            direction = _FORWARDS if k in traits.forward else _BOTH_WAYS
+            fields = (config.signature.fields[index] for index in sorted(traits.forward.get(k, ())))
+            conditions += (tables.is_natural(start + at, size) for at, size in fields)
+        flags.append((traits.roams or k in traits.written, direction))
+    flags += [(True, _BOUNDED)] * len(key.discards)
+    return [_USE.pack(*place, *own) for place, own in zip(layout.places, flags, strict=True)], conditions
 
 
 def _starts(entries: Sequence[Held]) -> Iterator[tuple[int, Held]]:

@@ -33,6 +33,7 @@ __global__ void add_if_given(int* x, const int* y) { x[X] += y ? y[X] : 7; }
 __global__ void shifted(int* x, int shift) { x[X + shift] += 5; }
 __global__ void from_the_end(int* y, const int* end) { y[X] += end[-1 - X]; }
 __global__ void gather_from_the_end(int* y, const int* end) { y[X] = end[-1 - y[X] % N]; }
+__global__ void look_up(int* x, const int* table, int t) { x[X] = (x[X] + table[t]) % 1009; }
 __global__ void bump_by_constant(int* x) { x[X] += increment; }
 __global__ void count() { calls++; }
 __global__ void raise_flag(int* flag) { *flag = 1; }
@@ -165,6 +166,14 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
          Sum sum = 0;
          for (int* each : arrays) sum = 3 * sum + take(each);
          return sum;
+     }},
+    {"look-ups", [] {  // a table that may touch the array before it, forwards and then backwards from its end
+         int *x = fresh(), *table = fresh();
+         CHECK(cudaDeviceSynchronize());
+         for (int t = 0; t < 200; t++) look_up<<<ALL(0)>>>(x, table, t);
+         CHECK(cudaDeviceSynchronize());
+         for (int t = 0; t < 100; t++) look_up<<<ALL(0)>>>(x, table + N, -1 - t);
+         return take(x) + take(table);
      }},
     {"streams", [] {
          Stream first, second, blocking(cudaStreamDefault);

@@ -24,7 +24,8 @@ typedef struct {
 /* An address on the tape. */
 typedef struct {
     kfuse_place place;
-    uint32_t is_written, is_unbounded; /* the latter if its buffer is accessed at offsets that no proof knows */
+    uint32_t is_written;
+    enum { BOUNDED, FORWARDS, BOTH_WAYS } direction; /* in which it is accessed at offsets that no proof knows */
 } use;
 
 typedef struct {
@@ -120,9 +121,10 @@ static bool may_hide_a_conflict(const plan *in, const use *doubted, const char *
     word offset;
     memcpy(&offset, tape + doubted->place.offset, sizeof offset);
     const allocation *neighbour = find_neighbour(own->state.address + offset);
-    for (const use *each = in->uses; neighbour && each < in->uses + in->tables->use_count; each++)
+    if (!neighbour || (doubted->direction == FORWARDS && neighbour->start < own->start)) return false;
+    for (const use *each = in->uses; each < in->uses + in->tables->use_count; each++)
         if (allocation_of(each, tape) == &neighbour->state && (each->is_written || doubted->is_written)) return true;
-    return neighbour && doubted->is_written && own->is_freed;
+    return doubted->is_written && own->is_freed;
 }
 
 /* Write the tape that a queue would have for these entries, and test it. */
@@ -140,7 +142,7 @@ static bool matches(const plan *wanted, const lane *on, buffer *tape) {
     }
     if (!kfuse_match(wanted->key, tape->data, (uint32_t)tape->size)) return false;
     for (const use *each = wanted->uses; each < end; each++)
-        if (each->is_unbounded && may_hide_a_conflict(wanted, each, tape->data)) return false;
+        if (each->direction != BOUNDED && may_hide_a_conflict(wanted, each, tape->data)) return false;
     return true;
 }
 
