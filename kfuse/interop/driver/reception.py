@@ -4,6 +4,7 @@ Loading takes a second or two, and slows a program that the host bounds meanwhil
 """
 
 import contextlib
+import itertools
 import mmap
 import os
 import socket
@@ -22,6 +23,7 @@ from kfuse.settings import is_on
 
 _NICENESS = 10
 _SECONDS_ON_OLD_PLANS = 3
+_MOST_UNREAD = 200_000  # a program that keeps allocating would fill the memory with its news
 _HAS_RUN: Shelf[bool] = Shelf("command")
 
 
@@ -35,19 +37,20 @@ def _receive(connection: socket.socket, pid: int, settings: Settings, reporter: 
     if not settings.waits:
         os.nice(_NICENESS)  # the program comes first
     sys.stderr = channel = Channel(connection)
-    offers, has_ptx, is_over, is_due = Offers(channel, settings), *(threading.Event() for _ in range(3))
+    offers, is_needed, is_over, is_due = Offers(channel, settings), *(threading.Event() for _ in range(3))
+    messages = itertools.count()
 
     def note(kind: int, body: bytes) -> None:
         offers.note(kind, body)
-        if kind == News.KERNEL and any(body[HAS_LAYOUT]):
-            has_ptx.set()
+        if (kind == News.KERNEL and any(body[HAS_LAYOUT])) or next(messages) == _MOST_UNREAD:
+            is_needed.set()
             is_due.set()
 
     channel.listen(note, offers.recall, on_end=(is_over.set, is_due.set))
     is_new = _is_new(pid)
     if not (settings.waits or settings.reports or is_on("KFUSE_LOG") or (is_new and _has_kernels(pid))):
         is_due.wait()
-        if not has_ptx.is_set():
+        if not is_needed.is_set():
             return
         if not is_new:
             is_over.wait(_SECONDS_ON_OLD_PLANS)
