@@ -14,7 +14,7 @@ def forward_arrays(summary: Summary) -> dict[int, frozenset[int]]:
     terms = _Terms(summary.code.function)
     found: dict[int, frozenset[int] | None] = {}
     for site in summary.sites:
-        earlier, own = found.get(site.origin, frozenset()), site.offset and terms.of(site.offset)
+        earlier, own = found.get(site.origin, frozenset()), terms.of(site.offset) if site.offset else None
         found[site.origin] = None if earlier is None or own is None else earlier | own
     return {origin: inputs for origin, inputs in found.items() if inputs is not None and origin >= 0}
 

@@ -60,7 +60,7 @@ def way_tables(piece: Piece, loaded: LoadedPlan, number_of: Callable[[Call], int
 
 def _uses(plan: ReadyPlan) -> tuple[list[bytes], list[bytes]]:
     """Return the addresses of the tape, and the conditions that their directions rest on. A discard is a write."""
-    key, layout, flags, conditions = plan.key, plan.layout, [], []
+    key, layout, flags, conditions = plan.key, plan.layout, [], list[bytes]()
     inputs = (
         (each, start, k)
         for each, start in zip(key.configs, layout.starts, strict=False)
