@@ -40,9 +40,7 @@ LIBRARIES = (
         (
             "-Wl,-soname,libcudart.so.13",
             "-Wl,--version-script=kfuse/interop/cudart/runtime/exports.map",
-            "-Wl,-Bsymbolic",
-            "-pthread",
-            "-ldl",
+            *_SELF_CONTAINED,
         ),
     ),
 )

@@ -30,7 +30,7 @@ def leave_behind(function: Callable[..., object], calls: Sequence[tuple[Any, ...
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=_environment(),
+            env=portable_environment(),
             start_new_session=True,
         )
         process.returncode = 0  # or Popen would warn that it still runs
@@ -44,7 +44,7 @@ def _unnamed_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def _environment() -> dict[str, str]:
+def portable_environment() -> dict[str, str]:
     """Return this process's variables, with folders named so that they mean the same from anywhere."""
     environment = dict(os.environ)
     for name in _FOLDER_SETTINGS:

@@ -60,11 +60,10 @@ def _listen(listener: socket.socket, owner: int, load: Callable[[], Serve]) -> N
 
 
 def _detach(kept: int) -> None:
+    from kfuse.workers.detached import portable_environment  # not before the fork, where it would delay the command
+
     os.setsid()
-    if folder := os.environ.get("KFUSE_CACHE_DIR"):
-        os.environ["KFUSE_CACHE_DIR"] = os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111
-    if folder := os.environ.get("KFUSE_DUMP"):
-        os.environ["KFUSE_DUMP"] = os.path.abspath(os.path.expanduser(folder))  # noqa: PTH100, PTH111
+    os.environ.update(portable_environment())
     os.chdir("/")
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in {0, 1, 2} - {kept}:
