@@ -15,9 +15,9 @@ def version() -> str:
     return ".".join(map(str, binding.llvm_version_info))
 
 
-def warm_up() -> None:
-    """Get a worker ready in the background, since LLVM will be needed soon."""
-    workers.warm_up(native.initialize)
+def warm_up(count: int = 1) -> None:
+    """Get workers ready in the background, since LLVM will be needed soon."""
+    workers.warm_up(native.initialize, count)
 
 
 def reprint(source: str | bytes) -> str:

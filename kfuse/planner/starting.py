@@ -15,10 +15,14 @@ def _get_ready() -> None:
     work.get_ready()
 
 
-def _get_ready_with_compilers() -> None:
+def warm_up_compilers(assemblers: int) -> None:
     from kfuse.backends.nvptx import assembler
     from kfuse.ir import llvm
 
-    llvm.warm_up()
-    assembler.warm_up()
+    llvm.warm_up(workers.spare())
+    assembler.warm_up(assemblers)
+
+
+def _get_ready_with_compilers() -> None:
+    warm_up_compilers(workers.spare())
     _get_ready()

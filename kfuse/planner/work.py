@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import cachetools
 
+from kfuse import workers
 from kfuse.backends.nvptx import assembler, codegen
 from kfuse.backends.nvptx.resources import Resources
 from kfuse.frontends.architectures import MAX_LOCAL_BYTES
@@ -34,8 +35,8 @@ def get_ready() -> None:
 def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
     """Plan a job and store it. Return its answer, and on a GPU the machine code of each of the plan's listings."""
     if job.architecture and job.fuses:  # several kernels are compiled side by side, and these start meanwhile
-        llvm.warm_up()
-        assembler.warm_up()
+        llvm.warm_up(workers.spare())
+        assembler.warm_up(workers.spare())
     with sets.LOCK:
         batch = _batch_of(job)
         if job.fuses:

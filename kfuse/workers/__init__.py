@@ -7,7 +7,7 @@ networkx.
 
 from kfuse.workers.batches import call, in_batch, run_each
 from kfuse.workers.detached import leave_behind
-from kfuse.workers.pool import warm_up
+from kfuse.workers.pool import side_by_side, spare, warm_up
 from kfuse.workers.process import WorkerDiedError, WorkerKilledError, WorkerOverranError, in_worker
 from kfuse.workers.progress import waiting
 
@@ -20,6 +20,8 @@ __all__ = [
     "in_worker",
     "leave_behind",
     "run_each",
+    "side_by_side",
+    "spare",
     "waiting",
     "warm_up",
 ]

@@ -12,6 +12,7 @@ from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverr
 
 MOST_IDLE = 4
 """Of each stage."""
+_CORES_FOR_A_SPARE = 4
 
 
 class NoWorkerError(Exception):
@@ -77,9 +78,9 @@ class Pool:
             while len(self._idle) > (self._waiting if self._is_closed else max(MOST_IDLE, sum(_reservations))):
                 self.discard(self._idle.pop(0))
 
-    def warm_up(self, function: Callable[[], object]) -> None:
+    def warm_up(self, function: Callable[[], object], count: int) -> None:
         with self._changed:
-            if not self._all:
+            for _ in range(count - len(self._all)):
                 self._prepare(self._start(), function)
 
     def close(self) -> None:
@@ -155,10 +156,20 @@ def reserving(count: int) -> Iterator[None]:
         _for_all(Pool.trim)
 
 
-def warm_up(function: Callable[[], object]) -> None:
-    """If `function`'s stage has no worker, start one that runs it, without waiting. The stage's next call gets it."""
+def warm_up(function: Callable[[], object], count: int = 1) -> None:
+    """Start workers that run `function`, until its stage has `count`. Nobody waits, and the next calls get them."""
     with suppress(NoWorkerError):
-        pool_for(function).warm_up(function)
+        pool_for(function).warm_up(function, count)
+
+
+def side_by_side() -> int:
+    """Return how many compilers may work for one plan. More would take the program's cores, and long to start."""
+    return min(len(os.sched_getaffinity(0)), MOST_IDLE)
+
+
+def spare() -> int:
+    """Return how many of a stage may start before they are needed, and leave the program most of the cores."""
+    return max(min(len(os.sched_getaffinity(0)) // _CORES_FOR_A_SPARE, MOST_IDLE - 1), 1)
 
 
 def _for_all(action: Callable[[Pool], None]) -> None:

@@ -6,9 +6,9 @@ from kfuse import workers
 from kfuse.errors import CompileError
 
 
-def warm_up() -> None:
-    """Have a worker load nvJitLink in the background."""
-    workers.warm_up(_version)
+def warm_up(count: int = 1) -> None:
+    """Have workers load nvJitLink in the background."""
+    workers.warm_up(_version, count)
 
 
 def version() -> tuple[int, int]:

@@ -63,9 +63,9 @@ class _Job:
     most_memory: int
 
 
-def warm_up() -> None:
-    """Have a worker load NVRTC in the background."""
-    workers.warm_up(_version)
+def warm_up(count: int = 1) -> None:
+    """Have workers load NVRTC in the background."""
+    workers.warm_up(_version, count)
 
 
 def version() -> tuple[int, int]:

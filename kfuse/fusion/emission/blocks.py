@@ -105,7 +105,7 @@ class _BlockKernel:
         in_memory = {use.key for use in self._stores if use.access.buffer not in self._tiles}
         shared_bytes = max([self._phases.shared_bytes, *(tile.start + tile.size for tile in self._tiles.values())])
         blocks, block_threads = sets.volume(self._blocks), sets.volume(self._threads)
-        return writer.finish(blocks, block_threads, shared_bytes, self._dead - in_memory)
+        return writer.draft(blocks, block_threads, shared_bytes, self._dead - in_memory).finish()
 
     def _write_instance(self, instance: Instance, outer: RegionWriter, indexer: Indexer) -> None:
         body = outer.body(instance, indexer, self._phases.variables[instance.index])

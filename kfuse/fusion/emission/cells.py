@@ -79,7 +79,7 @@ def emit_on_cells(group: Group, dead: frozenset[MemberAccess], target: Target, m
         regions.append(edge)
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    kernel = writer.finish(blocks, largest, 0, dead - in_memory)
+    kernel = writer.draft(blocks, largest, 0, dead - in_memory).finish()
     copies = sum(1 if each is edge else layout.factor for each in regions)
     return replace(
         kernel,

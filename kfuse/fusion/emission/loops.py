@@ -72,7 +72,7 @@ def emit_as_loops(group: Group, dead: frozenset[MemberAccess], target: Target) -
             write_loop(cells, builder.select(is_left, start, high), builder.select(is_left, low, stop))
 
     in_memory = {use.key for each in regions for use in each.traffic}
-    return writer.finish(sets.volume(busy[:1]) * spans, 1, 0, dead - in_memory)
+    return writer.draft(sets.volume(busy[:1]) * spans, 1, 0, dead - in_memory).finish()
 
 
 def _row_length(uses: Sequence[Use], cells: int) -> int:

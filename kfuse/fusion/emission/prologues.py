@@ -95,7 +95,7 @@ def emit_wrapped(wrapped: Wrapped, members: Sequence[Member], resident_blocks: i
         _take_turns(writer, body, block)
     else:  # its threads may leave before a barrier, so nothing may follow it
         _call(writer, body, "body", builder.resize(block, I32))
-    kernel = writer.finish(body.kernel.blocks, threads, shared_bytes, (), resident_blocks)
+    kernel = writer.draft(body.kernel.blocks, threads, shared_bytes, (), resident_blocks).finish()
     parts = (prologue.kernel, body.kernel) if prologue else (body.kernel,)
     return replace(kernel, eliminated=tuple(sorted(each for part in parts for each in part.eliminated)))
 

@@ -35,4 +35,4 @@ def emit_recurrence(members: Sequence[Member], periods: int) -> FusedKernel:
             given = {f"kfuse.{register}.{axis}": value for (register, axis), value in ids.items()}
             given |= {each.name: table.input(period, stage, index) for index, each in enumerate(body.parameters)}
             edit.splice(builder, body, lambda value, given=given: given[value.name], "round")  # type: ignore[misc]
-    return writer.finish(math.prod(launch.grid), math.prod(launch.block), 0, ())
+    return writer.draft(math.prod(launch.grid), math.prod(launch.block), 0, ()).finish()

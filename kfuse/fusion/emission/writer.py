@@ -90,6 +90,28 @@ class FusedKernel:
         return replace(self, blocks=-(-self.busy_threads // block_threads), block_threads=block_threads)
 
 
+class Draft(NamedTuple):
+    """A kernel as it was written. Finishing it needs no isl, so several threads may do that side by side."""
+
+    text: str
+    member_names: tuple[str, ...]
+    blocks: int
+    block_threads: int
+    shared_bytes: int
+    arguments: tuple[tuple[Value, Argument], ...]
+    """Each with its parameter."""
+    eliminated: tuple[Eliminated, ...]
+
+    def finish(self) -> FusedKernel:
+        """Clean up, and drop the parameters that nothing uses."""
+        module = _cleaned_up(self.text)
+        dump(module.entry.name, "fuse.1-clean_up.ll", module)
+        used = {parameter.value for parameter in module.entry.parameters}
+        arguments = tuple(argument for value, argument in self.arguments if value in used)
+        shape = self.blocks, self.block_threads, self.shared_bytes
+        return FusedKernel(module, self.member_names, *shape, arguments, self.eliminated)
+
+
 def new_kernel(member_names: Iterable[str]) -> Module:
     """Return a module with one empty kernel."""
     name = kernel_name(member_names)
@@ -241,21 +263,17 @@ class KernelWriter:
             body.map_uses(lambda value: moved.get(value, value) if isinstance(value, Symbol) else value)
         return body
 
-    def finish(
+    def draft(
         self,
         blocks: int,
         block_threads: int,
         shared_bytes: int,
         eliminated: Iterable[MemberAccess],
         resident_blocks: int | None = None,
-    ) -> FusedKernel:
-        """Clean up, and drop the parameters that nothing uses."""
+    ) -> Draft:
         self.builder.ret()
         annotate(self._function, block_threads, resident_blocks)
         dump(self._function.name, "fuse.0-merge.ll", self.module)
-        module = _cleaned_up(print_module(self.module))
-        used = {parameter.value for parameter in module.entry.parameters}
-        arguments = tuple(argument for (_, argument), value in self._parameters.items() if value in used)
-        dump(self._function.name, "fuse.1-clean_up.ll", module)
+        arguments = tuple((value, argument) for (_, argument), value in self._parameters.items())
         names, temporaries = tuple(member.name for member in self._members), list_eliminated(eliminated)
-        return FusedKernel(module, names, blocks, block_threads, shared_bytes, arguments, temporaries)
+        return Draft(print_module(self.module), names, blocks, block_threads, shared_bytes, arguments, temporaries)

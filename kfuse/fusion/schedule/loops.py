@@ -9,7 +9,7 @@ from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.emission.scalars import columns_of
 from kfuse.fusion.emission.tiles.kernel import Tiling, emit_tiles
 from kfuse.fusion.emission.tiles.shape import TileShape
-from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.emission.writer import Draft
 from kfuse.fusion.halos import halos_of
 from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Launch
@@ -117,9 +117,10 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
     loop, objection = options[0].tile.loop, work.objection("compiling its tiles")
     kept, options = _kept(loop, repeat, unit), options[:_MOST_SHAPES]
     while written := list(_close_to_the_best(options, repeat, kept, work)):
-        unit.assemble_ahead(kernel for _, kernel, _ in written)
+        unit.finish_ahead([draft for _, draft, _ in written])
         rivals, options = list[tuple[Pass, ...]](), options[len(written) :]
-        for tiling, kernel, counts in written:
+        for tiling, draft, counts in written:
+            kernel = draft.finish()
             harmless = _HARMLESS_IN_A_STREAM if tiling.shape.planes else _HARMLESS_SPILLS
             if (assembled := unit.assemble(kernel.module)) and assembled.spilled_bytes > harmless:
                 objection = Objection(Reason.SPILLS, f"its tiles would spill {assembled.spilled_bytes} bytes")
@@ -132,7 +133,7 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
 
 def _close_to_the_best(
     options: list[_Option], repeat: Repeat, kept: tuple[Field, ...], work: WorkBudget
-) -> Iterator[tuple[Tiling, FusedKernel, list[int]]]:
+) -> Iterator[tuple[Tiling, Draft, list[int]]]:
     """Yield the kernels of the first options, each with the numbers of passes that are worth timing."""
     for rank, (seconds, tile, counts) in enumerate(options):
         work.share = _SHARE_FOR_RIVALS if rank else 1.0
@@ -180,6 +181,6 @@ def _kept(loop: TimeLoop, repeat: Repeat, unit: Unit) -> tuple[Field, ...]:
 
 
 @memoized(64)
-def _emit(tiling: Tiling) -> FusedKernel:
+def _emit(tiling: Tiling) -> Draft:
     with budget(_EMISSION_BUDGET):
         return emit_tiles(tiling)

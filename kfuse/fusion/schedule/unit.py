@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import networkx as nx
 
 from kfuse import workers
 from kfuse.frontends.listing import Listing
-from kfuse.fusion.emission.writer import FusedKernel
+from kfuse.fusion.emission.writer import Draft, FusedKernel
 from kfuse.fusion.group import Group
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.liveness import Liveness
@@ -24,7 +23,6 @@ from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_module
 from kfuse.fusion.target import Target
 
 _STEPS_WORTH_A_HANDOVER = 1000
-_MOST_COMPILERS = 4  # more would take the program's cores and memory, and longer to start than they save
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +82,11 @@ class Unit:
         distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
         steps = sorted(map(steps_to_compile_module, distinct.values()))
         if sum(steps[:-1]) > _STEPS_WORTH_A_HANDOVER:
-            workers.run_each(self.assemble, list(distinct.values()), min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
+            workers.run_each(self.assemble, list(distinct.values()), workers.side_by_side())
+
+    def finish_ahead(self, drafts: Sequence[Draft]) -> None:
+        """Likewise for large kernels, whose clean-up takes as long as the rest."""
+        workers.run_each(lambda draft: self.assemble(draft.finish().module), drafts, workers.side_by_side())
 
     def part(self, positions: tuple[int, ...]) -> Unit:
         """Return a convex part of these launches, to be planned anew from the same budget."""

@@ -12,7 +12,7 @@ import sys
 import threading
 from pathlib import Path
 
-from kfuse import garbage
+from kfuse import garbage, workers
 from kfuse.cache import Shelf, installation
 from kfuse.interop.driver import daemon
 from kfuse.interop.driver.messages import HAS_LAYOUT, WORD, Channel, News
@@ -49,10 +49,13 @@ class _Need:
     def __init__(self, settings: Settings, is_new: bool) -> None:
         self._is_new = is_new
         self.exists, self.is_due, self.is_urgent = False, threading.Event(), threading.Event()
+        self.has_sources = False
+        """Whether a library compiles its kernels at run time."""
         self._has_code, self._may_fuse, self._messages = False, not settings.has_only_regions, 0
 
     def note(self, kind: int, body: bytes) -> None:
         self._has_code |= kind == News.KERNEL and any(body[HAS_LAYOUT])
+        self.has_sources |= kind == News.EXPECTED
         self._may_fuse |= kind == News.SEEN
         self._messages += 1
         if is_awaited := kind in _AWAITED and (kind != News.GRAPH or self._has_code or any(body[_GRAPH_WAITS])):
@@ -84,10 +87,20 @@ def _receive(connection: socket.socket, pid: int, settings: Settings, reporter: 
         if not is_new:
             need.is_urgent.wait(_SECONDS_ON_OLD_PLANS)
     if is_new:
-        starting.warm_up(with_compilers=True)
+        _start_workers(need)
     with garbage.loading():
         from kfuse.interop.driver.session import Session
     Session(offers, verdicts, pid, settings, reporter).run()
+
+
+def _start_workers(need: _Need) -> None:
+    """They load beside the session. Each that started only at its first call would delay the first plan."""
+    starting.warm_up(with_compilers=True)
+    starting.warm_up_compilers(assemblers=1)
+    if need.has_sources:
+        from kfuse.frontends.cuda import nvrtc
+
+        nvrtc.warm_up(workers.spare())
 
 
 def _is_new(pid: int) -> bool:

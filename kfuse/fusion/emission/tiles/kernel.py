@@ -19,7 +19,7 @@ from kfuse.fusion.emission.tiles.positions import Sites, TilePosition, setting
 from kfuse.fusion.emission.tiles.registers import TileRegisters, shared_bytes
 from kfuse.fusion.emission.tiles.shape import Point, TileShape
 from kfuse.fusion.emission.tiles.wavefront import lags_of, planes_behind
-from kfuse.fusion.emission.writer import Blank, FusedKernel, KernelWriter
+from kfuse.fusion.emission.writer import Blank, Draft, KernelWriter
 from kfuse.fusion.isl import sets
 from kfuse.fusion.time_loop import MOST_RADIUS, Box, Field, Shift, TimeLoop
 from kfuse.ir.types import I32
@@ -42,7 +42,7 @@ class Tiling:
     resident_blocks: int
 
 
-def emit_tiles(tiling: Tiling) -> FusedKernel:
+def emit_tiles(tiling: Tiling) -> Draft:
     """Return the kernel, with `Blank`s among its arguments."""
     loop, shape = tiling.loop, tiling.shape
     writer = KernelWriter(loop.members, {field.buffer for field in loop.fields})
@@ -55,7 +55,7 @@ def emit_tiles(tiling: Tiling) -> FusedKernel:
             writer.builder.ret()
     _Body(writer, tiling, position, loop.box).write()
     dead = [(k, access) for k, access, field in loop.writes if field not in (*tiling.kept, *loop.renamed)]
-    return writer.finish(0, shape.block_threads, shared_bytes(loop, shape), dead, tiling.resident_blocks)
+    return writer.draft(0, shape.block_threads, shared_bytes(loop, shape), dead, tiling.resident_blocks)
 
 
 class _Body:
