@@ -157,7 +157,7 @@ def fork():
     """The child runs C's exit handlers, and must neither repeat nor lose what its parent holds."""
     if not (child := os.fork()):
         ctypes.CDLL(None).exit(0)
-    assert os.waitpid(child, 0)[1] == 0, "a forked child fails"
+    assert (status := os.waitpid(child, 0)[1]) == 0, f"a forked child ends with {os.waitstatus_to_exitcode(status)}"
 
 
 def main():
@@ -174,6 +174,7 @@ def main():
             (trace := Trace(driver, steps, chance)).play(fork if is_harassed else lambda: None)
         except AssertionError as error:
             calls = "\n".join(" ".join(map(str, each)) for each in driver.log[-LINES_SHOWN:])
+            signal.setitimer(signal.ITIMER_REAL, 0)
             sys.exit(f"{calls}\ntrace {number} fails: {error}")
         features |= trace.features
     signal.setitimer(signal.ITIMER_REAL, 0)

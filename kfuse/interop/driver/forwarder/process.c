@@ -16,7 +16,7 @@ static atomic_int deferred_error;
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static _Thread_local bool is_inside;
 static sem_t alarm_bell;
-static bool is_asleep = true, is_needed, is_eager;
+static bool is_asleep = true, is_needed, is_eager, is_forked;
 static unsigned usual;
 static char *const *session_command;
 
@@ -83,6 +83,7 @@ static void before_fork(void) {
 /* CUDA does not survive a fork, so the child only forwards. */
 static void in_the_child(void) {
     settings = 0;
+    is_forked = true;
     disown_channel();
     unlock();
 }
@@ -144,7 +145,7 @@ int on_init(const call *called, int variant) {
 }
 
 static void stop_holding(void) {
-    if (is_interrupted()) return;
+    if (is_interrupted() || is_forked) return;
     lock();
     interrupt_all(INTERRUPTED, NULL);
     end_timings();
