@@ -106,6 +106,32 @@ def test_the_everyday_calls_answer_as_cudas_own_do(tools, tmp_path):
     assert output_under_nvcc(tools[0], CALLS, tmp_path) == CALLS_OUTPUT
 
 
+@pytest.mark.gpu
+def test_a_program_may_lean_on_fresh_memory_and_read_just_outside_an_array(tools, tmp_path):
+    (source := tmp_path / "careless.cu").write_text(r"""
+    #include <cstdio>
+    #include <cstdlib>
+    #define I (int)(blockIdx.x * blockDim.x + threadIdx.x)
+    __global__ void smooth(const int* u, int* v, int n) {
+        int left = u[I - 1], right = u[I + 1];
+        v[I] += u[I] + (I > 0) * left + (I < n - 1) * right;
+    }
+    __global__ void wrap(int* u, const int* v) { u[I] = (v[I] + I) % 1000; }
+    int main() {
+        const int n = 1024;
+        int *unset = (int*)malloc(n * sizeof(int)), *before, *u, *v, sum = 0;
+        for (int** each : {&before, &u, &v}) cudaMalloc(each, n * sizeof(int));
+        cudaMemcpy(u, unset, n * sizeof(int), cudaMemcpyHostToDevice);
+        for (int t = 0; t < 20; t++) smooth<<<n / 128, 128>>>(u, v, n), wrap<<<n / 128, 128>>>(u, v);
+        cudaMemcpy(unset, u, n * sizeof(int), cudaMemcpyDeviceToHost);
+        for (int i = 0; i < n; i++) sum += unset[i];
+        printf("%d, %s\n", sum, cudaGetErrorString(cudaGetLastError()));
+    }""")
+    run = kfuse.run_cuda(source, device="cuda")
+    assert (run.status, run.output, run.errors) == (0, output_under_nvcc(tools[0], source, tmp_path), "")
+    assert run.output.endswith("no error\n")
+
+
 def test_variants_and_hints_do_what_the_plain_calls_do():
     source = r"""
     #include <cstdio>

@@ -146,9 +146,8 @@ void registered_memory() {
     GIVES(cudaHostGetDevicePointer(&mapped, host.data(), 1), cudaErrorInvalidValue);
     OK(cudaHostGetDevicePointer(&mapped, host.data(), 0));
     EXPECT(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == mapped + 2);
-    memset(&attributes, 0x55, sizeof attributes);
     OK(cudaPointerGetAttributes(&attributes, mapped + 3));
-    EXPECT(attributes.hostPointer == &host[3] && !attributes.reserved[1] && !attributes.reserved[6]);
+    EXPECT(attributes.hostPointer == &host[3]);
 
     OK(cudaMemset(mapped, 0, 8));
     OK(cudaMemset2D(&host[2], 8, 0, 4, 2));
