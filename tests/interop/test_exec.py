@@ -20,7 +20,7 @@ from kfuse.interop.driver import start
 
 ROOT = Path(__file__).parents[2]
 FUSING = ["chain", "floats", "time loop", "transfers", "variables", "aliases", "streams", "threads", "devices"]
-FUSING += ["polling", "invalid launch", "fork", "another name", "graph"]
+FUSING += ["polling", "invalid launch", "fork", "another name", "graph", "allocating graph"]
 EXEC = [sys.executable, "-m", "kfuse", "exec"]
 SAYS_WHAT_RAN = """
 import kfuse.interop.driver.accounts as a; note_run = a.Accounts.note_run
@@ -127,7 +127,10 @@ def launcher_after(code):
     return [sys.executable, "-c", f"import sys, kfuse.cli\n{code}\nsys.exit(kfuse.cli.main())", "exec"]
 
 
-@pytest.mark.parametrize("scenario", [*FUSING, "neighbours", "printing", "reset", "updated graph", "abandoned capture"])
+UPDATED = ["updated graph", "updated allocating graph"]
+
+
+@pytest.mark.parametrize("scenario", [*FUSING, *UPDATED, "neighbours", "printing", "reset", "abandoned capture"])
 def test_waiting_for_plans_fuses_and_changes_nothing(runner, scenario):
     output, report = runner.with_report(scenario, "--wait")
     assert output == runner.as_written(scenario)
@@ -222,10 +225,11 @@ def test_a_write_that_the_host_may_poll_for_is_never_held(runner):
     assert "FOREIGN_ARRAY" in reasons(report)
 
 
-def test_a_graph_runs_as_its_twin_until_it_is_updated(runner):
-    kernels = [len(runner.with_report(scenario, "--wait")[1]["kernels"]) for scenario in ("graph", "updated graph")]
-    assert kernels[0] <= 8
-    assert kernels[1] == kernels[0] + 14  # its last launch has all of its 15 nodes
+@pytest.mark.parametrize(("graph", "most", "saved"), [("graph", 8, 15 - 1), ("allocating graph", 20, 26 - 4)])
+def test_a_graph_runs_as_its_twin_until_it_is_updated(runner, graph, most, saved):
+    kernels = [len(runner.with_report(scenario, "--wait")[1]["kernels"]) for scenario in (graph, f"updated {graph}")]
+    assert kernels[0] <= most
+    assert kernels[1] == kernels[0] + saved  # its last launch has all of its nodes
 
 
 def test_waits_are_skipped_only_on_request(runner):
@@ -363,7 +367,8 @@ def test_the_forwarder_is_clean_under_sanitizers(builder, tmp_path, monkeypatch,
         "devices",
         "reset",
         "full memory",
-        "updated graph",
+        *UPDATED,
+        "allocating graph",
     ):
         assert fused(runner.with_report(scenario, "--wait", "--skip-syncs")[1])
     for scenario in ("time loop", "threads", "graph"):

@@ -153,7 +153,7 @@ class Accounts:
         if shape.kernel == WHOLE_GRAPH:
             why = "was instantiated with flags"
             if error := shape.grid[0]:
-                why = f"cannot be cloned (error {error}), as when it allocates memory or has conditional nodes"
+                why = f"cannot be cloned (error {error}), as when it has conditional nodes"
             return Objection(Reason.FOREIGN_KERNEL, f"a CUDA graph {why}, so it has no fused twin")
         kernel = self._kernels.get(shape.kernel)
         if kernel and (objection := kernel.objection):

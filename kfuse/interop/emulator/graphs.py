@@ -8,12 +8,12 @@ from typing import TypeVar
 from cuda.bindings.driver import CUgraphExecUpdateResult as Update
 from cuda.bindings.driver import CUgraphNodeType
 
-from kfuse.interop.emulator.abi import Failure, Resource, Status, require
+from kfuse.interop.emulator.abi import Failure, Resource, Status, Unsigned, require
 from kfuse.interop.emulator.copies import Copies, Copy, Fill
 from kfuse.interop.emulator.host import Host, words
 from kfuse.interop.emulator.kernels import Kernels, Launch
 from kfuse.interop.emulator.modules import Modules
-from kfuse.interop.emulator.nodes import Graph, Node, Work
+from kfuse.interop.emulator.nodes import Allocation, Graph, Node, Work
 from kfuse.interop.emulator.streams import Stream, Streams
 
 W = TypeVar("W")
@@ -21,6 +21,7 @@ W = TypeVar("W")
 _KERNEL = struct.Struct("<Q7I4xQQ")  # a CUDA_KERNEL_NODE_PARAMS. Version 2 goes on with a kernel and a context
 _ATTRIBUTE_BYTES = 64
 _TYPES: dict[type, str] = {Launch: "KERNEL", Copy: "MEMCPY", Fill: "MEMSET", Graph: "GRAPH", NoneType: "EMPTY"}
+_TYPES[Allocation] = "MEM_ALLOC"
 
 
 class Instance(Resource):
@@ -44,6 +45,7 @@ class Graphs:
         self._host.store(out, Graph().handle)
 
     def cuGraphClone(self, out: int, graph: Graph) -> None:
+        require(not graph.has_memory, Status.CUDA_ERROR_NOT_SUPPORTED)
         self._host.store(out, graph.clone().handle)
 
     def cuGraphDestroy(self, graph: Graph) -> None:
@@ -150,6 +152,14 @@ class Graphs:
     def cuGraphExecKernelNodeSetParams(self, instance: Instance, node: Node, description: int) -> None:
         require(node in instance.graph.copy_of)
         self.cuGraphKernelNodeSetParams(instance.graph.copy_of[node], description)
+
+    def cuGraphNodeSetEnabled(self, instance: Instance, node: Node, is_enabled: Unsigned) -> None:
+        require(node in instance.graph.copy_of and isinstance(node.work, Launch | Copy | Fill))
+        instance.graph.copy_of[node].is_enabled = bool(is_enabled)
+
+    def cuGraphNodeGetEnabled(self, instance: Instance, node: Node, out: int) -> None:
+        require(node in instance.graph.copy_of and isinstance(node.work, Launch | Copy | Fill))
+        self._host.store(out, instance.graph.copy_of[node].is_enabled, "I")
 
     def cuGraphExecUpdate_v2(self, instance: Instance, graph: Graph, out: int) -> None:
         """The nodes of the first graph still name those of the instance."""

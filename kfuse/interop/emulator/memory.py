@@ -15,6 +15,7 @@ from kfuse.interop.emulator.abi import Failure, Int, Resource, Status, Unsigned,
 from kfuse.interop.emulator.contexts import Context, Contexts
 from kfuse.interop.emulator.devices import PITCH_ALIGNMENT, Devices
 from kfuse.interop.emulator.engine import Engine
+from kfuse.interop.emulator.nodes import Allocation
 from kfuse.interop.emulator.streams import Stream
 from kfuse.ir.types import round_up
 
@@ -84,7 +85,7 @@ class Memory:
 
     def cuMemAllocAsync(self, out: int, nbytes: int, stream: Stream) -> None:
         """A pool belongs to its device, so this memory survives a reset."""
-        stream.forbid_capture()
+        stream.captures(Allocation())
         self._host.store(out, nbytes and self.allocate(nbytes, Kind.DEVICE, stream.context).address)
 
     def cuMemAllocPitch_v2(self, out: int, out_pitch: int, width: int, height: int, element_bytes: Unsigned) -> None:
@@ -110,8 +111,8 @@ class Memory:
         self._free(address, Kind.DEVICE, Kind.MANAGED)
 
     def cuMemFreeAsync(self, address: int, stream: Stream) -> None:
-        stream.forbid_capture()
-        self._free(address, Kind.DEVICE, Kind.MANAGED)
+        if not stream.captures(Allocation()):
+            self._free(address, Kind.DEVICE, Kind.MANAGED)
 
     def cuMemFreeHost(self, address: int) -> None:
         self._engine.wait()

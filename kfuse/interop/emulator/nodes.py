@@ -5,9 +5,16 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from kfuse.interop.emulator.abi import Failure, Resource, Status
-from kfuse.interop.emulator.engine import Step
+from kfuse.interop.emulator.engine import Engine, Step
 
 Work: TypeAlias = "Step | Graph"
+
+
+class Allocation:
+    """The work of a node that allocates or frees. Its memory is there from the capture on, for good."""
+
+    def run(self, engine: Engine) -> None:
+        pass
 
 
 class Node(Resource):
@@ -18,6 +25,7 @@ class Node(Resource):
     def __init__(self, graph: "Graph", work: "Work | None", dependencies: Iterable["Node"] = ()) -> None:
         super().__init__(graph)
         self.graph, self.dependencies = graph, list(dependencies)
+        self.is_enabled = True
         self.take(work)
         graph.nodes.append(self)
         self.at_release.callback(graph.nodes.remove, self)
@@ -43,6 +51,10 @@ class Graph(Resource):
     def edges(self) -> list[tuple[Node, Node]]:
         return [(before, node) for node in self.nodes for before in node.dependencies]
 
+    @property
+    def has_memory(self) -> bool:
+        return any(isinstance(node.work, Allocation) for node in self.nodes)
+
     def clone(self, *owners: Resource) -> "Graph":
         clone = Graph(*owners)
         clone.copy_of = {node: Node(clone, node.work) for node in self.nodes}
@@ -62,5 +74,5 @@ def steps_of(work: Work) -> Iterator[Step]:
         yield work
         return
     for node in work.in_order():
-        if node.work:
+        if node.work and node.is_enabled:
             yield from steps_of(node.work)

@@ -52,6 +52,13 @@ class Stream(_InCapture):
         super().__init__(context)
         self.context, self.flags, self.is_legacy = context, flags, is_legacy
 
+    def captures(self, work: Work) -> bool:
+        """Add work to the graph that is being captured, if any is."""
+        if place := self.place:
+            require(not place.capture.is_broken, Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
+            self.place = Place(place.capture, (Node(place.capture.graph, work, place.after),))
+        return place is not None
+
 
 class Event(_InCapture):
     def __init__(self, context: Context, *, is_timed: bool) -> None:
@@ -80,10 +87,7 @@ class Streams:
         return self._defaults[key]
 
     def submit(self, stream: Stream, work: Work) -> None:
-        if place := stream.place:
-            require(not place.capture.is_broken, Status.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)
-            stream.place = Place(place.capture, (Node(place.capture.graph, work, place.after),))
-        else:
+        if not stream.captures(work):
             for step in steps_of(work):
                 self._engine.run(step)
 

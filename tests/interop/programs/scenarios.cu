@@ -108,6 +108,42 @@ Sum run_graph(bool is_updated) {
     return take(result, stream);
 }
 
+// CUDA cannot clone it. What is done to the graph later must not reach its instance, and what is done to that must.
+Sum run_allocating_graph(bool is_updated) {
+    static Stream& stream = *new Stream;
+    static int *x = fresh(stream), by = 500;
+    static cudaGraphExec_t steps;
+    static cudaGraphNode_t last;
+    void* arguments[] = {&x, &by};
+    const cudaKernelNodeParams other = {(void*)bump, N / 128, 128, 0, arguments};
+    if (!steps) {
+        cudaGraph_t graph;
+        int* own;
+        CHECK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+        work(x, stream);
+        CHECK(cudaMallocAsync(&own, N * sizeof *x, stream));
+        start<<<ALL(stream)>>>(own);
+        add<<<ALL(stream)>>>(x, own);
+        CHECK(cudaFreeAsync(own, stream));
+        work(x, stream);
+        CHECK(cudaStreamEndCapture(stream, &graph));
+        cudaGraphNode_t nodes[4 * STEPS + 4];
+        size_t count = 4 * STEPS + 4;
+        CHECK(cudaGraphGetNodes(graph, nodes, &count));
+        CHECK(cudaGraphInstantiate(&steps, graph));
+        CHECK(cudaGraphKernelNodeSetParams(nodes[1], &other));
+        last = nodes[count - 1];
+        if (!is_updated) CHECK(cudaGraphDestroy(graph));
+    }
+    start<<<ALL(stream)>>>(x);
+    for (int t = 0; t < 3; t++) CHECK(cudaGraphLaunch(steps, stream));
+    if (is_updated) CHECK(cudaGraphExecKernelNodeSetParams(steps, last, &other));
+    CHECK(cudaGraphLaunch(steps, stream));
+    int* result = fresh(stream);
+    add<<<ALL(stream)>>>(result, x);
+    return take(result, stream);
+}
+
 Sum time_loop() {
     int *x = fresh(), *y = fresh();
     for (int t = 0; t < 200; t++) smooth<<<ALL(0)>>>(x, y), std::swap(x, y);
@@ -423,6 +459,8 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
      }},
     {"graph", [] { return run_graph(false); }},
     {"updated graph", [] { return run_graph(true); }},
+    {"allocating graph", [] { return run_allocating_graph(false); }},
+    {"updated allocating graph", [] { return run_allocating_graph(true); }},
 };
 
 int main(int count, char** words) {

@@ -420,6 +420,39 @@ void wait_for_submitted_work(void);
 handler on_wait;
 enum { FOR_A_STREAM, FOR_THE_CONTEXT, FOR_A_CONTEXT };
 
+/* nodes.c */
+
+enum { KERNEL_NODE, COPY_NODE, FILL_NODE, ALLOCATION_NODE = 10, FREE_NODE };
+
+/* The driver's CUDA_KERNEL_NODE_PARAMS_v2. */
+typedef struct {
+    launch launch;
+    word kernel, context;
+} kernel_node;
+
+/* Return what a call lists of a graph or a node, if it can. It cannot where an edge is of a special kind. */
+bool list(buffer *items, int index, word of);
+/* Return all nodes, chain by chain, with a 0 behind each chain. */
+buffer chains_of(word graph);
+int kind_of(word node);
+bool read_kernel_node(kernel_node *, word node);
+/* Return whether the entry is complete. Its kernel is FREE if the node is no launch at all, and WHOLE_GRAPH if
+ * the graph is a queue's. */
+bool enter_node(any_entry *, word node, context *);
+
+/* overlays.c */
+
+typedef struct overlay overlay;
+
+/* Return NULL unless the graph allocates or frees memory. `stand_in` becomes a graph with its chains of kernels. */
+overlay *new_overlay(word instance, word original, word *stand_in);
+/* Have a chain of kernels take the place of some nodes of the stand-in. It keeps `chain`, even if it cannot. */
+bool cover(overlay *, const word *nodes, size_t count, word chain);
+/* For the instance's later launches. Return false if that fails, and they are as the program made them. */
+bool switch_overlay(overlay *, bool is_on);
+void drop_overlay(overlay *, bool is_context_gone);
+handler on_graph_end;
+
 /* graphs.c */
 
 void decide_on_twin(const word *fields, size_t size);

@@ -1,39 +1,20 @@
 /* Fused twins of the program's CUDA graphs.
  *
  * A graph is cloned when it is instantiated. At its first launch the session is shown the clone's chains of nodes, and
- * when their plans are there, each run of entries that may be held is replaced by what a lane submits for it.
+ * when their plans are there, each run of entries that may be held is replaced by what a lane submits for it. A graph
+ * that cannot be cloned may get an overlay instead.
  */
 #include "forwarder.h"
 
-enum { KERNEL_NODE, COPY_NODE, FILL_NODE, DEVICE = 2, UNIFIED = 4, RELAXED = 2, NON_BLOCKING = 1, WITHOUT_TIMING = 2 };
+enum { RELAXED = 2, NON_BLOCKING = 1, WITHOUT_TIMING = 2 };
 enum { TIMED_LAUNCHES = 8 };
 enum verdict { UNSEEN, UNDECIDED, TRY, KEEP, DROP };
 
-/* The driver's CUDA_KERNEL_NODE_PARAMS_v2, CUDA_MEMSET_NODE_PARAMS and CUDA_MEMCPY3D. */
-typedef struct {
-    launch launch;
-    word kernel, context;
-} kernel_node;
-
-typedef struct {
-    word target, pitch;
-    uint32_t value, element;
-    word width, height;
-} fill_node;
-
-typedef struct {
-    struct side {
-        word x, y, z, level;
-        uint32_t kind;
-        word host, device, array, reserved, pitch, height;
-    } source, target;
-    word width, height, depth;
-} copy_node;
-
 typedef struct graph {
-    word id, clone, twin, flags, stream, exports, launches;
+    word id, instance, clone, twin, flags, stream, exports, launches;
     word last_launch; /* an event behind the twin's */
     context *context;
+    overlay *overlay; /* with one, the clone is its stand-in, and the twin is the instance */
     enum verdict verdict;
     buffer accounts[2]; /* what the report is told of a launch of the original, and of the twin */
     lane *builders;     /* which own the twin's scratch */
@@ -42,69 +23,7 @@ typedef struct graph {
 
 static map by_handle, by_id;
 static graph *all;
-
-/* Return what a call lists of a graph or a node, if it can. */
-static bool list(buffer *items, int index, word of) {
-    word count = 0;
-    items->size = 0;
-    if (pass(&(call){index, {of, 0, (word)&count}, {0}})) return false;
-    return !count || !pass(&(call){index, {of, (word)extend(items, count * sizeof(word)), (word)&count}, {0}});
-}
-
-static word only(int index, word node) {
-    buffer found = {0};
-    word result = list(&found, index, node) && found.size == sizeof(word) ? *(word *)found.data : 0;
-    discard(&found);
-    return result;
-}
-
-static word next_in_chain(word node) {
-    word next = only(INDEX_cuGraphNodeGetDependentNodes, node);
-    return next && only(INDEX_cuGraphNodeGetDependencies, next) ? next : 0;
-}
-
-/* Return all nodes, chain by chain, with a 0 behind each chain. */
-static buffer chains_of(word clone) {
-    buffer nodes = {0}, chains = {0};
-    if (!list(&nodes, INDEX_cuGraphGetNodes, clone)) nodes.size = 0;
-    for (size_t k = 0; k < nodes.size / sizeof(word); k++) {
-        word node = ((word *)nodes.data)[k], before = only(INDEX_cuGraphNodeGetDependencies, node);
-        if (before && next_in_chain(before)) continue;
-        for (; node; node = next_in_chain(node)) append(&chains, &node, sizeof node);
-        append(&chains, &node, sizeof node);
-    }
-    discard(&nodes);
-    return chains;
-}
-
-static word start_of(const struct side *side) {
-    return (side->kind == DEVICE || side->kind == UNIFIED) && !side->z ? side->device + side->y * side->pitch + side->x
-                                                                       : 0;
-}
-
-/* Return whether the entry is complete. Its kernel is FREE if the node is no launch at all, and WHOLE_GRAPH if
- * the graph is a queue's. */
-static bool enter_node(any_entry *made, word node, context *in) {
-    int kind = -1;
-    kernel_node launched = {0};
-    fill_node fill;
-    copy_node copy;
-    made->entry.shape = (shape){.kernel = FREE};
-    if (node) DRIVER(cuGraphNodeGetType, node, &kind);
-    if (kind == KERNEL_NODE && !DRIVER(cuGraphKernelNodeGetParams_v2, node, &launched)) {
-        bool is_ours = !launched.context || launched.context == in->handle;
-        if (!launched.launch.handle) launched.launch.handle = launched.kernel;
-        if (is_own_kernel(launched.launch.handle)) made->entry.shape.kernel = WHOLE_GRAPH;
-        if (made->entry.shape.kernel == WHOLE_GRAPH) return false;
-        if (launched.launch.parameters) launched.launch.extra = NULL;
-        return enter_launch(made, &launched.launch, is_ours ? find_kernel(launched.launch.handle, in) : NULL);
-    }
-    if (kind == FILL_NODE && !DRIVER(cuGraphMemsetNodeGetParams, node, &fill))
-        return enter_fill(made, in, fill.target, fill.pitch, fill.value, fill.element, fill.width, fill.height);
-    return kind == COPY_NODE && !DRIVER(cuGraphMemcpyNodeGetParams, node, &copy) && copy.depth == 1 &&
-           enter_copy(made, in, start_of(&copy.target), copy.target.pitch, start_of(&copy.source), copy.source.pitch,
-                      copy.width, copy.height);
-}
+static atomic_uint launches_under_way;
 
 static void show(graph *shown) {
     any_entry made;
@@ -151,6 +70,7 @@ static bool fuse_run(graph *of, word stream, const word *nodes, size_t count) {
     submit(builder, NULL);
     discard(&builder->held);
     if (DRIVER(cuStreamEndCapture, stream, &child)) return false;
+    if (of->overlay) return cover(of->overlay, nodes, count, child);
     bool is_done = replace(of->clone, nodes, count, child);
     DRIVER(cuGraphDestroy, child);
     return is_done;
@@ -176,17 +96,19 @@ static bool build_twin(graph *of) {
     is_sound &= !with_deferred_error(SUCCESS) && !DRIVER(cuEventCreate, &of->last_launch, WITHOUT_TIMING);
     defer_error(earlier_error);
     of->exports = exports;
+    if (of->overlay) return is_sound && (of->twin = of->instance);
     return is_sound && !DRIVER(cuGraphInstantiateWithFlags, &of->twin, of->clone, of->flags);
 }
 
 /* The driver keeps a graph until its launches are done. */
 static void drop_twin(graph *of) {
     bool has_entered = !of->context->is_gone && enter(of->context);
-    if (of->twin && !of->context->is_gone) DRIVER(cuGraphExecDestroy, of->twin);
+    if (of->overlay) drop_overlay(of->overlay, of->context->is_gone);
+    else if (of->twin && !of->context->is_gone) DRIVER(cuGraphExecDestroy, of->twin);
     if (of->clone && !of->context->is_gone) DRIVER(cuGraphDestroy, of->clone);
     leave(has_entered);
     for (lane *each; (each = of->builders); free(each)) of->builders = each->next, retire_scratch(each);
-    of->twin = of->clone = 0, of->verdict = DROP;
+    of->twin = of->clone = 0, of->overlay = NULL, of->verdict = DROP;
 }
 
 static word scratch_of(const graph *of) {
@@ -201,8 +123,9 @@ word scratch_of_twins(const context *in) {
     return total;
 }
 
+/* Not while another thread may be launching one. */
 void drop_twins_with_scratch(void) {
-    for (graph *each = all; each; each = each->next)
+    for (graph *each = all; each && !launches_under_way; each = each->next)
         if (scratch_of(each)) drop_twin(each);
 }
 
@@ -220,22 +143,24 @@ int on_instantiate(const call *called, int position) {
     if (result || !settings) return result;
     if (called->index != INDEX_cuGraphInstantiateWithFlags && flags) flags = *(word *)flags;
     lock();
-    graph added = {.id = ++count, .context = current_context(), .next = all};
+    graph added = {.id = ++count, .instance = *(word *)called->at[0], .context = current_context(), .next = all};
     added.flags = flags & (FREES_ON_LAUNCH | HEEDS_PRIORITIES), flags -= added.flags;
     int error = flags || !added.context ? 0 : DRIVER(cuGraphClone, &added.clone, called->at[1]);
+    if (error && (added.overlay = new_overlay(added.instance, called->at[1], &added.clone))) error = SUCCESS;
     if (added.context && (flags || error)) {
         added.clone = 0, added.verdict = DROP;
         account_for(&(lane){.context = added.context, .account = added.accounts},
                     &(shape){WHOLE_GRAPH, {(uint32_t)error}, {0}, 0}, 0);
     }
     put(&by_id, added.id, 0, added.context ? all = duplicate(&added, sizeof added) : NULL);
-    put(&by_handle, *(word *)called->at[0], 0, get(&by_id, added.id, 0));
+    put(&by_handle, added.instance, 0, get(&by_id, added.id, 0));
     unlock();
     return result;
 }
 
 int on_graph_launch(const call *called, int variant) {
-    if (!settings) return on_unknown(called, variant);
+    (void)variant;
+    if (!settings) return on_graph_change(called, false);
     lock();
     graph *of = get(&by_handle, called->at[0], 0);
     lane *on = find_lane(stream_of(called, called->at[1]));
@@ -249,6 +174,7 @@ int on_graph_launch(const call *called, int variant) {
     if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && of->exports != exports)) drop_twin(of);
     bool is_timed = is_wanted && of->verdict == TRY && of->twin && of->launches < TIMED_LAUNCHES;
     bool uses_twin = is_wanted && of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
+    if (of->overlay && !switch_overlay(of->overlay, uses_twin)) drop_twin(of), uses_twin = is_timed = false;
     timing *timed = is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;
     call made = *called;
     word last_launch = of->last_launch, stream = stream_of(called, called->at[1]);
@@ -256,7 +182,9 @@ int on_graph_launch(const call *called, int variant) {
         DRIVER(cuStreamWaitEvent, stream, last_launch, 0);
     if (uses_twin) made.at[0] = of->twin;
     if (settings & REPORTS && of->accounts[uses_twin].size) note_account(), tell_all(&of->accounts[uses_twin]);
+    launches_under_way += uses_twin;
     int result = pass_and_unlock(&made);
+    launches_under_way -= uses_twin;
     if (uses_twin) DRIVER(cuEventRecord, last_launch, stream);
     if (timed) lock(), mark(timed), end_timing(timed), unlock();
     return with_deferred_error(result);

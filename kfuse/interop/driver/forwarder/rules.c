@@ -102,5 +102,6 @@ const rule RULES[EXPORTS] = {
     RULE(cuGraphExecMemcpyNodeSetParams, on_graph_change, false)
     RULE(cuGraphExecMemsetNodeSetParams, on_graph_change, false) RULE(cuGraphExecNodeSetParams, on_graph_change, false)
     RULE(cuGraphExecUpdate, on_graph_change, false) RULE(cuGraphExecUpdate_v2, on_graph_change, false)
-    RULE(cuGraphNodeSetEnabled, on_graph_change, false)
+    RULE(cuGraphNodeSetEnabled, on_graph_change, false) RULE(cuGraphNodeGetEnabled, on_graph_change, false)
+    RULE(cuGraphDestroy, on_graph_end, 0)
 };

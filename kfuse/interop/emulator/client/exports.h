@@ -83,6 +83,7 @@ AGAIN(cuGraphKernelNodeGetParams, 12000) AGAIN(cuGraphKernelNodeSetParams, 12000
 PLAIN(cuGraphMemsetNodeGetParams) PLAIN(cuGraphMemcpyNodeGetParams) PLAIN(cuGraphChildGraphNodeGetGraph)
 AGAIN(cuGraphInstantiate, 11000) PLAIN(cuGraphInstantiateWithFlags) ASYNC(cuGraphUpload) ASYNC(cuGraphLaunch)
 AGAIN(cuGraphExecKernelNodeSetParams, 12000) NEWER(cuGraphExecUpdate, _v2, 12000) PLAIN(cuGraphExecDestroy)
+PLAIN(cuGraphNodeSetEnabled) PLAIN(cuGraphNodeGetEnabled)
 
 #undef LOCAL
 #undef NEWER
