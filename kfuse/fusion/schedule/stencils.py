@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kfuse.fusion import cost, legality
-from kfuse.fusion.accesses import BufferAccess
+from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Buffer, Launch
@@ -18,15 +18,23 @@ from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.memos import memoized
 
 _MOST_PRODUCERS = 4
+_Suits = Callable[[Node, list[Node]], bool]
+"""Whether a producer may join some nodes."""
 
 
 def pull_producers(unit: Unit) -> None:
-    """On a GPU, merge each group, the last first, with as many levels of producers as pays."""
-    if not unit.target.is_gpu:
-        return
-    puller, graph, launches, refusals = _Puller(unit), unit.graph, unit.launches, []
+    """On a GPU, pull in producers that write nothing but temporaries, and then those that also have results."""
+    if unit.target.is_gpu:
+        puller = _Puller(unit)
+        unit.refusals[:0] = _pull(unit, puller, puller.only_feeds)
+        _pull(unit, puller, puller.hands_on)
+
+
+def _pull(unit: Unit, puller: _Puller, suits: _Suits) -> list[Refusal]:
+    """Merge each group, the last first, with as many levels of producers as pays."""
+    graph, launches, refusals = unit.graph, unit.launches, []
     for consumer in reversed(graph.in_order()):
-        nodes = puller.with_producers(consumer) if consumer in graph.edges else []
+        nodes = puller.with_producers(consumer, suits) if consumer in graph.edges else []
         while len(nodes) > 1:
             merged = puller.merge(nodes)
             if isinstance(merged, Node):
@@ -37,7 +45,7 @@ def pull_producers(unit: Unit) -> None:
                 detail = f"with {producer} computed again in each thread, {merged.detail}"
                 refusals.append(Refusal(nodes[-1].positions[-1], nodes[-2].positions[-1], merged.reason, detail))
             nodes.pop()
-    unit.refusals[:0] = refusals
+    return refusals
 
 
 class _Puller:
@@ -45,13 +53,13 @@ class _Puller:
         self._graph, self._launches, self._liveness = unit.graph, unit.launches, unit.liveness
         self._target, self._work = unit.target, unit.work
 
-    def with_producers(self, consumer: Node) -> list[Node]:
-        """Return the consumer, then producers that write nothing but temporaries of the nodes before them."""
+    def with_producers(self, consumer: Node, suits: _Suits) -> list[Node]:
+        """Return the consumer, then producers that suit the nodes before them."""
         nodes = [consumer] if self._is_maps(consumer) else []
         while 0 < len(nodes) <= _MOST_PRODUCERS:
             above = {each for node in nodes for each in self._graph.edges.predecessors(node)} - set(nodes)
             latest_first = sorted(above, key=lambda node: -node.positions[-1])
-            if (producer := next((each for each in latest_first if self._only_feeds(each, nodes)), None)) is None:
+            if (producer := next((each for each in latest_first if suits(each, nodes)), None)) is None:
                 break
             nodes.append(producer)
         return nodes
@@ -81,7 +89,7 @@ class _Puller:
         return tuple(_sound_member(numbering.renumber(self._launches[position])) for position in positions)
 
     @bounded(otherwise=False)
-    def _only_feeds(self, producer: Node, nodes: list[Node]) -> bool:
+    def only_feeds(self, producer: Node, nodes: list[Node]) -> bool:
         if not self._is_maps(producer):
             return False
         positions = _positions([producer, *nodes])
@@ -89,6 +97,14 @@ class _Puller:
         private, members = self._private(positions, numbering), self._members(producer.positions, numbering)
         is_recomputable = all(legality.is_recomputable(member, private) for member in members)
         return is_recomputable and self._graph.node_between([producer, *nodes]) is None
+
+    def hands_on(self, producer: Node, nodes: list[Node]) -> bool:
+        """Whether the nodes read a temporary of the producer's, as when each has taken a part of one stencil."""
+        read = {each.buffer for at in _positions(nodes) for each in accesses_of(self._launches[at]) if each.reads}
+        own = ((at, each) for at in producer.positions for each in accesses_of(self._launches[at]))
+        writes = ((at, each) for at, each in own if each.writes and each.buffer and each.buffer in read)
+        has_temporary = any(self._liveness.is_dead(*each, range(len(self._launches))) for each in writes)
+        return has_temporary and self._is_maps(producer) and self._graph.node_between([producer, *nodes]) is None
 
     def _private(self, positions: tuple[int, ...], numbering: Numbering) -> frozenset[Buffer]:
         """Return the buffers that only these launches need, and in which each read has one write to take from."""
