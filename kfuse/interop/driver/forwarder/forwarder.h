@@ -263,6 +263,7 @@ typedef struct lane {
     buffer *account; /* for a lane that builds a graph: takes what the report is told */
     struct lane *next, *next_active;
     bool is_active;
+    bool has_paused; /* since its last entry */
     bool is_finite; /* all that it has unfinished is known to end by itself */
 } lane;
 
@@ -326,7 +327,7 @@ void hold(lane *, const entry *);
 bool may_use(const lane *, const allocation *);
 /* Run all that is held. */
 void submit(lane *, const char *cause);
-void note_pause(lane *);
+void note_pause(lane *, bool is_long);
 void wait_for_descriptions(const word *kernels, size_t count);
 void note_schedule(const word *fields, size_t size);
 /* Tell the report of work as written. */

@@ -127,10 +127,14 @@ void submit(lane *on, const char *cause) {
     if (waits) settings &= ~(unsigned)WAITS;
 }
 
-void note_pause(lane *on) {
-    if (on->node) on->node->pauses++;
-    submit(on, "a pause of the host");
-    on->gap = INTERRUPTED;
+/* One that is no habit may be the operating system's, or a garbage collection. Submitting would then spoil a whole
+ * stretch, and showing the gap would have the pieces planned. */
+void note_pause(lane *on, bool is_long) {
+    if (on->node && !on->has_paused) on->node->pauses++;
+    on->has_paused = true;
+    bool is_a_habit = !on->node || on->node->pauses >= PAUSES_IN_A_HABIT;
+    if (is_a_habit || is_long) submit(on, "a pause of the host");
+    if (is_a_habit) on->gap = INTERRUPTED;
 }
 
 void hold(lane *on, const entry *each) {
@@ -142,12 +146,13 @@ void hold(lane *on, const entry *each) {
     if (settings & WAITS && each->shape.kernel != FREE) on->reach |= reach_of(each, on->context, holds);
     if (on->reach & (WRITES_SHARED | BORDERS_SHARED)) wake_timer();
     append(&on->held, each, size_of(each));
-    if (at) at->pauses = 0;
-    on->node = next;
+    if (at && !on->has_paused) at->pauses = 0;
+    on->node = next, on->has_paused = false;
     if (settings & WAITS ? on->count >= MOST_HELD || (next && next->live_stretches)
                          : !next || next->live_stretches || !next->live_below)
         advance(on, false);
-    else if (next && next->pauses >= PAUSES_IN_A_HABIT && ++next->arrivals % ARRIVALS_BETWEEN_TRIES) note_pause(on);
+    else if (next && next->pauses >= PAUSES_IN_A_HABIT && ++next->arrivals % ARRIVALS_BETWEEN_TRIES)
+        note_pause(on, true);
 }
 
 bool may_use(const lane *on, const allocation *used) {

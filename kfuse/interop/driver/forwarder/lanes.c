@@ -5,7 +5,7 @@
  */
 #include "forwarder.h"
 
-enum { TICKS_IN_A_PAUSE = 2, TICKS_FOR_THE_HOST = 500, TICKS_FOR_A_KERNEL = 20000 };
+enum { TICKS_IN_A_PAUSE = 2, TICKS_IN_A_LONG_PAUSE = 30, TICKS_FOR_THE_HOST = 500, TICKS_FOR_A_KERNEL = 20000 };
 
 atomic_bool has_several_threads;
 atomic_uint calls_under_way;
@@ -150,7 +150,8 @@ bool submit_after_pauses(void) {
         if (!(each->count || each->early.size) || !patience_of(each)) continue;
         each->quiet_ticks = each->work == each->work_at_last_tick ? each->quiet_ticks + 1 : 0;
         each->work_at_last_tick = each->work;
-        if (each->quiet_ticks >= patience_of(each) && !is_busy(each)) note_pause(each);
+        if (each->quiet_ticks >= patience_of(each) && !is_busy(each))
+            note_pause(each, each->quiet_ticks >= TICKS_IN_A_LONG_PAUSE);
         is_holding |= each->count || each->early.size;
     }
     return is_holding;
