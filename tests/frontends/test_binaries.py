@@ -178,6 +178,34 @@ def test_a_wrong_choice_is_refused(fatbin, monkeypatch, side):
     assert fmas_of(fatbin, "cross") == Unproved("no choice that was tried gives that code")
 
 
+@pytest.mark.parametrize(
+    ("code", "is_closed"),
+    [
+        ("div.full.f32 %p, %a, %b; mul.f32 %r, %p, %a;", True),
+        ("div.full.f32 %p, %a, %b; add.f32 %r, %p, 0f3F800000;", False),
+        ("div.full.f32 %p, %a, %b; mul.f32 %q, %p, %a; mov.f32 %r, %p;", False),
+        ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f3F800000;", True),
+        ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f00800000;", False),
+        ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f80000001;", False),
+        ("ex2.approx.f32 %p, %a; add.f32 %r, %p, %b;", False),
+        ("ex2.approx.ftz.f32 %p, %a; add.f32 %r, %p, %b;", True),
+    ],
+)
+def test_a_multiply_inside_an_instruction_counts_if_it_can_change_a_sum(code, is_closed):
+    assert (contraction.with_rounded_products(f".entry k() {{ {code} }}", "k") is not None) == is_closed
+
+
+def test_a_sigmoid_is_proved(nvcc, tmp_path):
+    """With contraction off, the assembler no longer sees that the divisor is at least 1."""
+    (source := tmp_path / "sigmoid.cu").write_text("""
+    extern "C" __global__ void silu(float* x) {
+        float share, v = x[threadIdx.x];
+        asm("div.full.f32 %0, 1.0, %1;" : "=f"(share) : "f"(1 + __expf(-v)));
+        x[threadIdx.x] = v * share;
+    }""")
+    assert "fma." not in fmas_of(nvcc("sigmoid.fatbin", f"-arch=sm_90 -fatbin {source}"), "silu")
+
+
 def test_the_assemblers_options_count(nvcc):
     path = nvcc("apart.fatbin", "-arch=sm_90 -fatbin -fmad=false -Xptxas=-O1 -maxrregcount=32 one.cu")
     assert "fma." not in fmas_of(path, "cross")

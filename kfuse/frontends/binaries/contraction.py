@@ -20,7 +20,10 @@ _CLOSED_USE = re.compile(
 """What cannot be contracted with its operands."""
 _NO_HIDDEN_PRODUCT = re.compile(
     rf"mul{_FLOAT}|(?:cvt|copysign|atom|red)\..*|(?:div|rcp|sqrt)\.r[nzmp]\..*|r\w+\.approx\.ftz\.f64"
+    r"|(?:ex2|lg2|rcp|r?sqrt)\.approx\.ftz\.f32"
 )
+_SUM_WITH_A_CONSTANT = re.compile(r"(?<![\w.%$])add\.f32\s[^,;]+,\s*(%?[\w$]+)\s*,\s*0[fF][1-79A-Fa-f]\w{7}\s*;")
+"""One of at least 2^-95. `ex2.approx.f32` multiplies only for a subnormal result, which such a sum loses either way."""
 _OPEN_SUM = re.compile(r"\b(?:add|sub|mad)(?![\w.]*\.r[nzmp]\b)[\w.]*\.b?f(?:16|32|64)")
 _NO_PRODUCT = r"(?:add|sub|fma|ld|st|mov|setp|selp|min|max|abs|neg|mul\.r[nzmp])\."
 _PRODUCT = re.compile(rf"(?<![\w.:%$])(?!{_NO_PRODUCT})[a-z][\w.]*\.b?f(?:16|32|64)")
@@ -28,6 +31,7 @@ _PRODUCT = re.compile(rf"(?<![\w.:%$])(?!{_NO_PRODUCT})[a-z][\w.]*\.b?f(?:16|32|
 _COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _HEAD, _BRACE = re.compile(r"\.(?:entry\s+([\w$%]+)|func\b)[^{;]*\{"), re.compile(r"[{}]")
 _NAME = re.compile(r"%?[\w$]+")
+_RESULT = re.compile(r"\s+(%?[\w$]+)\s*,")
 _JUMP = re.compile(r"\b(bra|call|(div|sqrt|rcp)\.r[nzmp])\b|[\w$]:\s")  # a precise division branches too
 _LITERAL = re.compile(r"0[fFdD][0-9A-Fa-f]+")
 _STORAGE = {"f16": "b16", "bf16": "b16", "f16x2": "b32", "bf16x2": "b32", "f32x2": "b64"}
@@ -125,11 +129,22 @@ def with_rounded_products(text: str, symbol: str) -> str | None:
         mentions.subtract(name for found in _CLOSED_USE.finditer(body) for name in _NAME.findall(found[1]))
         kept = {found[1] for found in _MULTIPLY.finditer(body) if mentions[found[1]] == 1}
         closed = _MULTIPLY.sub(lambda found: found[0] if found[1] in kept else f"mul.rn{found[0][3:]}", body)  # noqa: B023
-        if any(not _NO_HIDDEN_PRODUCT.fullmatch(found[0]) for found in _PRODUCT.finditer(closed)):
+        if _has_a_hidden_product(closed, mentions):
             return None
         parts += [text[end:start], closed]
         end = stop
     return "".join([*parts, text[end:]])
+
+
+def _has_a_hidden_product(body: str, open_mentions: collections.Counter[str]) -> bool:
+    """Whether an instruction that may end in a multiply has a result that may reach an open sum."""
+    absorbed = collections.Counter(_SUM_WITH_A_CONSTANT.findall(body))
+    for found in _PRODUCT.finditer(body):
+        result = _RESULT.match(body, found.end())
+        uses = result and open_mentions[result[1]] - 1 - absorbed[result[1]] * (found[0] == "ex2.approx.f32")
+        if uses != 0 and not _NO_HIDDEN_PRODUCT.fullmatch(found[0]):
+            return True
+    return False
 
 
 def may_contract(text: str, symbol: str) -> bool:
