@@ -21,8 +21,14 @@ from kfuse.ir.types import I1, Int, Pointer
 from kfuse.ir.values import Integer, Local, Value
 
 _MOST_NESTED_GUESSES = 2
-_BITWISE_TESTS = {("eq", "or"): "and", ("slt", "and"): "and", ("slt", "or"): "or", ("slt", "xor"): "xor"}
-"""How a comparison of an operation's result with zero follows from the same comparison of its operands."""
+_BITWISE_TESTS = {
+    ("eq", "or"): "and",
+    ("ult", "or"): "and",
+    ("slt", "and"): "and",
+    ("slt", "or"): "or",
+    ("slt", "xor"): "xor",
+}
+"""How a test of the bits of an operation's result follows from the same test of its operands."""
 
 
 class Reach(NamedTuple):
@@ -44,7 +50,7 @@ class Evaluation:
         """The loops whose number of iterations is known exactly whenever they are entered."""
         self._edges: dict[tuple[str, str], Reach] = {}
         self._values: dict[Instruction, isl.PwAff] = {}
-        self._truths: dict[Instruction | tuple[str, Instruction, str], Truth] = {}
+        self._truths: dict[Instruction | tuple[str, int, Instruction, str], Truth] = {}
         self._guesses = 0
         self._nothing = sets.empty(self.rank)
         self._unknown = Arithmetic(1, self._nothing).unknown
@@ -197,13 +203,9 @@ class Evaluation:
                 if isinstance(operands[0].type, Pointer) and not any(map(is_null, operands)):
                     return undecided
                 constant = operands[1].value if isinstance(operands[1], Integer) else None
-                if instruction.predicate in ("eq", "ne") and constant == 0:
-                    is_zero = self._against_zero("eq", operands[0], label)
-                    return is_zero if instruction.predicate == "eq" else is_zero.negated()
-                if instruction.predicate == "slt" and constant == 0:
-                    return self._against_zero("slt", operands[0], label)
-                if instruction.predicate == "sgt" and constant == -1:
-                    return self._against_zero("slt", operands[0], label).negated()
+                if constant is not None and (test := _test_of_bits(instruction.predicate, constant)):
+                    truth = self._through_logic(*test, operands[0], label)
+                    return truth if test[0] == instruction.predicate else truth.negated()
                 left, right = (self.value(operand, label) for operand in operands)
                 return self._arithmetic(operands[0], label).compare(instruction.predicate, left, right)
             case "trunc" | "freeze":
@@ -214,17 +216,18 @@ class Evaluation:
                 return _logic(instruction.opcode, *(self.truth(operand, label) for operand in operands))
         return undecided
 
-    def _against_zero(self, predicate: str, value: Value, user: str) -> Truth:
+    def _through_logic(self, predicate: str, bound: int, value: Value, user: str) -> Truth:
         """Compare through bitwise operations, each of them once however often it is used.
 
-        Compilers spell `a == 0 && b == 0` as `(a | b) == 0`, and Python asks if two signs differ as `(a ^ b) < 0`.
+        Compilers spell `a == 0 && b == 0` as `(a | b) == 0`, and `a < 256 && b < 256` as `(a | b) < 256`. Python asks
+        if two signs differ as `(a ^ b) < 0`.
         """
         source = self._source(value, user)
         if source is None or (predicate, source.opcode) not in _BITWISE_TESTS:
-            zero = sets.constant(self.rank, 0)
-            return self._arithmetic(value, user).compare(predicate, self.value(value, user), zero)
-        if (key := (predicate, source, user)) not in self._truths:
-            parts = (self._against_zero(predicate, operand, user) for operand in source.operands)
+            other = sets.constant(self.rank, bound)
+            return self._arithmetic(value, user).compare(predicate, self.value(value, user), other)
+        if (key := (predicate, bound, source, user)) not in self._truths:
+            parts = (self._through_logic(predicate, bound, operand, user) for operand in source.operands)
             self._truths[key] = _logic(_BITWISE_TESTS[predicate, source.opcode], *parts)
         return self._truths[key]
 
@@ -292,6 +295,14 @@ class Evaluation:
         last = sets.keep_arguments(value, sets.rank_of(counters)).pullback_pw_multi_aff(point)
         last = last.add_dims(sets.IN, self.rank - kept)
         return last if edge.is_subset(value.eq_set(last)) else self._unknown
+
+
+def _test_of_bits(predicate: str, constant: int) -> tuple[str, int] | None:
+    """Return a comparison or its opposite, if that only asks whether any bit, the sign or any high bit is set."""
+    opposites = {"ne": ("eq", constant), "sgt": ("slt", constant + 1), "ugt": ("ult", constant + 1)}
+    predicate, bound = opposites.get(predicate, (predicate, constant))
+    is_a_test = bound > 0 and bound.bit_count() == 1 if predicate == "ult" else predicate in ("eq", "slt") and not bound
+    return (predicate, bound) if is_a_test else None
 
 
 def _logic(opcode: str, first: Truth, second: Truth, third: Truth | None = None) -> Truth:
