@@ -143,19 +143,23 @@ def fit(candidates: Iterable[Candidate], assemble: Assemble, unavoidable_spills:
     """Return the first candidate that leaves room for enough threads, or else the last that spills no more than its
     members do. If all of them do, return by how many bytes the last spills."""
     chosen: Candidate | int = 0
-    for candidate in _worth_trying(candidates):
-        kernel = candidate.emit()
-        if (assembled := assemble(kernel.module)) is None:
-            return candidate
-        if assembled.spilled_bytes and assembled.spilled_bytes > unavoidable_spills():
-            chosen = chosen if isinstance(chosen, Candidate) else assembled.spilled_bytes
-            continue
-        blocks = candidate.target.architecture.resident_blocks(kernel.block_threads, assembled.registers, 0)
-        if blocks == _LEAST_RESIDENT_BLOCKS and candidate.group.private:
-            return _with_one_more_block(candidate, assemble)
-        if blocks >= _LEAST_RESIDENT_BLOCKS:
-            return candidate
-        chosen = candidate
+    try:
+        for candidate in _worth_trying(candidates):
+            kernel = candidate.emit()
+            if (assembled := assemble(kernel.module)) is None:
+                return candidate
+            if assembled.spilled_bytes and assembled.spilled_bytes > unavoidable_spills():
+                chosen = chosen if isinstance(chosen, Candidate) else assembled.spilled_bytes
+                continue
+            blocks = candidate.target.architecture.resident_blocks(kernel.block_threads, assembled.registers, 0)
+            if blocks == _LEAST_RESIDENT_BLOCKS and candidate.group.private:
+                return _with_one_more_block(candidate, assemble)
+            if blocks >= _LEAST_RESIDENT_BLOCKS:
+                return candidate
+            chosen = candidate
+    except OutOfWorkError:
+        if not isinstance(chosen, Candidate):
+            raise
     return chosen
 
 
