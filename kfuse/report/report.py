@@ -1,6 +1,5 @@
 """The report that users hold."""
 
-import dataclasses
 from typing import Any
 
 from kfuse.fusion.refusal import Refusal
@@ -126,6 +125,4 @@ class Report:
 
 
 def _plain(record: KernelReport | Refusal | Temporary) -> dict[str, Any]:
-    return {
-        key: list(value) if isinstance(value, tuple) else value for key, value in dataclasses.asdict(record).items()
-    }
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in vars(record).items()}

@@ -1,11 +1,15 @@
 import errno
+import json
 import os
 import stat
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import kfuse
+from kfuse.interop.driver.reporting import save_json
+from kfuse.report import KernelReport, Submission
 from kfuse.report.history import History
 
 REPORT = kfuse.Report(History())
@@ -70,3 +74,12 @@ def test_a_full_disk_loses_nothing(old, monkeypatch):
     with pytest.raises(kfuse.Error, match=r"'old\.html': No space left"):
         REPORT.save_html(old)
     assert (list(Path().iterdir()), old.read_text()) == ([old], "precious")
+
+
+def test_the_json_of_a_long_run_has_the_same_code_only_so_often():
+    history, kernel = History(), KernelReport("k", (0,), ("k",), (1, 1, 1), (1, 1, 1), "its IR", "its PTX")
+    for submission in [Submission(1, (kernel,))] * 10_003 + [Submission(1, (replace(kernel, ptx="other PTX"),))]:
+        history.add(submission)
+    save_json(kfuse.Report(history), Path("report.json"))
+    codes = [(each["llvm_ir"], each["ptx"]) for each in json.loads(Path("report.json").read_text())["kernels"]]
+    assert codes == [("its IR", "its PTX")] * 10_001 + [(None, None)] * 2 + [(None, "other PTX")]
