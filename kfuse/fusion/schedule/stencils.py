@@ -51,7 +51,7 @@ def _pull(unit: Unit, puller: _Puller, suits: _Suits) -> list[Refusal]:
 class _Puller:
     def __init__(self, unit: Unit) -> None:
         self._graph, self._launches, self._liveness = unit.graph, unit.launches, unit.liveness
-        self._target, self._work = unit.target, unit.work
+        self._target, self._work, self._dying = unit.target, unit.work, unit.liveness.dying
 
     def with_producers(self, consumer: Node, suits: _Suits) -> list[Node]:
         """Return the consumer, then producers that suit the nodes before them."""
@@ -101,9 +101,8 @@ class _Puller:
     def hands_on(self, producer: Node, nodes: list[Node]) -> bool:
         """Whether the nodes read a temporary of the producer's, as when each has taken a part of one stencil."""
         read = {each.buffer for at in _positions(nodes) for each in accesses_of(self._launches[at]) if each.reads}
-        own = ((at, each) for at in producer.positions for each in accesses_of(self._launches[at]))
-        writes = ((at, each) for at, each in own if each.writes and each.buffer and each.buffer in read)
-        has_temporary = any(self._liveness.is_dead(*each, range(len(self._launches))) for each in writes)
+        written = {each.buffer for at in producer.positions for each in accesses_of(self._launches[at]) if each.writes}
+        has_temporary = not self._dying.isdisjoint(read & written)
         return has_temporary and self._is_maps(producer) and self._graph.node_between([producer, *nodes]) is None
 
     def _private(self, positions: tuple[int, ...], numbering: Numbering) -> frozenset[Buffer]:
