@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib
 from dataclasses import replace
 
 import cachetools
@@ -12,7 +13,6 @@ from kfuse.backends.nvptx.resources import Resources
 from kfuse.frontends.architectures import MAX_LOCAL_BYTES
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.listing import Listing
-from kfuse.fusion import pipeline
 from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.allowances import Allowances, allowances_for
 from kfuse.fusion.bounds import Written, explain_overrun
@@ -28,12 +28,15 @@ _KERNELS: cachetools.LRUCache[tuple[str, int], Kernel] = cachetools.LRUCache(102
 
 def get_ready() -> None:
     """Load the compilers before the first job comes."""
+    importlib.import_module("kfuse.fusion.pipeline")
     native.initialize()
     codegen.assembler_version()
 
 
 def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
     """Plan a job and store it. Return its answer, and on a GPU the machine code of each of the plan's listings."""
+    from kfuse.fusion import pipeline  # slow to import, and callers only name this function
+
     if job.architecture and job.fuses:  # several kernels are compiled side by side, and these start meanwhile
         llvm.warm_up(workers.spare())
         assembler.warm_up(workers.spare())

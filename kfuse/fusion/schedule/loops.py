@@ -138,7 +138,8 @@ def _close_to_the_best(
     for rank, (seconds, tile, counts) in enumerate(options):
         work.share = _SHARE_FOR_RIVALS if rank else 1.0
         what, steps = (repeat.period, tile.shape, tile.unrolled), steps_to_compile_tile(tile.code_size)
-        if seconds > _CLOSE * options[0].seconds or not work.afford(what, steps):
+        delays_the_plan = rank > 1 and tile.code_size > max(each.tile.code_size for each in options[:rank])
+        if seconds > _CLOSE * options[0].seconds or delays_the_plan or not work.afford(what, steps):
             break
         counts = counts[: _DEPTHS_OF_A_RIVAL if rank else _DEPTHS_OF_THE_BEST]
         tiling = Tiling(tile.loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
