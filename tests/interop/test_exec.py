@@ -272,6 +272,19 @@ def test_killing_the_session_changes_no_output(runner, options):
         os.kill(session, signal.SIGKILL)
 
 
+def test_plans_are_loaded_though_a_blocking_stream_keeps_the_legacy_one_busy(on_sim):
+    on_sim.launcher = launcher_after(f"""{SAYS_WHAT_RAN}
+from kfuse.interop.emulator import abi, streams
+submit, busy = streams.Streams.submit, []
+streams.Streams.submit = lambda self, on, work: busy.extend([on] * (not on.is_legacy)) or submit(self, on, work)
+def query(self, stream: streams.Stream):
+    abi.require(not (stream.is_legacy and busy), abi.Status.CUDA_ERROR_NOT_READY)
+streams.Streams.cuStreamQuery = query
+""")
+    with on_sim.repeating("blocking stream", "--report") as running:
+        wait_for_a_fused_run(running)
+
+
 @pytest.mark.parametrize("scenario", ["chain", "graph"])
 def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim, scenario):
     """Its session never gets to plan, and its driver says which kernels are loaded."""

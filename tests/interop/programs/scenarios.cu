@@ -284,6 +284,14 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
          for (int* each : arrays) sum = 3 * sum + take(each);
          return sum;
      }},
+    {"blocking stream", [] {  // it follows work on the legacy stream
+         static int* y = fresh();
+         static Stream& stream = *new Stream(cudaStreamDefault);
+         int* x = fresh(stream);
+         work(x, stream);
+         add<<<ALL(stream)>>>(x, y);
+         return take(x, stream);
+     }},
     {"resident kernel", [] {  // every kernel is loaded before it starts, as NVIDIA advises
          Stream server, worker;
          int *stop, *x = fresh(worker);

@@ -292,7 +292,11 @@ word all_scratch_bytes(const context *);
 bool is_busy(const lane *);
 /* Whether no other lane may have a kernel that runs until the host, or this lane, tells it to end. */
 bool may_wait_for_the_gpu(const lane *);
-/* Launches may have passed unseen. */
+/* Find out whether its work has ended, before another lane's makes it look busy. */
+void look_at_legacy_stream(const lane *);
+/* It needs no lock. */
+void note_unseen_launch(word stream);
+/* Take account of the launches that have passed unseen. */
 void doubt_lanes(void);
 /* Make it safe to submit a lane from any thread. Only its own may call this. */
 bool bridge(lane *);

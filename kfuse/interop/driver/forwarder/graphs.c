@@ -168,9 +168,10 @@ int on_graph_launch(const call *called, int variant) {
     if (on) on->is_finite = false;
     if (!of) return with_deferred_error(pass_and_unlock(called));
     if (of->verdict == UNSEEN && settings & IDLE) return with_deferred_error(pass_and_unlock(called));
-    if (on && of->verdict == UNSEEN && on->context == of->context) of->stream = on->id, show(of);
+    if (on && of->verdict == UNSEEN && on->context == of->context)
+        of->stream = on->id, look_at_legacy_stream(on), show(of);
     bool is_wanted = on && on->id == of->stream && settings & FUSES && (of->verdict == TRY || of->verdict == KEEP);
-    if (is_wanted && !of->twin && !build_twin(of)) of->verdict = DROP;
+    if (is_wanted && !of->twin && may_wait_for_the_gpu(on) && !build_twin(of)) of->verdict = DROP;
     if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && of->exports != exports)) drop_twin(of);
     bool is_timed = is_wanted && of->verdict == TRY && of->twin && of->launches < TIMED_LAUNCHES;
     bool uses_twin = is_wanted && of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);

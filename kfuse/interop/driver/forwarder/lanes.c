@@ -14,7 +14,7 @@ static map lanes, capturing; /* the latter are the streams on which a capture ha
 static lane *all, *active;   /* the latter have had work since they were last interrupted */
 static lane *latest;
 static word lane_count, captures;
-static atomic_bool needs_attention;
+static atomic_bool needs_attention, has_unseen_legacy_work;
 static _Thread_local word own_thread;
 
 static word this_thread(void) {
@@ -33,12 +33,19 @@ lane *sole_holder(void) {
     return found && found->context == current_context() ? found : NULL;
 }
 
+void note_unseen_launch(word stream) {
+    if (stream == LEGACY_STREAM) atomic_store_explicit(&has_unseen_legacy_work, true, memory_order_relaxed);
+}
+
+/* The legacy stream counts as busy while any blocking stream is, so doubting it in vain could keep every plan away. */
+static bool may_have_unseen_work(word stream) { return stream != LEGACY_STREAM || has_unseen_legacy_work; }
+
 static lane *add_lane(word stream, word key, context *in) {
     word owner = in->handle;
     if (stream > PER_THREAD_STREAM && (DRIVER(cuStreamGetCtx, stream, &owner) || owner != in->handle)) return NULL;
     lane *added = NEW(lane);
-    *added =
-        (lane){.id = ++lane_count, stream, in, stream, .gap = INTERRUPTED, .next = all, .is_finite = settings & WAITS};
+    *added = (lane){.id = ++lane_count, stream, in, stream, .gap = INTERRUPTED, .next = all};
+    added->is_finite = settings & WAITS || !may_have_unseen_work(stream);
     if (stream == PER_THREAD_STREAM) added->thread = this_thread(), added->target = 0;
     put(&lanes, key, in->id, added);
     return all = added;
@@ -99,9 +106,16 @@ static void interrupt_related(const lane *on, enum gap gap) {
     drop_idle_lanes();
 }
 
+void look_at_legacy_stream(const lane *on) {
+    lane *legacy = get(&lanes, LEGACY_STREAM, on->context->id);
+    if (!legacy || legacy == on || has_several_contexts()) return;
+    if (atomic_exchange(&has_unseen_legacy_work, false) || !legacy->is_finite) legacy->is_finite = !is_busy(legacy);
+}
+
 void start_work(lane *on) {
     static word first_thread;
     interrupt_related(on, INTERRUPTED);
+    if (!on->work) look_at_legacy_stream(on);
     if (!first_thread) first_thread = this_thread();
     if (this_thread() != first_thread) has_several_threads = true;
     if (!on->is_active) on->is_active = true, on->next_active = active, active = on;
@@ -172,7 +186,7 @@ bool may_wait_for_the_gpu(const lane *on) {
 }
 
 void doubt_lanes(void) {
-    for (lane *each = all; each; each = each->next) each->is_finite = false;
+    for (lane *each = all; each; each = each->next) each->is_finite &= !may_have_unseen_work(each->stream);
 }
 
 word all_scratch_bytes(const context *in) {

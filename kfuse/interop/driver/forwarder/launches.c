@@ -62,9 +62,14 @@ void add_variables(any_entry *made, const kernel *of) {
     made->entry.size = size + of->variables.size;
 }
 
+static int pass_unseen(const call *called, word stream) {
+    note_unseen_launch(stream_of(called, stream));
+    return on_unknown(called, 0);
+}
+
 static int take(const call *called, const launch *given, word stream, bool is_plain) {
     any_entry made;
-    if (!settings || is_passive()) return on_unknown(called, 0);
+    if (!settings || is_passive()) return pass_unseen(called, stream);
     const char *line = find_line();
     lock();
     lane *on = is_own_kernel(given->handle) ? NULL : find_lane(stream_of(called, stream));
@@ -72,7 +77,7 @@ static int take(const call *called, const launch *given, word stream, bool is_pl
         context *in = current_context();
         if (in) find_kernel(given->handle, in); /* a graph that is being captured will name it */
         unlock();
-        return on_unknown(called, 0);
+        return pass_unseen(called, stream);
     }
     kernel *of = find_kernel(given->handle, on->context);
     if (settings & WAITS && of && of->has_layout && !of->is_described && is_plain)
