@@ -154,9 +154,12 @@ class Trace:
 
 
 def fork():
-    """The child runs C's exit handlers, and must neither repeat nor lose what its parent holds."""
+    """The child runs C's exit handlers, and must neither repeat nor lose what its parent holds.
+
+    NVIDIA's driver has one that crashes there, with or without kfuse.
+    """
     if not (child := os.fork()):
-        ctypes.CDLL(None).exit(0)
+        (os._exit if Path("/dev/nvidiactl").exists() else ctypes.CDLL(None).exit)(0)
     assert (status := os.waitpid(child, 0)[1]) == 0, f"a forked child ends with {os.waitstatus_to_exitcode(status)}"
 
 
