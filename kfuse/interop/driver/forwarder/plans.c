@@ -149,16 +149,38 @@ static bool may_reach(const use *each, const char *tape, const allocation *other
     return other == find_neighbour(address) || (own->start < address && address < own->stop);
 }
 
-static bool may_hide_a_conflict(const plan *in, const use *doubted, const char *tape) {
+static bool may_hide_a_conflict(const use *doubted, const use *all, const use *end, const char *tape) {
     const allocation *own = allocation_of(doubted, tape), *neighbour = find_neighbour(address_of(doubted, tape));
     bool is_at_a_border = neighbour && may_reach(doubted, tape, neighbour);
-    for (const use *each = in->uses; each < in->uses + in->tables->use_count; each++) {
+    for (const use *each = all; each < end; each++) {
         const allocation *other = allocation_of(each, tape);
         if (other == own || !(each->is_written || doubted->is_written)) continue;
         if (may_reach(doubted, tape, other) || (is_at_a_border && may_reach(each, tape, neighbour))) return true;
     }
     if (!is_at_a_border || !doubted->is_written) return false;
     return own->is_freed || (neighbour->is_shared && !(settings & DEFERS_ALL));
+}
+
+static bool are_alike(const use *one, const use *other, const char *tape) {
+    return one->direction == other->direction && one->is_written == other->is_written &&
+           allocation_of(one, tape) == allocation_of(other, tape) && address_of(one, tape) == address_of(other, tape);
+}
+
+/* Each pair of uses is tested, but the steps of a loop mostly have the same few. */
+static bool is_doubtful(const plan *of, const char *tape) {
+    static buffer distinct;
+    const use *last = of->uses + of->tables->use_count, *each = of->uses, *all = NULL, *end = NULL;
+    while (each < last && each->direction == BOUNDED) each++;
+    if (each == last) return false;
+    for (each = of->uses, distinct.size = 0; each < last; each++) {
+        const use *known = all;
+        while (known != end && !are_alike(known, each, tape)) known++;
+        if (known == end) append(&distinct, each, sizeof *each);
+        all = (const use *)distinct.data, end = all + distinct.size / sizeof *all;
+    }
+    for (each = all; each != end; each++)
+        if (each->direction != BOUNDED && may_hide_a_conflict(each, all, end, tape)) return true;
+    return false;
 }
 
 static const entry *entry_at(const lane *on, word start) { return (const entry *)(on->held.data + on->head + start); }
@@ -177,12 +199,9 @@ static bool matches(const plan *wanted, const lane *on, buffer *tape) {
         memcpy(tape->data + each->place.allocation, &(kfuse_allocation *){&found->state}, sizeof found);
     }
     if (!kfuse_match(wanted->key, tape->data, (uint32_t)tape->size)) return false;
-    for (const use *each = wanted->uses; each < end; each++)
-        if (each->direction != BOUNDED && may_hide_a_conflict(wanted, each, tape->data)) {
-            if (settings & REPORTS) tell(DOUBTED, FIELDS(wanted->tables->id), NULL, 0);
-            return false;
-        }
-    return true;
+    if (!is_doubtful(wanted, tape->data)) return true;
+    if (settings & REPORTS) tell(DOUBTED, FIELDS(wanted->tables->id), NULL, 0);
+    return false;
 }
 
 static bool load(function *each) {
