@@ -5,15 +5,19 @@ import importlib.metadata
 import os
 import platform
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable, Iterable
 
 from kfuse.backends.cuda import driver
 from kfuse.backends.nvptx import codegen
 from kfuse.backends.registry import find_device
-from kfuse.errors import Error
+from kfuse.errors import DeviceError, Error
 from kfuse.frontends.architectures import ARCHITECTURES
+from kfuse.frontends.binaries import ptxas
 from kfuse.frontends.cuda import nvrtc
 from kfuse.interop.cudart.build import find_nvcc
+from kfuse.interop.driver.attaching import FORWARDER, find_driver
 from kfuse.ir import llvm
 
 _PACKAGES = ("kfuse", "llvmlite", "islpy", "networkx", "numpy", "cuda-bindings")
@@ -31,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     _print_section("Versions", [*versions, ("LLVM", llvm.version()), ("Python", platform.python_version())])
     _print_section("Devices", _devices())
     _print_section("Libraries", _libraries())
+    _print_section("For kfuse exec, and for kfuse.fuse() on a GPU", _forwarding())
     if settings := sorted((name, value) for name, value in os.environ.items() if name.startswith("KFUSE_")):
         _print_section("Settings", settings)
 
@@ -94,6 +99,27 @@ def _libraries() -> list[Row]:
         _library("nvcc", find_nvcc, "kfuse run", "pip install 'kfuse[run]'"),
         _library("g++", lambda: shutil.which("g++"), "kfuse run", "install the system's package"),
     ]
+
+
+def _forwarding() -> list[Row]:
+    def assemblers() -> str:
+        versions = ((ptxas.version_of(each), each) for each in ptxas.installed())
+        return ", ".join(f"{version // 1000}.{version % 1000 // 10} ({each})" for version, each in versions if version)
+
+    return [
+        ("forwarder", _unless_unusable(_load_forwarder)),
+        ("driver", find_driver() or "none: programs run as they are, or on --device sim"),
+        _library("ptxas", assemblers, "proving FMAs", "install the toolkit that built the program"),
+    ]
+
+
+def _load_forwarder() -> str:
+    """In another process, since it takes the driver's name."""
+    command = [sys.executable, "-I", "-S", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(FORWARDER)]
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        cause = done.stderr.strip().rpartition("OSError: ")[2]
+        raise DeviceError(f"{cause}. Install kfuse again with pip, which compiles it")
+    return f"loads: {FORWARDER}"
 
 
 def _library(name: str, find: Callable[[], str | None], purpose: str, remedy: str) -> Row:
