@@ -27,7 +27,8 @@ def test_demo(device, small_demo, capsys, tmp_path):
     assert "5 launches → 1 kernel" in (tmp_path / "demo.html").read_text(encoding="utf-8")
     output = capsys.readouterr().out
     assert "5 launches -> 1 kernel, 15.6 KiB of temporaries eliminated" in output
-    assert "bit-identical" in output
+    assert re.search(r"24 launches -> \d kernels\n.*\n.* steps of heat", output)
+    assert output.count("bit-identical") == 2
     assert re.search(r"Speed-up: \d", output)
 
 
@@ -53,6 +54,7 @@ def test_info_without_a_gpu(capsys, monkeypatch):
     output = capsys.readouterr().out
     for row in (r"LLVM +\d", "cuda +none", "default +cpu", r"NVRTC +13\.", r"libdevice +\S+\.bc"):
         assert re.search(row, output)
+    assert re.search(r"forwarder +loads: .*\n.*\n +ptxas +13\.", output)
     assert "missing" not in output
 
 
@@ -63,9 +65,11 @@ def test_info_says_what_is_broken_and_the_way_out(capsys, monkeypatch):
     monkeypatch.setattr(driver, "gpu_count", broken)
     monkeypatch.setattr(codegen, "assembler_version", broken)
     monkeypatch.setattr(info, "find_nvcc", lambda: None)
+    monkeypatch.setattr(info, "FORWARDER", __file__)
     monkeypatch.setenv("PATH", "")
     assert main(["info"]) == 0
     output = capsys.readouterr().out
+    assert re.search(r"forwarder +unusable: .*invalid ELF header.*pip", output)
     assert re.search(r"nvcc +missing.*kfuse\[run\].*\n +g\+\+ +missing", output)
     assert re.search(r"cuda +unusable: it is broken.*'cpu'", output)
     assert re.search(r"nvJitLink +missing.*pip install", output)
