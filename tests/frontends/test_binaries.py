@@ -184,6 +184,10 @@ def test_a_wrong_choice_is_refused(fatbin, monkeypatch, side):
         ("div.full.f32 %p, %a, %b; mul.f32 %r, %p, %a;", True),
         ("div.full.f32 %p, %a, %b; add.f32 %r, %p, 0f3F800000;", False),
         ("div.full.f32 %p, %a, %b; mul.f32 %q, %p, %a; mov.f32 %r, %p;", False),
+        ("mov.f32 %c, 0f40000000; div.full.f32 %p, %a, %b; mul.f32 %r, %p, %c;", True),
+        ("mov.b32 %a, 0; ld.global.b32 {%a}, [%x]; div.full.f32 %p, 1.0, %a; mul.f32 %r, %p, %a;", True),
+        ("mov.f32 %c, 0fBF800000; div.full.f32 %p, %a, %b; mul.rn.f32 %r, %p, %c;", False),
+        ("mov.f32 %c, 0f3F000000; add.f32 %d, %c, %c; div.full.f32 %p, %a, %b; mul.f32 %r, %d, %p;", False),
         ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f3F800000;", True),
         ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f00800000;", False),
         ("ex2.approx.f32 %p, %a; add.f32 %r, %p, 0f80000001;", False),
@@ -193,6 +197,14 @@ def test_a_wrong_choice_is_refused(fatbin, monkeypatch, side):
 )
 def test_a_multiply_inside_an_instruction_counts_if_it_can_change_a_sum(code, is_closed):
     assert (contraction.with_rounded_products(f".entry k() {{ {code} }}", "k") is not None) == is_closed
+
+
+@pytest.mark.parametrize("product", ["x[0] * x[1]", "__fdividef(x[0], 3.0f)"])
+def test_a_product_times_one_is_not_taken_for_rounded(nvcc, tmp_path, product):
+    """The assembler drops the second multiply, and then contracts the first with the sum."""
+    text = f'extern "C" __global__ void k(float* x) {{ x[3] = __fmul_rn({product}, 1.0f) + x[2]; }}'
+    (source := tmp_path / "one.cu").write_text(text)
+    assert isinstance(fmas_of(nvcc(f"{tmp_path.name}.fatbin", f"-arch=sm_90 -fatbin {source}"), "k"), Unproved)
 
 
 def test_a_sigmoid_is_proved(nvcc, tmp_path):

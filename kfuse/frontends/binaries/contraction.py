@@ -14,10 +14,11 @@ _OPERAND = r"\s*([^\s,;]+)\s*"
 _OPEN = re.compile(rf"(@!?[%\w$]+\s+)?(?<![\w.])(mul|add|sub|neg)({_FLOAT})\s{_OPERAND},{_OPERAND}(?:,{_OPERAND})?;")
 """An operation without a rounding, which leaves the assembler free."""
 _MULTIPLY = re.compile(rf"(?<![\w.%$])mul{_FLOAT}\s{_OPERAND},")
-_CLOSED_USE = re.compile(
-    r"(?<![\w.%$])(?:setp|mul|(?:add|sub|fma|div|rcp|sqrt|cvt)\.r[nzmp]i?)\.[\w.]+\s[^,;]+,([^;]+);"
-)
-"""What cannot be contracted with its operands."""
+_INSTRUCTION = re.compile(r"(?<![\w.%$])([a-z]\w*\.[\w.]+)\s+(%?[\w$]+)\s*,([^;]+);")
+_LOAD = re.compile(r"(?<![\w.%$])ld\.global\S*([^[;]*)\[")
+_CLOSED = re.compile(r"(?:setp|mul|(?:add|sub|fma|div|rcp|sqrt|cvt)\.r[nzmp]i?)\..*")
+"""What cannot be contracted with its operands, unless the assembler drops it."""
+_NOT_ONE = re.compile(r"0(?:x0+)?|0[fF](?![3Bb][Ff]80{5})\w{8}|0[dD](?![3Bb][Ff]{2}0{13})\w{16}")
 _NO_HIDDEN_PRODUCT = re.compile(
     rf"mul{_FLOAT}|(?:cvt|copysign|atom|red)\..*|(?:div|rcp|sqrt)\.r[nzmp]\..*|r\w+\.approx\.ftz\.f64"
     r"|(?:ex2|lg2|rcp|r?sqrt)\.approx\.ftz\.f32"
@@ -126,7 +127,7 @@ def with_rounded_products(text: str, symbol: str) -> str | None:
     for start, stop in _bodies(text, symbol):
         body = text[start:stop]
         mentions = collections.Counter(_NAME.findall(body))
-        mentions.subtract(name for found in _CLOSED_USE.finditer(body) for name in _NAME.findall(found[1]))
+        mentions.subtract(_closed_uses(body))
         kept = {found[1] for found in _MULTIPLY.finditer(body) if mentions[found[1]] == 1}
         closed = _MULTIPLY.sub(lambda found: found[0] if found[1] in kept else f"mul.rn{found[0][3:]}", body)  # noqa: B023
         if _has_a_hidden_product(closed, mentions):
@@ -134,6 +135,25 @@ def with_rounded_products(text: str, symbol: str) -> str | None:
         parts += [text[end:start], closed]
         end = stop
     return "".join([*parts, text[end:]])
+
+
+def _closed_uses(body: str) -> Iterator[str]:
+    """Leave out a multiply by what may be 1 or -1, which the assembler drops whatever its rounding."""
+    constants, ones = set[str](), set[str]()
+    loaded = {name for results in _LOAD.findall(body) for name in _NAME.findall(results)}
+    for opcode, result, rest in _INSTRUCTION.findall(body):
+        operands = [each.strip() for each in rest.split(",")]
+        are_constant = [each in constants or each[:1] in "-.0123456789" for each in operands]
+        may_be_one = [
+            each in ones or (is_constant and each not in constants and not _NOT_ONE.fullmatch(each))
+            for each, is_constant in zip(operands, are_constant, strict=True)
+        ]
+        if _CLOSED.fullmatch(opcode) and not (opcode.startswith("mul.") and any(may_be_one)):
+            yield from _NAME.findall(rest)
+        if all(are_constant) and result not in loaded:
+            constants.add(result)
+        if any(may_be_one) if opcode.startswith(("mov.", "selp.")) else all(are_constant):
+            ones.add(result)
 
 
 def _has_a_hidden_product(body: str, open_mentions: collections.Counter[str]) -> bool:
