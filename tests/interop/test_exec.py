@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import kfuse
 from build_support.libraries import LIBRARIES, compile_library
 from harness import environment_with_kfuse
 from kfuse.interop.cudart import build
@@ -230,6 +231,22 @@ def test_a_graph_runs_as_its_twin_until_it_is_updated(runner, graph, most, saved
     kernels = [len(runner.with_report(scenario, "--wait")[1]["kernels"]) for scenario in (graph, f"updated {graph}")]
     assert kernels[0] <= most
     assert kernels[1] == kernels[0] + saved  # its last launch has all of its nodes
+
+
+@pytest.mark.parametrize("case", ["released_context", "lowered_limit", "unloaded_module"])
+def test_an_edited_instance_is_restored_in_time(device, case, tmp_path):
+    program = kfuse.Program.from_cuda("""
+    extern "C" __global__ void scale(int* x) { x[blockIdx.x * 128 + threadIdx.x] *= 3; }
+    extern "C" __global__ void bump(int* x, int by) { x[blockIdx.x * 128 + threadIdx.x] += by; }""")
+    (ptx := tmp_path / "kernels.ptx").write_text(program["scale"].original_ptx)
+    runner = Runner(sys.executable, device, tmp_path)
+    words = Path(__file__).with_name("programs") / "overlays.py", ptx, case
+    expected, output = (
+        subprocess.check_output(runner.command(options, *words), env=runner.environment)
+        for options in (["--no-fusion"], ["--wait", "--json", tmp_path / "report.json"])
+    )
+    assert output == expected
+    assert fused(runner.report())
 
 
 def test_waits_are_skipped_only_on_request(runner):

@@ -72,6 +72,7 @@ int on_context_end(const call *called, int ending) {
     lock();
     interrupt_all(INTERRUPTED, NULL);
     end_timings();
+    switch_overlays_off();
     unlock();
     int result = pass(called), device = (int)called->at[0], is_active = 0;
     if (result) return result;

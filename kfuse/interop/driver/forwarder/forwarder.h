@@ -295,8 +295,8 @@ bool may_wait_for_the_gpu(const lane *);
 /* Find out whether its work has ended, before another lane's makes it look busy. */
 void look_at_legacy_stream(const lane *);
 /* It needs no lock. */
-void note_unseen_launch(word stream);
-/* Take account of the launches that have passed unseen. */
+void note_unseen_work(word stream);
+/* Launches may have passed unseen. */
 void doubt_lanes(void);
 /* Make it safe to submit a lane from any thread. Only its own may call this. */
 bool bridge(lane *);
@@ -307,7 +307,8 @@ extern atomic_uint calls_under_way;
 void note_idle(const context *);
 /* Pass a call on, with the lock held until then. If the GPU is full, give back what kfuse has, and try again. */
 int pass_and_unlock(const call *);
-handler on_stream_start, on_stream_work, on_stream_end, on_capture;
+enum { IS_A_CALLBACK = -1 };
+handler on_stream_start, on_stream_work, on_open_ended_work, on_stream_end, on_capture;
 
 /* scratch.c */
 
@@ -463,6 +464,8 @@ handler on_graph_end;
 void decide_on_twin(const word *fields, size_t size);
 word scratch_of_twins(const context *);
 void drop_twins_with_scratch(void);
+/* Restore the program's instances, before a call that may take their kernels or their context away. */
+void switch_overlays_off(void);
 handler on_instantiate, on_graph_launch, on_graph_change;
 
 /* regions.c */

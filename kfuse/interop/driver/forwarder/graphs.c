@@ -6,6 +6,8 @@
  */
 #include "forwarder.h"
 
+#include <sched.h>
+
 enum { RELAXED = 2, NON_BLOCKING = 1, WITHOUT_TIMING = 2 };
 enum { TIMED_LAUNCHES = 8 };
 enum verdict { UNSEEN, UNDECIDED, TRY, KEEP, DROP };
@@ -76,6 +78,12 @@ static bool fuse_run(graph *of, word stream, const word *nodes, size_t count) {
     return is_done;
 }
 
+static word scratch_of(const graph *of) {
+    word total = 0;
+    for (const lane *each = of->builders; each; each = each->next) total += each->scratch_bytes;
+    return total;
+}
+
 static bool build_twin(graph *of) {
     any_entry made;
     word stream;
@@ -96,7 +104,8 @@ static bool build_twin(graph *of) {
     is_sound &= !with_deferred_error(SUCCESS) && !DRIVER(cuEventCreate, &of->last_launch, WITHOUT_TIMING);
     defer_error(earlier_error);
     of->exports = exports;
-    if (of->overlay) return is_sound && (of->twin = of->instance);
+    /* An overlay's scratch could take the room that the graph itself needs at its launch. */
+    if (of->overlay) return is_sound && !scratch_of(of) && (of->twin = of->instance);
     return is_sound && !DRIVER(cuGraphInstantiateWithFlags, &of->twin, of->clone, of->flags);
 }
 
@@ -111,12 +120,6 @@ static void drop_twin(graph *of) {
     of->twin = of->clone = 0, of->overlay = NULL, of->verdict = DROP;
 }
 
-static word scratch_of(const graph *of) {
-    word total = 0;
-    for (const lane *each = of->builders; each; each = each->next) total += each->scratch_bytes;
-    return total;
-}
-
 word scratch_of_twins(const context *in) {
     word total = 0;
     for (const graph *each = all; each; each = each->next) total += each->context == in ? scratch_of(each) : 0;
@@ -127,6 +130,12 @@ word scratch_of_twins(const context *in) {
 void drop_twins_with_scratch(void) {
     for (graph *each = all; each && !launches_under_way; each = each->next)
         if (scratch_of(each)) drop_twin(each);
+}
+
+void switch_overlays_off(void) {
+    while (launches_under_way) unlock(), sched_yield(), lock();
+    for (graph *each = all; each; each = each->next)
+        if (each->overlay && !each->context->is_gone) switch_overlay(each->overlay, false);
 }
 
 void decide_on_twin(const word *fields, size_t size) {
@@ -166,6 +175,7 @@ int on_graph_launch(const call *called, int variant) {
     lane *on = find_lane(stream_of(called, called->at[1]));
     interrupt_stream(on, INTERRUPTED, name_of(called));
     if (on) on->is_finite = false;
+    else note_unseen_work(stream_of(called, called->at[1]));
     if (!of) return with_deferred_error(pass_and_unlock(called));
     if (of->verdict == UNSEEN && settings & IDLE) return with_deferred_error(pass_and_unlock(called));
     if (on && of->verdict == UNSEEN && on->context == of->context)

@@ -33,19 +33,12 @@ lane *sole_holder(void) {
     return found && found->context == current_context() ? found : NULL;
 }
 
-void note_unseen_launch(word stream) {
-    if (stream == LEGACY_STREAM) atomic_store_explicit(&has_unseen_legacy_work, true, memory_order_relaxed);
-}
-
-/* The legacy stream counts as busy while any blocking stream is, so doubting it in vain could keep every plan away. */
-static bool may_have_unseen_work(word stream) { return stream != LEGACY_STREAM || has_unseen_legacy_work; }
-
 static lane *add_lane(word stream, word key, context *in) {
     word owner = in->handle;
     if (stream > PER_THREAD_STREAM && (DRIVER(cuStreamGetCtx, stream, &owner) || owner != in->handle)) return NULL;
     lane *added = NEW(lane);
     *added = (lane){.id = ++lane_count, stream, in, stream, .gap = INTERRUPTED, .next = all};
-    added->is_finite = settings & WAITS || !may_have_unseen_work(stream);
+    added->is_finite = settings & WAITS || stream == LEGACY_STREAM;
     if (stream == PER_THREAD_STREAM) added->thread = this_thread(), added->target = 0;
     put(&lanes, key, in->id, added);
     return all = added;
@@ -106,10 +99,22 @@ static void interrupt_related(const lane *on, enum gap gap) {
     drop_idle_lanes();
 }
 
+/* The legacy stream answers for the per-thread ones, which may have no lane. */
+void note_unseen_work(word stream) {
+    if (stream <= PER_THREAD_STREAM) atomic_store_explicit(&has_unseen_legacy_work, true, memory_order_relaxed);
+}
+
+static bool ends_by_itself(lane *each) {
+    if (each->stream == LEGACY_STREAM && has_unseen_legacy_work) {
+        has_unseen_legacy_work = has_several_contexts();
+        each->is_finite = false;
+    }
+    return each->is_finite || (!each->thread && (each->is_finite = !is_busy(each)));
+}
+
 void look_at_legacy_stream(const lane *on) {
     lane *legacy = get(&lanes, LEGACY_STREAM, on->context->id);
-    if (!legacy || legacy == on || has_several_contexts()) return;
-    if (atomic_exchange(&has_unseen_legacy_work, false) || !legacy->is_finite) legacy->is_finite = !is_busy(legacy);
+    if (legacy && legacy != on) ends_by_itself(legacy);
 }
 
 void start_work(lane *on) {
@@ -178,15 +183,14 @@ bool is_busy(const lane *on) {
 }
 
 bool may_wait_for_the_gpu(const lane *on) {
-    for (lane *each = all; each; each = each->next) {
-        if (each->id == on->id || each->context != on->context || each->is_finite) continue;
-        if (each->thread || !(each->is_finite = !is_busy(each))) return false;
-    }
+    for (lane *each = all; each; each = each->next)
+        if (each->id != on->id && each->context == on->context && !ends_by_itself(each)) return false;
     return true;
 }
 
+/* The legacy stream is busy while any blocking stream is, so doubting it in vain could keep every plan away. */
 void doubt_lanes(void) {
-    for (lane *each = all; each; each = each->next) each->is_finite &= !may_have_unseen_work(each->stream);
+    for (lane *each = all; each; each = each->next) each->is_finite &= each->stream == LEGACY_STREAM;
 }
 
 word all_scratch_bytes(const context *in) {
@@ -248,6 +252,18 @@ int on_stream_work(const call *called, int position) {
     lock();
     interrupt_stream(find_lane(stream_of(called, called->at[position])), INTERRUPTED, name_of(called));
     return with_deferred_error(pass_and_unlock(called));
+}
+
+/* For work that may wait for the host or another process. The variant is IS_A_CALLBACK, or the stream's place. */
+int on_open_ended_work(const call *called, int variant) {
+    int result = variant == IS_A_CALLBACK ? on_stream_work(called, 0) : on_unknown(called, 0);
+    word stream = stream_of(called, called->at[variant == IS_A_CALLBACK ? 0 : variant]);
+    lock();
+    lane *on = settings && !result ? find_lane(stream) : NULL;
+    if (on) on->is_finite = false;
+    else note_unseen_work(stream);
+    unlock();
+    return result;
 }
 
 static void forget_if(const context *in, word stream) {

@@ -62,9 +62,12 @@ void add_variables(any_entry *made, const kernel *of) {
     made->entry.size = size + of->variables.size;
 }
 
+/* It is noted twice, since another thread may look at the stream in between. */
 static int pass_unseen(const call *called, word stream) {
-    note_unseen_launch(stream_of(called, stream));
-    return on_unknown(called, 0);
+    note_unseen_work(stream = stream_of(called, stream));
+    int result = on_unknown(called, 0);
+    note_unseen_work(stream);
+    return result;
 }
 
 static int take(const call *called, const launch *given, word stream, bool is_plain) {

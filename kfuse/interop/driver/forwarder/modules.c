@@ -67,6 +67,7 @@ int on_unload(const call *called, int variant) {
     (void)variant;
     lock();
     interrupt_all(INTERRUPTED, NULL);
+    switch_overlays_off();
     module *unloaded = find_module(called->at[0]);
     if (unloaded) unloaded->is_gone = true, forget_allocations(NULL, unloaded);
     return pass_and_unlock(called);

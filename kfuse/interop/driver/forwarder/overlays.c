@@ -39,11 +39,11 @@ static bool is_plain(word node) {
     return has_plain_edges;
 }
 
-/* Any other node than a plain kernel's ends a chain. */
+/* Any other node ends a chain. One with dynamic shared memory could not be restored under a lower limit. */
 static void copy_kernels(overlay *to, word stand_in, const word *nodes, size_t count) {
     for (word k = 0, last = 0, added; k < count; k++) {
         kernel_node launched;
-        bool is_copied = read_kernel_node(&launched, nodes[k]) && is_plain(nodes[k]) &&
+        bool is_copied = read_kernel_node(&launched, nodes[k]) && !launched.launch.shared_bytes && is_plain(nodes[k]) &&
                          !DRIVER(cuGraphAddKernelNode_v2, &added, stand_in, last ? &last : NULL, !!last, &launched);
         if ((last = is_copied ? added : 0)) put(&to->originals, added, 0, (void *)nodes[k]);
     }

@@ -73,14 +73,19 @@ const rule RULES[EXPORTS] = {
     SYNC(cuMemcpy2DUnaligned_v2, on_copy_2d, 0) ASYNC(cuMemcpy2DAsync_v2, on_copy_2d, IS_ASYNC)
 
     /* Streams and events */
-    ASYNC(cuMemcpyDtoHAsync_v2, on_stream_work, 3) ASYNC(cuLaunchHostFunc, on_stream_work, 0)
-    ASYNC(cuStreamAddCallback, on_stream_work, 0) ASYNC(cuStreamQuery, on_stream_work, 0)
+    ASYNC(cuMemcpyDtoHAsync_v2, on_stream_work, 3) ASYNC(cuStreamQuery, on_stream_work, 0)
     ASYNC(cuStreamWaitEvent, on_stream_work, 0) ASYNC(cuEventRecord, on_event_record, 1)
     ASYNC(cuEventRecordWithFlags, on_event_record, 1) RULE(cuEventElapsedTime, on_elapsed_time, 0)
     RULE(cuEventElapsedTime_v2, on_elapsed_time, 0) ASYNC(cuStreamSynchronize, on_wait, FOR_A_STREAM)
     RULE(cuCtxSynchronize, on_wait, FOR_THE_CONTEXT) RULE(cuCtxSynchronize_v2, on_wait, FOR_A_CONTEXT)
     RULE(cuStreamCreate, on_stream_start, 0) RULE(cuStreamCreateWithPriority, on_stream_start, 0)
     RULE(cuStreamDestroy, on_stream_end, 0) RULE(cuStreamDestroy_v2, on_stream_end, 0)
+    ASYNC(cuLaunchHostFunc, on_open_ended_work, IS_A_CALLBACK) ASYNC(cuLaunchHostFunc_v2, on_open_ended_work, 0)
+    ASYNC(cuStreamAddCallback, on_open_ended_work, IS_A_CALLBACK)
+    ASYNC(cuWaitExternalSemaphoresAsync, on_open_ended_work, 3)
+    ASYNC(cuStreamBatchMemOp, on_open_ended_work, 0) ASYNC(cuStreamBatchMemOp_v2, on_open_ended_work, 0)
+    ASYNC(cuStreamWaitValue32, on_open_ended_work, 0) ASYNC(cuStreamWaitValue32_v2, on_open_ended_work, 0)
+    ASYNC(cuStreamWaitValue64, on_open_ended_work, 0) ASYNC(cuStreamWaitValue64_v2, on_open_ended_work, 0)
 
     /* Graphs */
     ASYNC(cuStreamBeginCapture, on_capture, 1) ASYNC(cuStreamBeginCaptureToCig, on_capture, 1)
