@@ -162,7 +162,8 @@ def _has_a_hidden_product(body: str, open_mentions: collections.Counter[str]) ->
     for found in _PRODUCT.finditer(body):
         result = _RESULT.match(body, found.end())
         uses = result and open_mentions[result[1]] - 1 - absorbed[result[1]] * (found[0] == "ex2.approx.f32")
-        if uses != 0 and not _NO_HIDDEN_PRODUCT.fullmatch(found[0]):
+        has_its_own_sum = found[0].startswith("mad.")
+        if has_its_own_sum or (uses != 0 and not _NO_HIDDEN_PRODUCT.fullmatch(found[0])):
             return True
     return False
 
