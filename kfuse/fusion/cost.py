@@ -26,6 +26,7 @@ SECTOR_BYTES = 32
 _BOUNDS_PER_MEMBER = 4
 _UNKNOWN_TRIPS = 8
 _SHORT_IN_LAUNCHES = 3
+_FASTEST_MEMORY = 4  # times the target's rate, which allows for caches and for newer devices
 _SECONDS_IN_A_GRAPH = 1.3e-6
 _FREE = frozenset({"phi", "br", "ret", "unreachable", "alloca", "getelementptr", "bitcast", "addrspacecast", "freeze"})
 _SLOW = 8  # a precise division or square root
@@ -115,6 +116,16 @@ def most_saved(launches: Sequence[Launch], target: Target) -> float:
     every = [access for accesses in each for access in accesses]
     traffic = sum(_traffic(accesses, ()) for accesses in each) - _traffic(every, _handed_on(every))
     return (len(launches) - 1) * target.rates.launch_seconds + max(traffic, 0) / target.rates.bytes_per_second
+
+
+def least_seconds(launches: Sequence[Launch], target: Target) -> float:
+    """Return a time that launches as written cannot beat: that of the bytes which they certainly move."""
+
+    def is_certain(each: BufferAccess) -> bool:
+        return each.offset is not None and each.pattern is not None and each.pattern.certain_span == each.pattern.span
+
+    traffic = sum(_traffic(list(filter(is_certain, accesses_of(launch))), ()) for launch in launches)
+    return traffic / (_FASTEST_MEMORY * target.rates.bytes_per_second)
 
 
 def _seconds(rates: Rates, traffic: int, work: int, threads: int, blocks: int) -> float:

@@ -87,6 +87,8 @@ class Answer(NamedTuple):
     """Only for a batch that repeats."""
     unbounded: frozenset[int] = frozenset()
     """The guessed buffers that are also accessed at unknown offsets."""
+    least_seconds: float = 0
+    """That the launches as written could take."""
 
 
 _RECORDS = Plan, Step, FusedCall, Scratch, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason

@@ -35,7 +35,7 @@ def get_ready() -> None:
 
 def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
     """Plan a job and store it. Return its answer, and on a GPU the machine code of each of the plan's listings."""
-    from kfuse.fusion import pipeline  # slow to import, and callers only name this function
+    from kfuse.fusion import cost, pipeline  # slow to import, and callers only name this function
 
     if job.architecture and job.fuses:  # several kernels are compiled side by side, and these start meanwhile
         llvm.warm_up(workers.spare())
@@ -48,7 +48,7 @@ def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
             made = pipeline.plan_as_written(batch)
         traffic = _traffic(batch) if batch.repeats else None
         reached, unbounded = _reach(batch, job.guessed)
-        answer = Answer(made, reached, traffic, unbounded)
+        answer = Answer(made, reached, traffic, unbounded, cost.least_seconds(batch.launches, job.target))
     cubins = []
     if architecture := job.architecture:
         cubins = [codegen.build(listing, architecture) for listing in made.listings]

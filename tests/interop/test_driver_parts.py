@@ -32,9 +32,9 @@ extern "C" __global__ void put(int* x) {
 """
 
 
-def finish(seconds, idle=0.0):
+def finish(seconds, idle=0.0, least=0):
     """Return a trial's winner, and each way that it has timed."""
-    trial, timed = Trial([FIRST, SECOND, MEMBERS], 10, compares=True), []
+    trial, timed = Trial([FIRST, SECOND, MEMBERS], 10, compares=True, least=least), []
     while turns := trial.turns:
         timed += turns
         assert [trial.note(way, idle, [seconds[way - 1]]) for way in turns][-1]
@@ -54,6 +54,12 @@ def test_a_slow_first_run_does_not_drop_a_plan():
 
 def test_a_long_plan_that_wins_is_not_compared_again():
     assert finish([0.02, 0.01, 0.15]) == (SECOND, [FIRST, MEMBERS, *[FIRST, SECOND] * 3])
+
+
+def test_a_plan_that_beats_the_bytes_of_its_launches_is_not_compared_with_them():
+    assert finish([0.02, 0.01, 0.15], least=0.04) == (SECOND, [FIRST, *[FIRST, SECOND] * 3])
+    assert finish([0.2, 0.19, 0.15], least=0.04) == (0, [FIRST, MEMBERS, FIRST])
+    assert MEMBERS in finish([0.02, 0.01, 0.15], idle=0.03, least=0.04)[1]
 
 
 def test_short_runs_are_all_repeated():

@@ -339,6 +339,18 @@ def test_a_trial_keeps_the_faster(on_sim, members_seconds, outcome):
     )
 
 
+def test_a_trial_without_the_launches_as_written_is_concluded(on_sim):
+    on_sim.launcher = launcher_after(
+        "import kfuse.interop.driver.offers as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
+        "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
+        "trial = o.Trial; o.Trial = lambda *given, compares, least: trial(*given, compares=compares, least=100)"
+    )
+    with on_sim.repeating("chain", "--json", on_sim.folder / "report.json") as running:
+        assert any("kept as 1 kernel" in line for line in running.stderr)
+    last = on_sim.report()["kernels"][-1]
+    assert (len(last["members"]) > 1, last["seconds"] > 0, last["unfused_seconds"]) == (True, True, None)
+
+
 def test_a_short_run_leaves_its_plan_for_the_next(on_sim):
     on_sim.use_a_cache()
     on_sim.output("time loop")

@@ -40,14 +40,16 @@ class Entrant:
         ways = self._way(contest.best), self._way(plan.without_scratch if needs_scratch else contest.best)
         name = digest(plan.name or number, context, shapes, self._waits)
         last_kernel = max(each.kernel for each in shapes)
-        offer = Offer(name, number, plan.key.length, last_kernel, self._all_orders(), *ways, rivals, self._waits)
+        least = plan.answer.least_seconds if len(plan.answer.plan.steps) == 1 else 0  # one of several may be slower
+        offer = Offer(name, number, plan.key.length, last_kernel, self._all_orders(), *ways, rivals, self._waits, least)
         self.offer = self._contests.offers.add(offer, is_new=True)
 
     def conclude(self, seconds: list[list[float]]) -> None:
         """The offer may be that of an earlier process, whose plan had other rivals."""
         contest, offers = self.contest, self._contests.offers
         assert self.offer is not None
-        if [len(each) for each in seconds] == [len(self.plan.answer.plan.steps)] * len(contest.rivals):
+        has_all_steps = {len(each) for each in seconds} == {len(self.plan.answer.plan.steps)}
+        if has_all_steps and len(seconds) in (contest.fused_rivals, len(contest.rivals)):
             contest.conclude(seconds)
             best = self._way(contest.best) if contest.gains or self._waits else 0
             orders = dict.fromkeys([*self.offer.orders, *self._all_orders(but=Order.PLAN)])

@@ -37,6 +37,8 @@ class Offer(NamedTuple):
     rivals: tuple[int, ...]
     """The ways that are still to be timed. Where nobody waits, the last is its launches as written."""
     waits: bool
+    least_seconds: float
+    """Of its launches as written, if a faster way need not be compared with them, or else 0."""
 
 
 class _Kept(NamedTuple):
@@ -115,7 +117,7 @@ class Offers:
         with self._lock:
             if offer.name not in self.by_name:
                 if offer.rivals:
-                    trial = Trial(offer.rivals, offer.launches, compares=not offer.waits)
+                    trial = Trial(offer.rivals, offer.launches, compares=not offer.waits, least=offer.least_seconds)
                     self._trials |= dict.fromkeys(offer.rivals, (offer.name, trial))
                 self.replace(offer, remembers=is_new)
             return self.by_name[offer.name]

@@ -2,7 +2,8 @@
 
 The host may be a thousand launches ahead of the GPU, so times come late, and a slow plan could have taken up a whole
 program by then. So where nobody waits, it first gets one run against its launches as written. It gets a second if it
-does not clearly win, since the first may have found the GPU's clocks still low.
+does not clearly win, since the first may have found the GPU's clocks still low. A long run as written is left out
+if the plan beats the least time that it could take.
 """
 
 from collections.abc import Sequence
@@ -11,19 +12,23 @@ from kfuse.scheduler.plans.noise import ROUNDS, fastest
 
 _LAUNCH_SECONDS = 2e-6
 _CLEAR_GAIN = 0.8
+_WORTH_SPARING_SECONDS = 2e-3
 _EXACT_SECONDS = 5e-3  # one run of this length is as good as three
 
 
 class Trial:
-    """`rivals` are the numbers of ways. With `compares`, the last is the launches as written."""
+    """`rivals` are the numbers of ways. With `compares`, the last is the launches as written, which take at least
+    `least` seconds."""
 
-    def __init__(self, rivals: Sequence[int], launches: int, *, compares: bool) -> None:
+    def __init__(self, rivals: Sequence[int], launches: int, *, compares: bool, least: float = 0) -> None:
         self._rivals, self._launches, self._compares = list(rivals), launches, compares
         self._runs: dict[int, list[list[float]]] = {way: [] for way in rivals}
         self._idle_seconds = float("inf")
         self.usual = rivals[-1] if compares else rivals[0]
         """The way for the runs that are not timed."""
-        self.turns = [rivals[0], rivals[-1]] if compares else self._rivals * ROUNDS
+        self._least = least
+        first_look = [rivals[0]] if least > _WORTH_SPARING_SECONDS else [rivals[0], rivals[-1]]
+        self.turns = first_look if compares else self._rivals * ROUNDS
         self._awaited, self.is_first_look = len(self.turns), compares
 
     def note(self, way: int, idle_seconds: float, seconds: list[float]) -> bool:
@@ -38,7 +43,7 @@ class Trial:
         if self._awaited:
             return False
         self.turns = self._after_a_first_look() if self.is_first_look else []
-        self._awaited, self.is_first_look = len(self.turns), len(self.turns) == 1
+        self._awaited, self.is_first_look = len(self.turns), self._compares and len(self.turns) == 1
         return True
 
     def times(self) -> list[list[float]]:
@@ -53,6 +58,12 @@ class Trial:
         return 0 if self._compares and best == self._rivals[-1] else best
 
     def _after_a_first_look(self) -> list[int]:
+        if not self._runs[self._rivals[-1]]:
+            if sum(self._runs[self._rivals[0]][0]) + self._idle_seconds >= self._least:
+                return self._rivals[-1:]
+            self.usual, self._compares = self._rivals[0], False
+            self._rivals.pop()
+            return self._rivals * ROUNDS
         first, *_, members = map(sum, self.times())
         if members < _EXACT_SECONDS:
             self.usual = self._rivals[0] if first < _CLEAR_GAIN * members else self.usual

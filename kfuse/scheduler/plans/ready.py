@@ -97,7 +97,9 @@ class ReadyPlan:
 
     def _note_verdicts(self, verdicts: Sequence[Verdict]) -> None:
         compared = [each for each in verdicts if each.unfused_seconds is not None]
-        if self._log and compared:
+        if not compared:
+            self.note_kept()
+        elif self._log:
             fused, unfused = sum(each.seconds for each in compared), sum(each.unfused_seconds or 0 for each in compared)
             kept = sum(each.choice != MEMBERS for each in compared)
             outcome = f"kept {kept} of {counted(len(compared), 'fused kernel')}" if kept else "dropped"
