@@ -1,4 +1,4 @@
-"""Random spellings of four idioms that need more than matching threads. Each depends on its seed alone.
+"""Random spellings of idioms that need more than matching threads. Each depends on its seed alone.
 
 The values are unsigned integers, which keep every wrong bit. No launch has a race, though many may not be fused.
 """
@@ -8,20 +8,15 @@ import math
 import random
 from typing import NamedTuple
 
+from fuzz import plane_idioms
+from fuzz.idiom_parts import Launch
+
 _PRELUDE = """typedef unsigned T;
 #define KERNEL extern "C" __global__ void
 #define ID (blockIdx.x * blockDim.x + threadIdx.x)
 #define MIX(a) (5 * (a) ^ (a) >> 29)
 """
 _FLAT_MAP = "KERNEL flat(const T* a, T* b, int n) { int i = ID; if (i < n) b[i] = MIX(a[i]) + i; }"
-
-
-class Launch(NamedTuple):
-    kernel: str
-    grid: int | tuple[int, ...]
-    block: int | tuple[int, ...]
-    arguments: tuple[str | tuple[str, int] | int, ...]
-    """An array's name, that with an offset, or an integer."""
 
 
 class Idiom(NamedTuple):
@@ -225,6 +220,7 @@ def _recurrence(draw):
 
 
 _DRAWERS = {"reduction": _row_reduction, "tiles": _tile_patterns, "obstacles": _obstacles, "recurrence": _recurrence}
+_DRAWERS |= {"edges": plane_idioms.edges, "plane": plane_idioms.padded_plane, "functors": plane_idioms.functors}
 
 
 def draw_idiom(seed):

@@ -5,6 +5,7 @@ import textwrap
 import numpy as np
 
 import kfuse
+from fuzz.idiom_parts import Struct
 
 
 def check_idiom(queue, idiom):
@@ -54,4 +55,6 @@ def _run(queue, idiom, program, fuse):
 
 
 def _argument(given, arrays):
+    if isinstance(given, Struct):
+        return tuple(_argument(each, arrays) for each in given)
     return arrays[given[0]][given[1] :] if isinstance(given, tuple) else arrays.get(given, given)

@@ -6,7 +6,8 @@ from fuzz.running_idioms import check_idiom, idiom_as_test, is_fused
 from harness import gpu_fixture
 from kfuse.fusion.schedule import recurrences
 
-SEEDS = {"reduction": (0, 8, 12), "tiles": (5, 13, 17), "obstacles": (2, 6, 10), "recurrence": (3, 7, 11)}
+NAMES = ("reduction", "tiles", "obstacles", "recurrence", "edges", "plane", "functors")
+SEEDS = {name: range(first, 3 * len(NAMES), len(NAMES)) for first, name in enumerate(NAMES)}
 
 device = gpu_fixture()
 
@@ -27,7 +28,7 @@ def test_fused_equals_unfused(device, name):
 
 @pytest.mark.usefixtures("plans_here")
 def test_a_wrong_recurrence_is_noticed_and_printed_as_a_test(monkeypatch):
-    idioms = map(draw_idiom, range(103, 1000, 4))
+    idioms = map(draw_idiom, range(108, 2000, len(NAMES)))
     exec(idiom_as_test(next(each for each in idioms if ("aside", "right") in each.features)), scope := {})
     monkeypatch.setattr(recurrences, "check_recurrence", lambda *_: None)
     with pytest.raises(AssertionError, match="changes with fusion"), kfuse.Queue("sim") as queue:
