@@ -16,7 +16,8 @@ import kfuse
 from harness import PRELUDE, environment_with_kfuse
 from kfuse import Reason, workers
 from kfuse.backends import registry
-from kfuse.planner import client, work
+from kfuse.fusion import pipeline
+from kfuse.planner import client
 from kfuse.scheduler.plans import watcher
 from scheduler.background import TimedSim, settle
 
@@ -238,7 +239,7 @@ def test_a_planner_that_overruns_is_ended_and_not_asked_again(queue, steps, y, m
 
 
 def test_planning_runs_in_another_process(queue, steps, monkeypatch):
-    monkeypatch.setattr(work.pipeline, "plan_fusion", None)
+    monkeypatch.setattr(pipeline, "plan_fusion", None)
     with queue.fusion() as region:
         steps()
     assert groups(region) == [(0, 1)]

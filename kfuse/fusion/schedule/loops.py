@@ -116,7 +116,10 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
     """Write the best tiles that do not spill, a few at a time and as far as the budget goes."""
     loop, objection = options[0].tile.loop, work.objection("compiling its tiles")
     kept, options = _kept(loop, repeat, unit), options[:_MOST_SHAPES]
-    while written := list(_close_to_the_best(options, repeat, kept, work)):
+    sizes = [each.tile.code_size for each in options]
+    is_last_late = not unit.repeats and len(sizes) == _MOST_SHAPES > 1 and sizes[-1] > max(sizes[:-1])
+    at_once = _MOST_SHAPES - is_last_late  # it would delay the plan, which only a recorded graph can afford
+    while written := list(_close_to_the_best(options[:at_once], repeat, kept, work)):
         unit.finish_ahead([draft for _, draft, _ in written])
         rivals, options = list[tuple[Pass, ...]](), options[len(written) :]
         for tiling, draft, counts in written:
@@ -138,8 +141,7 @@ def _close_to_the_best(
     for rank, (seconds, tile, counts) in enumerate(options):
         work.share = _SHARE_FOR_RIVALS if rank else 1.0
         what, steps = (repeat.period, tile.shape, tile.unrolled), steps_to_compile_tile(tile.code_size)
-        delays_the_plan = rank > 1 and tile.code_size > max(each.tile.code_size for each in options[:rank])
-        if seconds > _CLOSE * options[0].seconds or delays_the_plan or not work.afford(what, steps):
+        if seconds > _CLOSE * options[0].seconds or not work.afford(what, steps):
             break
         counts = counts[: _DEPTHS_OF_A_RIVAL if rank else _DEPTHS_OF_THE_BEST]
         tiling = Tiling(tile.loop, tile.shape, -(-repeat.periods // min(counts)), kept, tile.resident_blocks)
