@@ -133,7 +133,7 @@ void drop_twins_with_scratch(void) {
 }
 
 void switch_overlays_off(void) {
-    while (launches_under_way) unlock(), sched_yield(), lock();
+    while (settings && launches_under_way) unlock(), sched_yield(), lock(); /* a forked child has no such thread */
     for (graph *each = all; each; each = each->next)
         if (each->overlay && !each->context->is_gone) switch_overlay(each->overlay, false);
 }
