@@ -2,7 +2,6 @@ import errno
 import json
 import os
 import stat
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -76,10 +75,12 @@ def test_a_full_disk_loses_nothing(old, monkeypatch):
     assert (list(Path().iterdir()), old.read_text()) == ([old], "precious")
 
 
-def test_the_json_of_a_long_run_has_the_same_code_only_so_often():
+def test_the_json_of_a_long_run_is_its_dictionary():
     history, kernel = History(), KernelReport("k", (0,), ("k",), (1, 1, 1), (1, 1, 1), "its IR", "its PTX")
-    for submission in [Submission(1, (kernel,))] * 10_003 + [Submission(1, (replace(kernel, ptx="other PTX"),))]:
+    for submission in [Submission(1, (kernel,))] * 10_003:
         history.add(submission)
-    save_json(kfuse.Report(history), Path("report.json"))
-    codes = [(each["llvm_ir"], each["ptx"]) for each in json.loads(Path("report.json").read_text())["kernels"]]
-    assert codes == [("its IR", "its PTX")] * 10_001 + [(None, None)] * 2 + [(None, "other PTX")]
+    report = kfuse.Report(history)
+    save_json(report, Path("report.json"))
+    saved = json.loads(Path("report.json").read_text())
+    assert saved == report.to_dict()
+    assert [(each["llvm_ir"], each["ptx"]) for each in saved["kernels"]] == [("its IR", "its PTX")] * 10_003

@@ -1,7 +1,6 @@
 """Hands a process's report over. With several processes, each file's name has the id of its own."""
 
 import contextlib
-import itertools
 import json
 import mmap
 import os
@@ -17,7 +16,6 @@ from kfuse.saving import save_text
 if TYPE_CHECKING:
     from kfuse.report import Report
 
-_MOST_WITH_ALL_CODE = 10_000
 _JOB_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
@@ -61,13 +59,7 @@ class Reporter:
 
 
 def save_json(report: "Report", path: Path) -> None:
-    """In a long run, the same code for every launch would come to gigabytes."""
-    data, given = report.to_dict(), set[str]()
-    for kernel, field in itertools.product(data["kernels"][_MOST_WITH_ALL_CODE:], ("llvm_ir", "ptx")):
-        code = kernel[field]
-        kernel[field] = None if code in given else code
-        given.add(code)
-    save_text(path, json.dumps(data) + "\n")
+    save_text(path, json.dumps(report.to_dict()) + "\n")
 
 
 def _with_id(path: Path, pid: int) -> Path:
