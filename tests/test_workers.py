@@ -132,6 +132,14 @@ def test_the_planner_collects_garbage_but_not_among_its_modules():
     assert output_of(code)[0] == ["True", "True"]
 
 
+def test_numpy_starts_no_threads_in_a_worker():
+    code = """
+        workers.call(exec, "import numpy", {})
+        print(workers.call(eval, "len(__import__('os').listdir('/proc/self/task'))", {}))
+    """
+    assert output_of(code)[0] == ["1"]
+
+
 def test_importing_starts_no_worker_but_a_queue_does():
     code = """
         def has_child():

@@ -10,11 +10,9 @@ from kfuse.backends.cpu import CpuDevice
 from kfuse.backends.cuda import driver
 from kfuse.backends.cuda.device import CudaDevice
 from kfuse.backends.device import Device
-from kfuse.backends.nvptx import assembler
 from kfuse.backends.sim import SimDevice
 from kfuse.errors import DeviceError
 from kfuse.frontends.architectures import DEFAULT
-from kfuse.ir import llvm
 
 _GPU_FILES = ("nvidia[0-9]*", "dxg", "nvgpu", "nvhost*")  # in /dev: under Linux, under WSL, and on a Jetson
 _LOCK = threading.Lock()
@@ -44,7 +42,6 @@ def default_is_on_the_host() -> bool:
 
 
 def _default() -> Device:
-    llvm.warm_up()  # before the driver starts, which is slow
     try:
         return _named("cuda" if driver.gpu_count() else "cpu")
     except DeviceError as error:
@@ -52,14 +49,13 @@ def _default() -> Device:
 
 
 def checked_name(name: str) -> str:
-    """Return a name, or raise what is wrong with it. It starts no worker, so the caller may fork."""
+    """Return a name, or raise what is wrong with it. It opens no device, so the caller may fork."""
     open_device, groups = _opener(name)
     return SimDevice(groups[0] or DEFAULT.name).name if open_device is _open_sim else name
 
 
 def _named(name: str) -> Device:
     open_device, groups = _opener(name)
-    llvm.warm_up()  # workers get ready while the device opens
     return open_device(*groups)
 
 
@@ -71,7 +67,6 @@ def _opener(name: str) -> tuple[Callable[..., Device], tuple[str | None, ...]]:
 
 
 def _open_cuda(ordinal: str | None) -> Device:
-    assembler.warm_up()
     return _only(CudaDevice, _checked_ordinal(ordinal))
 
 
@@ -80,7 +75,6 @@ def _open_cpu() -> Device:
 
 
 def _open_sim(architecture: str | None) -> Device:
-    assembler.warm_up()
     return _only(SimDevice, architecture or DEFAULT.name)
 
 

@@ -24,12 +24,12 @@ class _Line:
         self._added = threading.Condition()
         self._thread: threading.Thread | None = None
 
-    def add(self, request: Request, future: Future[Answer]) -> None:
+    def add(self, request: Request, future: Future[Answer], is_next: bool) -> None:
         with self._added:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._serve, name="kfuse-plan", daemon=True)
                 self._thread.start()
-            self.requests.append((request, future))
+            self.requests.insert(1 if is_next else len(self.requests), (request, future))
             self._added.notify()
 
     def _serve(self) -> None:
@@ -47,9 +47,12 @@ def has_room() -> bool:
     return len(_line.requests) < _MOST_WAITING
 
 
-def submit(request: Request, future: Future[Answer]) -> None:
-    """Have a future get its answer. Raise `RuntimeError` if no thread can start, as at exit."""
-    _line.add(request, future)
+def submit(request: Request, future: Future[Answer], *, is_general: bool) -> None:
+    """Have a future get its answer. Raise `RuntimeError` if no thread can start, as at exit.
+
+    A general plan goes ahead of those that wait, since they are for values that have passed.
+    """
+    _line.add(request, future, is_next=is_general)
 
 
 def _leave_behind() -> None:

@@ -15,14 +15,8 @@ def _get_ready() -> None:
     work.get_ready()
 
 
-def warm_up_compilers(assemblers: int) -> None:
-    from kfuse.backends.nvptx import assembler
-    from kfuse.ir import llvm
-
-    llvm.warm_up(workers.spare())
-    assembler.warm_up(assemblers)
-
-
 def _get_ready_with_compilers() -> None:
-    warm_up_compilers(workers.spare())
+    from kfuse.planner import compilers
+
+    compilers.warm_up(workers.spare(), workers.spare())
     _get_ready()

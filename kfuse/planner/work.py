@@ -8,7 +8,7 @@ from dataclasses import replace
 import cachetools
 
 from kfuse import workers
-from kfuse.backends.nvptx import assembler, codegen
+from kfuse.backends.nvptx import codegen
 from kfuse.backends.nvptx.resources import Resources
 from kfuse.frontends.architectures import MAX_LOCAL_BYTES
 from kfuse.frontends.kernel import Kernel
@@ -19,8 +19,9 @@ from kfuse.fusion.bounds import Written, explain_overrun
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import reads_from_before
-from kfuse.ir import llvm, native
+from kfuse.ir import native
 from kfuse.ir.model import Module
+from kfuse.planner import compilers
 from kfuse.planner.jobs import ANSWERS, Answer, Job, Traffic, with_kernels
 
 _KERNELS: cachetools.LRUCache[tuple[str, int], Kernel] = cachetools.LRUCache(1024)
@@ -38,8 +39,7 @@ def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
     from kfuse.fusion import cost, pipeline  # slow to import, and callers only name this function
 
     if job.architecture and job.fuses:  # several kernels are compiled side by side, and these start meanwhile
-        llvm.warm_up(workers.spare())
-        assembler.warm_up(workers.spare())
+        compilers.warm_up(workers.spare(), workers.spare())
     with sets.LOCK:
         batch = _batch_of(job)
         if job.fuses:

@@ -21,8 +21,9 @@ os.register_at_fork(after_in_child=_QUEUES.clear)
 
 
 def default_queue() -> Queue:
-    name = find_device().name
-    return _QUEUES.get(name) or _QUEUES.setdefault(name, Queue(name))
+    """It starts no workers, since a region may well have nothing but other libraries' launches."""
+    device = find_device()
+    return _QUEUES.get(device.name) or _QUEUES.setdefault(device.name, Queue.__new__(Queue)._open(device))
 
 
 class _WholeRegion(Region[Queue]):
@@ -42,6 +43,8 @@ class _WholeRegion(Region[Queue]):
         with contextlib.ExitStack() as undo:
             if self._forwarded:
                 undo.callback(self._forwarded.close)
+            else:
+                self.queue._warm_up()
             self._open(is_forwarded=is_on_a_gpu and self._forwarded is not None)
             undo.pop_all()
         return self

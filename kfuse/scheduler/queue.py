@@ -9,11 +9,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from kfuse.backends.device import Device
 from kfuse.backends.registry import find_device
 from kfuse.errors import DeviceError, LaunchError
 from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.program import Program
-from kfuse.planner import starting
+from kfuse.planner import compilers, starting
 from kfuse.scheduler import hooks
 from kfuse.scheduler.array import Array, element_type, view_of
 from kfuse.scheduler.device_state import ForkedLock
@@ -41,12 +42,19 @@ class Queue:
     """
 
     def __init__(self, device: str | None = None, *, stream: Any = None) -> None:
-        found = find_device(device)
+        self._open(find_device(device), stream)
+        self._warm_up()
+
+    def _open(self, found: Device, stream: Any = None) -> Self:
         if stream is not None and found.ordinal is None:
             raise DeviceError(f"{found.name!r} has no CUDA streams: leave out stream=")
         self._scheduler = Scheduler(found, found.stream(None if stream is None else _stream_handle(stream)))
         self._scheduler.stream.keeper = stream
+        return self
+
+    def _warm_up(self) -> None:
         starting.warm_up()
+        compilers.warm_up(1, assemblers=bool(self._scheduler.device.architecture))
 
     @property
     def device(self) -> str:

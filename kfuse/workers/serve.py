@@ -50,6 +50,7 @@ def _finish_alone(deadline: float) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process even in native code
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.setitimer(signal.ITIMER_REAL, min(deadline, _LONGEST_TIMER))
+    _adopt(dict(os.environb))
     function, calls = pickle.load(sys.stdin.buffer)
     for arguments in calls:
         with contextlib.suppress(Exception):
@@ -65,6 +66,7 @@ def _import_as_parent_does(paths: list[str]) -> None:
 
 
 def _adopt(environment: dict[bytes, bytes]) -> None:
+    environment[b"OPENBLAS_NUM_THREADS"] = b"1"  # NumPy would start one for each core, which spin beside the program
     for name in os.environb.keys() - environment.keys():
         del os.environb[name]
     os.environb.update({name: value for name, value in environment.items() if os.environb.get(name) != value})

@@ -360,6 +360,26 @@ def test_a_short_run_leaves_its_plan_for_the_next(on_sim):
         assert "plan for 48 launches (smooth)" in running.stderr.readline()
 
 
+def test_a_short_runs_first_plan_is_offered_before_its_others_are_made(on_sim):
+    """The planner begins once the program has ended, and never gets to a second plan."""
+    on_sim.use_a_cache()
+    on_sim.launcher = launcher_after(
+        "import threading, concurrent.futures as f, types, kfuse.interop.driver.session as s\n"
+        "from kfuse.planner import client\n"
+        "has_ended, fulfil, finish = threading.Event(), client.fulfil, s.Session._finish_planning\n"
+        "client.fulfil = lambda *order: has_ended.wait() and fulfil(*order)\n"
+        "def finish_planning(self):\n"
+        "    stuck = types.SimpleNamespace(answer=f.Future())\n"
+        "    self._contexts[0] = types.SimpleNamespace(orders={0: (stuck, [])}, collect=bool)\n"
+        f"    s.Offers.add = lambda *_, **__: open({str(on_sim.folder / 'offered')!r}, 'w') and s.os._exit(0)\n"
+        "    has_ended.set(), finish(self)\n"
+        "s.Session._finish_planning, client.DEADLINE_SECONDS = finish_planning, 1e6"
+    )
+    on_sim.output("time loop")
+    while not (on_sim.folder / "offered").exists():
+        time.sleep(0.1)
+
+
 def test_each_of_several_processes_has_its_own_report(on_sim):
     script = '"$0" chain && "$0" floats'
     command = [*EXEC, "--device=sim", "--wait", "--json=r.json", "--", "sh", "-c", script, on_sim.program]

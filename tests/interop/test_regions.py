@@ -57,6 +57,7 @@ def test_a_region_by_any_route(route, tmp_path, case):
 @pytest.mark.parametrize(
     "case",
     [
+        "a_region_starts_no_compiler_of_its_own",
         "a_step_keeps_no_temporary",
         "a_result_may_get_the_memory_that_its_kernel_reads",
         "a_read_among_the_first_launches_does_not_wait",

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from harness import PRELUDE, environment_with_kfuse
 from kfuse import Reason, workers
 from kfuse.backends import registry
 from kfuse.fusion import pipeline
-from kfuse.planner import client
+from kfuse.planner import background, client
 from kfuse.scheduler.plans import watcher
 from scheduler.background import TimedSim, settle
 
@@ -247,7 +248,7 @@ def test_planning_runs_in_another_process(queue, steps, monkeypatch):
 
 SHORT_RUN = f"""
 import os, sys, numpy as np, kfuse
-from kfuse.planner import client
+from kfuse.planner import background, client
 k, queue = kfuse.Program.from_cuda({PRELUDE + SOURCE!r}), kfuse.Queue("sim")
 y = queue.zeros(64, np.int32)
 client.ask = lambda *_: os.read(os.pipe()[0], 1) if sys.argv[1] != "wait" else sys.exit("it was not on disk")
@@ -294,3 +295,15 @@ def test_the_log_has_one_line_for_each_plan(queue, steps, monkeypatch, capsys):
 
 def test_the_log_names_a_plan_that_came_too_late(tmp_path):
     assert short_run("go on", tmp_path, KFUSE_LOG="1", KFUSE_CACHE_MB="0").stderr.endswith("not ready at exit\n")
+
+
+def test_a_general_plan_is_made_before_those_that_wait(monkeypatch):
+    made, have_all_come = [], threading.Event()
+    monkeypatch.setattr(
+        client, "fulfil", lambda name, answer: have_all_come.wait() and answer.set_result(made.append(name))
+    )
+    for name in ("begun", "second", "third", "general"):
+        background.submit(name, Future(), is_general=name == "general")
+    have_all_come.set()
+    settle()
+    assert made == ["begun", "general", "second", "third"]

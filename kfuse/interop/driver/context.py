@@ -72,7 +72,7 @@ class Context:
             if isinstance(found, ReadyPlan):
                 use(piece, found)
             elif found is not None and (found in self.orders or background.has_room()):
-                self._order(found).append((piece, use))
+                self._order(found, is_general=found.facts != key.facts).append((piece, use))
 
     def collect(self) -> bool:
         """Use the plans that have come, and return whether any has."""
@@ -100,11 +100,11 @@ class Context:
             self._accounts.explain(piece, entrant)
         return entrant
 
-    def _order(self, key: PlanKey) -> list[tuple[Piece, Use]]:
+    def _order(self, key: PlanKey, *, is_general: bool) -> list[tuple[Piece, Use]]:
         if key not in self.orders:
             order = Order(key, self.device)
             order.answer.add_done_callback(self._contests.offers.channel.wake)
-            background.submit(order.request, order.answer)
+            background.submit(order.request, order.answer, is_general=is_general)
             self.orders[key] = order, []
             self.logs.append(order.log)
         return self.orders[key][1]

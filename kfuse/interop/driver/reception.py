@@ -96,7 +96,9 @@ def _receive(connection: socket.socket, pid: int, settings: Settings, reporter: 
 def _start_workers(need: _Need) -> None:
     """They load beside the session. Each that started only at its first call would delay the first plan."""
     starting.warm_up(with_compilers=True)
-    starting.warm_up_compilers(assemblers=1)
+    from kfuse.planner import compilers
+
+    compilers.warm_up(workers.spare(), assemblers=1)
     if need.has_sources:
         from kfuse.frontends.cuda import nvrtc
 

@@ -254,9 +254,10 @@ class Session:
             blocks.finish(has_end=True)
         self._advance()
         answers = [order.answer for each in self._contexts.values() for order, _ in each.orders.values()]
-        concurrent.futures.wait(answers, client.DEADLINE_SECONDS)
-        for context in self._contexts.values():
-            context.collect()
+        with contextlib.suppress(TimeoutError):
+            for _ in concurrent.futures.as_completed(answers, client.DEADLINE_SECONDS):
+                for context in self._contexts.values():  # at once, since the next run may be waiting for this one
+                    context.collect()
         for twin in self._twins:
             twin.advance()
 

@@ -104,7 +104,7 @@ class Watcher:
         if found and found not in self._orders and background.has_room() and not found.has_dropped_kernels:
             order = Order(found, self._planning.device)
             with contextlib.suppress(RuntimeError):  # no thread can start, as at exit
-                background.submit(order.request, order.answer)
+                background.submit(order.request, order.answer, is_general=found is not key)
                 self._orders[found] = order, found is not key
                 self._unseen += at_first_sight
         return None
@@ -133,10 +133,10 @@ class Watcher:
         self.charge(begun)
 
     def _collect(self) -> None:
-        """Take the plans that have come. The planner answers in order."""
+        """Take the plans that have come."""
         for order, is_general in list(self._orders.values()):  # a finaliser may remove some meanwhile
             if not order.answer.done():
-                return
+                continue
             begun = time.perf_counter()
             self._orders.pop(order.key, None)
             plan, failure = self._planning.cache.receive(order)

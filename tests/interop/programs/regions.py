@@ -50,6 +50,11 @@ def a_short_region_is_one_kernel():
     assert (report.launches, len(report.kernels), len(report.temporaries)) == (2, 1, 1), report
 
 
+def a_region_starts_no_compiler_of_its_own():
+    a_short_region_is_one_kernel()
+    assert not psutil.Process().children()
+
+
 def a_step_keeps_no_temporary():
     report = same_in_a_region(lambda *arrays: heat(*arrays, 3), 2, wait=True)  # more steps would be tiled
     assert (report.launches, len(report.kernels), len(report.temporaries)) == (18, 3, 15), report
