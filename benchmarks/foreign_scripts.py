@@ -1,6 +1,6 @@
 """`foreign_scripts.py torch|jax STEPS`: small steps that the host bounds, in libraries whose kernels have no PTX.
 
-It prints its result, and on stderr the seconds of its loop.
+For each line of its input it runs so many steps, and prints their seconds and a checksum.
 """
 
 import os
@@ -32,12 +32,12 @@ def with_jax():
 def main() -> None:
     x, step, to_host = {"torch": with_torch, "jax": with_jax}[sys.argv[1]]()
     to_host(step(x))
-    begun = time.perf_counter()
-    for _ in range(int(sys.argv[2])):
-        x = step(x)
-    result = to_host(x)
-    print(f"seconds {time.perf_counter() - begun:.4f}", file=sys.stderr)
-    print(int(result.view(np.uint32).sum(dtype=np.uint64)))
+    for _ in sys.stdin:
+        begun = time.perf_counter()
+        for _ in range(int(sys.argv[2])):
+            x = step(x)
+        result = to_host(x)
+        print(time.perf_counter() - begun, result.view(np.uint32).sum(dtype=np.uint64), flush=True)
 
 
 if __name__ == "__main__":

@@ -144,10 +144,11 @@ void disown_channel(void) {
 bool is_cut(void) { return !is_open; }
 
 void compose(buffer *to, enum news kind, const word *fields, size_t field_bytes, const void *data, size_t size) {
-    append(to, &(header){kind, (uint32_t)(field_bytes + size)}, sizeof(header));
-    append(to, fields, field_bytes);
-    append(to, data, size);
-    append(to, &(word){0}, padded(size) - size);
+    char *start = extend(to, sizeof(header) + field_bytes + padded(size)), *body = start + sizeof(header);
+    memset(to->data + to->size - sizeof(word), 0, sizeof(word)); /* the padding, if there is any */
+    memcpy(start, &(header){kind, (uint32_t)(field_bytes + size)}, sizeof(header));
+    if (field_bytes) memcpy(body, fields, field_bytes);
+    if (size) memcpy(body + field_bytes, data, size);
 }
 
 static void send_soon(void) {

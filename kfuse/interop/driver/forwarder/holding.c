@@ -173,6 +173,20 @@ static timing *sample(lane *on, const entry *each) {
     return count > 1 && !(count & (count - 1)) ? start_timing(on->context, on->stream, TIMED_KERNEL, of->id, 0) : NULL;
 }
 
+/* Only the driver's answer says whether an incomplete entry has run. Any other is spared taking the lock again. */
+static int pass_on_account(const call *called, lane *on, const entry *each, unsigned reach, bool is_complete) {
+    if (!(settings & REPORTS)) return pass_and_unlock(called);
+    timing *timed = sample(on, each);
+    if (is_complete && !timed) return account_for(on, &each->shape, reach), pass_and_unlock(called);
+    lane copy = {.context = on->context}; /* another thread may destroy the stream meanwhile */
+    int result = pass_and_unlock(called);
+    lock();
+    if (timed) mark(timed), end_timing(timed);
+    if (!result) account_for(&copy, &each->shape, reach);
+    unlock();
+    return result;
+}
+
 void dispatch_return(const entry *each) {
     lane *on = latest_lane();
     if (!on) return;
@@ -230,13 +244,5 @@ int dispatch(const call *called, lane *on, entry *each, bool is_complete, const 
     interrupt(on, NO_GAP, reach & OPAQUE ? "a launch that cannot fuse" : "a launch on memory that the host shares");
     if (is_complete) show_entry(on, each, false);
     else show_entry(on, &(entry){each->shape, 0, each->time}, false), on->gap = INTERRUPTED;
-    if (!(settings & REPORTS)) return with_deferred_error(pass_and_unlock(called));
-    lane copy = {.context = on->context}; /* another thread may destroy the stream meanwhile */
-    timing *timed = sample(on, each);
-    int result = pass_and_unlock(called);
-    lock();
-    if (timed) mark(timed), end_timing(timed);
-    if (!result) account_for(&copy, &each->shape, reach);
-    unlock();
-    return with_deferred_error(result);
+    return with_deferred_error(pass_on_account(called, on, each, reach, is_complete));
 }

@@ -90,7 +90,8 @@ bool is_per_thread(const call *called) { return takes_per_thread[called->index];
 
 int on_harmless(const call *called, int variant) { return (void)variant, pass(called); }
 
-/* The driver chooses the version, and the address that it answers with says which stub that is. */
+/* The driver chooses the version, and the address that it answers with says which stub that is. A harmless call needs
+ * none. */
 int on_get_address(const call *called, int variant) {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     word *address = (word *)called->at[1];
@@ -100,6 +101,7 @@ int on_get_address(const call *called, int variant) {
     while (k < EXPORTS + SPARES && real[k] != *address && (k < EXPORTS || real[k])) k++;
     if (k < EXPORTS + SPARES && !real[k]) real[k] = *address;
     pthread_mutex_unlock(&mutex);
+    if (k < EXPORTS && RULES[k].handle == on_harmless) return SUCCESS;
     *address = k < EXPORTS + SPARES ? (word)STUBS[k] : 0; /* a way around the forwarder would not be safe */
     return *address ? SUCCESS : NOT_FOUND;
 }
