@@ -45,6 +45,20 @@ def test_arrays_are_made_before_a_region_and_read_after_it(device):
     assert (region.queue.device.partition(":")[0], len(region.report.kernels)) == (device, 1)
 
 
+def test_a_repeated_launch_with_a_tuple_of_arrays_is_not_checked_in_full(device, monkeypatch):
+    @cuda.jit
+    def add(y, term):
+        y[cuda.grid(1)] += term[0][cuda.grid(1)] * term[1]
+
+    x, y = cuda.to_device(np.arange(64.0)), cuda.to_device(np.zeros(64))
+    with kfuse.fuse() as region:
+        add[1, 64](y, (x, 2.0))
+        monkeypatch.setattr(region.queue._scheduler, "submit", None)
+        add[1, 64](y, (x, 3.0))
+        monkeypatch.undo()
+    assert_array_equal(y.copy_to_host(), 5 * np.arange(64))
+
+
 def test_launches_outside_a_region_run_at_once(device):
     x, out = cuda.to_device(np.ones(300)), np.zeros(300)
     scale[2, 256](x, 2.0, x)

@@ -85,15 +85,9 @@ def _for_all(original: Any, tasks: Any, *args: Any) -> None:
 
 def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> None:
     """Give a launch to the queue, or else to Numba. Its host arrays are copied in and out."""
-    host, plain = None, []
-    for each in args:
-        if type(each) in _EVERYDAY:
-            plain.append(each)
-        elif (note := getattr(each, NOTE, None)) is not None and not note.watch.is_exported:
-            plain.append(note.array)
-        else:
-            host = host or HostArrays(scheduler)
-            plain.append(host.take(each))
+    plain, is_everyday = _as_noted(args)
+    if host := None if is_everyday else HostArrays(scheduler):
+        plain = list(map(host.take, plain))
     try:
         if configuration.pre_launch_callbacks:
             raise Untakeable.because(name_of(dispatcher), "it has callbacks that run before each launch")
@@ -114,6 +108,24 @@ def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], config
     if not isinstance(failure, Untakeable):
         failure = Untakeable.because(name_of(dispatcher), str(failure).partition("\n")[0].removesuffix(":"))
     run_through_numba(scheduler, configuration, str(failure), args, tuple(plain), NO_EVENTS)
+
+
+def _as_noted(args: tuple[Any, ...]) -> tuple[list[Any], bool]:
+    """Return the arguments with the arrays that earlier launches have wrapped, and whether none needs a closer look."""
+    plain, is_everyday = [], True
+    for each in args:
+        if type(each) in _EVERYDAY:
+            plain.append(each)
+        elif (note := getattr(each, NOTE, None)) is not None and not note.watch.is_exported:
+            plain.append(note.array)
+        elif isinstance(each, tuple):
+            items, are_everyday = _as_noted(each)
+            plain.append(tuple.__new__(type(each), items))
+            is_everyday &= are_everyday
+        else:
+            plain.append(each)
+            is_everyday = False
+    return plain, is_everyday
 
 
 def _compiles(scheduler: Scheduler, dispatcher: Any, args: list[Any]) -> bool:
