@@ -11,7 +11,7 @@ import pytest
 import kfuse
 from kfuse.cli import main
 from kfuse.frontends import program as programs
-from kfuse.frontends.binaries import contraction, ptxas
+from kfuse.frontends.binaries import contraction, guesses, ptxas
 from kfuse.frontends.binaries.binary import Binary
 from kfuse.frontends.binaries.fmas import Unproved
 from kfuse.interop.cudart import build
@@ -174,7 +174,7 @@ def test_a_wrong_choice_is_refused(fatbin, monkeypatch, side):
     def wrong(self):
         yield {start: each for start, each in self._products if each == side}
 
-    monkeypatch.setattr(contraction.Contractions, "_choices", wrong)
+    monkeypatch.setattr(guesses.Contractions, "_choices", wrong)
     assert fmas_of(fatbin, "cross") == Unproved("no choice that was tried gives that code")
 
 

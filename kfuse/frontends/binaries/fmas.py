@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kfuse.frontends.binaries import elf, ptxas
-from kfuse.frontends.binaries.contraction import Contractions, has_packed_floats, with_rounded_products
+from kfuse.frontends.binaries.contraction import has_packed_floats, with_rounded_products
 from kfuse.frontends.binaries.fatbin import Image
+from kfuse.frontends.binaries.guesses import Contractions
 from kfuse.frontends.binaries.modules import kernels_in, text_of
 
 _MOST_GUESSES, _MOST_ROUNDED = 24, 4
@@ -47,7 +48,7 @@ class NativeCode:
         guesses = list(itertools.islice(Contractions(text_of(self._ptx), symbol).guesses(), _MOST_GUESSES))
         attempts = [(text, text, options) for text in guesses]
         rounded = ((text, with_rounded_products(text, symbol)) for text in guesses[:_MOST_ROUNDED])
-        attempts[1:1] = [(text, closed, self._options) for text, closed in rounded if closed]
+        attempts[1:1] = [(text, closed, self._options) for text, closed in rounded if closed]  # after the likeliest
         for text, closed, its_options in attempts:
             cubin = ptxas.assemble(assembler, closed, self._cubin.architecture, its_options)
             if cubin and code_of(cubin, others) == wanted:
