@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from kfuse.ir.types import round_up
+
 REGISTERS = 65_536
 """Of one multiprocessor, and the most that a block may have."""
 WARP_SIZE = 32
@@ -46,13 +48,13 @@ class Architecture:
         """Return how many blocks of a kernel one multiprocessor holds, as CUDA's occupancy calculator does."""
         warps = min(self.threads // WARP_SIZE, most_warps(registers))
         step = _SHARED_STEP if self.reserved_shared_bytes else 2 * _SHARED_STEP
-        shared = -(-(shared_bytes + self.reserved_shared_bytes) // step) * step
-        return min(self.blocks, warps // -(-threads // WARP_SIZE), self.shared_bytes // max(shared, 1))
+        shared = round_up(shared_bytes + self.reserved_shared_bytes, step)
+        return min(self.blocks, warps * WARP_SIZE // round_up(threads, WARP_SIZE), self.shared_bytes // max(shared, 1))
 
 
 def most_warps(registers: int) -> int:
     """Return for how many warps a multiprocessor has the registers, given those of one thread."""
-    granted = max(-(-registers // _REGISTER_STEP), 1) * _REGISTER_STEP
+    granted = round_up(max(registers, 1), _REGISTER_STEP)
     return REGISTERS // _PARTITIONS // (WARP_SIZE * granted) * _PARTITIONS
 
 

@@ -10,6 +10,9 @@ from kfuse.ir.values import Assembly, Integer, Value, integer, leaves
 PURE = ("nounwind", "willreturn", "memory(none)")
 """The attributes of inline assembly that only computes."""
 
+FLUSHES = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
+"""The attribute of a function that flushes subnormal `float`s to zero."""
+
 CONSTRAINTS: dict[Type, str] = {I1: "b", I16: "h", I32: "r", I64: "l", I128: "q", F32: "f", F64: "d"}
 """The letter with which inline assembly asks for a register of each type."""
 

@@ -41,6 +41,10 @@ class Builder:
     def binary(self, opcode: str, left: Value, right: Value | int, *flags: str) -> Value:
         return self.emit(Instruction(opcode, left.type, operands=[left, _like(left, right)], flags=flags))
 
+    def negate(self, value: Value) -> Value:
+        """Flip the sign of a float."""
+        return self.emit(Instruction("fneg", value.type, operands=[value]))
+
     def compare(self, predicate: str, left: Value, right: Value | int) -> Value:
         opcode = "fcmp" if isinstance(scalar_type(left.type), Float) else "icmp"
         operands = [left, _like(left, right)]

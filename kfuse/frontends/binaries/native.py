@@ -5,11 +5,11 @@ import os
 from typing import NamedTuple
 
 from kfuse.cache import Shelf, digest, installation
-from kfuse.frontends.binaries import elf, fatbin, ptxas, recompiling
+from kfuse.frontends.binaries import elf, ptxas, recompiling
 from kfuse.frontends.binaries.contraction import may_contract
 from kfuse.frontends.binaries.fatbin import DamagedError, Image, Kind
 from kfuse.frontends.binaries.fmas import NativeCode, Unproved
-from kfuse.frontends.binaries.modules import DeviceModule, modules_in, newest_for, text_of
+from kfuse.frontends.binaries.modules import DeviceModule, is_binary, modules_in, newest_for, text_of
 from kfuse.frontends.binaries.recompiling import Source
 
 _PROOFS: Shelf[str | Unproved] = Shelf("fmas", Unproved)
@@ -51,7 +51,7 @@ class LoadedModule:
     def _choose(self) -> tuple[Image | None, Image | None]:
         """Return the machine code that the driver takes, if any, and the PTX that stands for what will run."""
         capability = self._driver.capability
-        if self._data.startswith((elf.MAGIC, fatbin.MAGIC)):
+        if is_binary(self._data):
             module = next(iter(modules_in(self._data)), DeviceModule([], []))
         else:
             module = DeviceModule([Image(Kind.PTX, 0, "", "", memoryview(self._data))], [])

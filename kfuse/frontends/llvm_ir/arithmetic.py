@@ -87,7 +87,7 @@ def choose_fused_multiply_adds(function: Function) -> None:
 
     def fuse(builder: Builder, total: Instruction) -> Value | None:
         def negated_if_subtracted(value: Value) -> Value:
-            return builder.emit(Instruction("fneg", value.type, operands=[value])) if total.opcode == "fsub" else value
+            return builder.negate(value) if total.opcode == "fsub" else value
 
         if not _contracts(total, "fadd", "fsub"):
             return None

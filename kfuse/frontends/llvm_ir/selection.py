@@ -9,7 +9,7 @@ import re
 
 from kfuse.errors import CompileError
 from kfuse.frontends.llvm_ir.arithmetic import can_flush, intrinsic_family
-from kfuse.frontends.semantics import CONSTRAINTS, as_integer
+from kfuse.frontends.semantics import CONSTRAINTS, FLUSHES, as_integer
 from kfuse.ir import llvm
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Function, Instruction, Module
@@ -20,7 +20,6 @@ from kfuse.ir.values import Assembly, Local, Symbol, Value
 from kfuse.workers import WorkerDiedError, WorkerKilledError
 
 _ARCHITECTURE, _PTX_VERSION = "sm_90", 88
-_FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 
 # What every device runs as it stands.
 _PORTABLE = re.compile(
@@ -75,7 +74,7 @@ def select_instruction(flushes: bool, builder: Builder, instruction: Instruction
 
 def _alone(instruction: Instruction, flushes: bool) -> str:
     """Return a module that does only `instruction`, on operands and results that are named as in inline assembly."""
-    function = Function("operation", attributes=(_FLUSH,) if flushes else ())
+    function = Function("operation", attributes=(FLUSHES,) if flushes else ())
     builder, results = Builder(function), result_types(instruction.type)
     copy = instruction.copy()
     copy.name, copy.flags, copy.attributes, copy.argument_attributes = None, (), (), ()

@@ -7,7 +7,7 @@ from kfuse.ir.builder import Builder
 from kfuse.ir.model import Instruction, Module
 from kfuse.ir.rewriting import rewrite
 from kfuse.ir.types import F32, I8, I16, I32, I64, PTR, VOID, Type
-from kfuse.ir.values import Integer, Literal, Value, undefined
+from kfuse.ir.values import Integer, Value, undefined, zero
 
 _CONTRACT = "contract"
 _RELAXED = 'syncscope("device") monotonic'
@@ -52,9 +52,8 @@ def _returns_nothing(function: str, declared: Type) -> bool:
 
 def _remainder(builder: Builder, dividend: Value, divisor: Value) -> Value:
     """This is not `fmod`: the quotient is rounded, so `1.0 % 0.1` is not nearly 0.1."""
-    of = dividend.type
     left, right = (semantics.intrinsic(builder, "fabs", each) for each in (dividend, divisor))
     times = semantics.intrinsic(builder, "floor", builder.binary("fdiv", left, right))
     rest = builder.binary("fsub", left, builder.binary("fmul", times, right, _CONTRACT), _CONTRACT)
-    negated = builder.emit(Instruction("fneg", of, operands=[rest]))
-    return builder.select(builder.compare("olt", dividend, Literal(of, "zeroinitializer")), negated, rest)
+    negated = builder.negate(rest)
+    return builder.select(builder.compare("olt", dividend, zero(dividend.type)), negated, rest)

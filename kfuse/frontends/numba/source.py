@@ -19,6 +19,7 @@ from kfuse.frontends.numba.linking import link
 from kfuse.frontends.numba.nvvm import follow_nvvm
 from kfuse.frontends.numba.shims import add_shims, lift_shims
 from kfuse.frontends.parameters import declared_pointers
+from kfuse.frontends.semantics import FLUSHES
 from kfuse.ir import llvm, model
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import KERNEL_CONVENTION, Function
@@ -27,7 +28,6 @@ from kfuse.ir.types import I8, I32, PTR, Array
 from kfuse.ir.values import Literal, Value, integer
 from kfuse.workers import WorkerKilledError
 
-_FLUSH = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
 _SHARED_SIZE_REGISTER = "llvm.nvvm.read.ptx.sreg.dynamic_smem_size"
 _RUNTIME_PREFIX = "NRT_"
 _USES_RUNTIME = (
@@ -122,7 +122,7 @@ def _declare_kernel(entry: Function, code: Code) -> None:
     limits = dict(zip(("maxntid", "minctasm"), code.launch_bounds, strict=False), maxnreg=code.max_registers)
     entry.convention = KERNEL_CONVENTION
     entry.attributes = tuple(f'"nvvm.{key}"="{int(limit)}"' for key, limit in limits.items() if limit)
-    entry.attributes += (_FLUSH,) * code.fastmath
+    entry.attributes += (FLUSHES,) * code.fastmath
 
 
 def _name_parameters(entry: Function, fields: Sequence[Parameter | int]) -> None:

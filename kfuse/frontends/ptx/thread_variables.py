@@ -7,6 +7,7 @@ takes that array as a last parameter. Once the calls are inlined, they become va
 from dataclasses import replace
 
 from kfuse.frontends.ptx.syntax import Declaration, PtxModule
+from kfuse.ir.types import round_up
 
 THREAD_VARIABLES = "thread variables"
 """The array's name, which no PTX can spell."""
@@ -18,7 +19,7 @@ def gather_thread_variables(module: PtxModule) -> None:
         return
     end = 0
     for variable in variables:
-        module.thread_offsets[variable] = start = end + -end % variable.align
+        module.thread_offsets[variable] = start = round_up(end, variable.align)
         end = start + variable.size
     array = Declaration(variables[0].line, "local", "b8", THREAD_VARIABLES, dimensions=(end,))
     array.explicit_align = max(variable.align for variable in variables)

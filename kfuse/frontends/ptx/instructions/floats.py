@@ -3,7 +3,6 @@
 from kfuse.frontends.ptx.instructions.rules import FLOATS, HALVES, Operation, Rules
 from kfuse.frontends.ptx.syntax import Real
 from kfuse.frontends.semantics import intrinsic, pure_assembly
-from kfuse.ir.model import Instruction
 from kfuse.ir.values import Value
 
 rule = Rules()
@@ -40,7 +39,7 @@ def _absolute(op: Operation) -> Value:
 
 @rule("neg", FLOATS)
 def _negate(op: Operation) -> Value:
-    return op.builder.emit(Instruction("fneg", op.type.ir, operands=op.inputs(1)))
+    return op.builder.negate(op.inputs(1)[0])
 
 
 @rule("copysign", "f32 f64")
