@@ -1,4 +1,4 @@
-"""Finds a program's `__device__` and `__constant__` variables by name."""
+"""Finds a program's `__device__` and `__constant__` variables: by name, or by the kernel that uses them."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ import re
 from kfuse.errors import LaunchError
 from kfuse.frontends.kernel import Variable
 from kfuse.frontends.names import canonical, demangle
-from kfuse.frontends.normalize.variables import is_open_to_the_host, shared_variable
+from kfuse.frontends.normalize.variables import intern_variable, is_open_to_the_host
 from kfuse.frontends.ptx.syntax import Name, PtxModule
 from kfuse.frontends.ptx.variables import lift_variables
 from kfuse.ir.model import Module
@@ -30,7 +30,7 @@ def find_variable(module: Module, table: dict[str, Variable], name: object) -> V
         raise LaunchError(f"several variables are called {name!r}; ask for one of {', '.join(matches)}")
     if not matches:
         raise LaunchError(f"there is no variable {name!r}; the program has {', '.join(names.values()) or 'none'}")
-    return shared_variable(module, table, matches[0])
+    return intern_variable(module, table, matches[0])
 
 
 def variables_reached(ptx: PtxModule, kernel: str) -> list[str]:

@@ -11,6 +11,7 @@ from kfuse.frontends.normalize.cleanup import drop_unused, name_entry
 from kfuse.frontends.normalize.constants import expand_constant_expressions
 from kfuse.frontends.normalize.copies import expand_small_copies
 from kfuse.frontends.normalize.division import restore_divisions
+from kfuse.frontends.normalize.dynamic_shared import merge_dynamic_shared
 from kfuse.frontends.normalize.early_start import drop_early_start
 from kfuse.frontends.normalize.grid_constants import mark_escaping_constants
 from kfuse.frontends.normalize.inlining import inline
@@ -18,7 +19,7 @@ from kfuse.frontends.normalize.pointers import type_pointers
 from kfuse.frontends.normalize.rebase import rebase_addresses
 from kfuse.frontends.normalize.structs import split_structs
 from kfuse.frontends.normalize.unit import Unit
-from kfuse.frontends.normalize.variables import bind_variables, classify_variables, merge_dynamic_shared
+from kfuse.frontends.normalize.variables import bind_variables, classify_variables
 from kfuse.ir import llvm
 from kfuse.ir.dumps import dump
 from kfuse.ir.model import Module

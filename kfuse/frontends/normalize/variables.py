@@ -34,16 +34,6 @@ _COMPILER_PREFIXES = (
 )
 
 
-def merge_dynamic_shared(unit: Unit) -> None:
-    """All `extern __shared__` arrays start at one address, but LLVM takes any two variables to be disjoint."""
-    module = unit.module
-    arrays = [each for each in module.variables.values() if each.space == SHARED and each.initializer is None]
-    if len(arrays) > 1:
-        align = max(array.align or array.type.align for array in arrays)
-        module.rename_symbols({array.name: arrays[0].name for array in arrays})
-        module.variables[arrays[0].name].align = align
-
-
 def is_open_to_the_host(variable: model.Variable) -> bool:
     """Whether the host may read and write a variable, so that its initial value says nothing of its contents."""
     is_fixed = variable.constant and not variable.externally_initialized
@@ -139,7 +129,7 @@ def _bind(
     unit: Unit, variable: model.Variable, callees: list[Function], start_of: Callable[[Function], Builder]
 ) -> Iterator[tuple[Function, Value]]:
     """Yield the variable's address in the entry and in each callee."""
-    builder, source = start_of(unit.entry), shared_variable(unit.module, unit.variables, variable.name)
+    builder, source = start_of(unit.entry), intern_variable(unit.module, unit.variables, variable.name)
     yield unit.entry, (address := unit.add_input(PTR, builder.fresh(variable.name), source))
     if callees:  # they cannot see the kernel's parameters, so the address is left in shared memory
         mailbox = model.Variable(f"{variable.name}.address", PTR, undefined(PTR), SHARED, linkage="internal", align=8)
@@ -148,8 +138,8 @@ def _bind(
         yield from ((function, start_of(function).load(PTR, mailbox.symbol)) for function in callees)
 
 
-def shared_variable(module: Module, table: dict[str, Variable], name: str) -> Variable:
-    """Return the program's one `Variable` of this name. None is entered unless all that it points to can be."""
+def intern_variable(module: Module, table: dict[str, Variable], name: str) -> Variable:
+    """Return the program's one `Variable` of a name. `table` gains it with all that it points to, or nothing."""
     new: dict[str, Variable] = {}
     addresses: dict[str, list[tuple[int, str, int]]] = {}
     pending = [(name, name)]
