@@ -15,7 +15,7 @@ from kfuse.frontends.recipe import Recipe
 
 
 class Source(Protocol):
-    """What a front end makes of a file."""
+    """The kernels and variables of one file, as a front end offers them."""
 
     @property
     def symbols(self) -> Iterable[str]: ...

@@ -118,7 +118,7 @@ class Program:
         return (self._variant(capability) or self)._source.variable(name)
 
     def _kernel_for(self, kernel: Kernel, capability: int | None) -> Kernel:
-        """A symbol may hold the architecture, as that of a kernel with one of CUB's types does."""
+        """Return a kernel as compiled for an architecture. Its symbol may differ, as CUB's types name that."""
         if (variant := self._variant(capability)) is None:
             return kernel
         for name in (kernel.symbol, kernel.name, _OWN_NAMESPACE.sub(f"SM_{capability}0", kernel.name)):
@@ -127,7 +127,7 @@ class Program:
         raise CompileError(f"{kernel.name} is not among the kernels that its source has for sm_{capability}")
 
     def _variant(self, capability: int | None) -> Program | None:
-        """Return what stands for this program on the GPUs of one architecture, unless it does itself."""
+        """Return this program as compiled for one architecture, or None if that is no different."""
         if capability is None or self._recipe.compiled_for is None:
             return None
         if capability not in self._variants:
@@ -166,7 +166,7 @@ _load_program.__module__ = "kfuse"
 
 
 def binary_at(path: Path) -> Binary | None:
-    """An executable has no extension, so anything but a source file may be a binary."""
+    """Return the binary in a file, if it is one. An executable has no extension, so any but a source file may be."""
     if path.suffix.lower() in _EXTENSIONS or not os.path.isfile(path):  # noqa: PTH113, since Path's raises on a long name
         return None
     return binary_of(sources.read_bytes(path), str(path))

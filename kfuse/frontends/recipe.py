@@ -16,7 +16,7 @@ from kfuse.frontends.cuda.declarations import Declaration
 from kfuse.frontends.declared_types import DeclaredTypes
 
 _VERSION = 2
-"""It adds programs of several modules. Any other is still written as version 1, which every release reads."""
+"""Version 2 adds programs of several modules. Any other is still written as version 1, which every release reads."""
 
 
 @dataclass(frozen=True)

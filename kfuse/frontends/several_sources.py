@@ -9,7 +9,7 @@ from kfuse.frontends.kernel import Kernel, Variable
 
 
 class SeveralSources:
-    """A template's instance may be in many of them. Of any kernel that is, this has the first."""
+    """A `Source` made of several. If many have one kernel, as with a template's instance, the first one's is taken."""
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = sources

@@ -1,4 +1,4 @@
-"""Edits of whole functions."""
+"""Edits of a function's blocks: removing dead code, inserting code, and splicing in another function's body."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""LLVM's parser, optimiser and code generators. They may end the process, so `llvm.py` runs them in a worker."""
+"""LLVM's parser, optimiser and code generators. They may end the process, so they are run in a worker."""
 
 import functools
 from collections.abc import Iterator

@@ -23,7 +23,7 @@ _NOT_READ = {
 
 
 def binary_of(data: bytes, file: str) -> "Binary | None":
-    """Return None for what is no binary at all."""
+    """Return the binary in a file, or None if the file is not one. Raises `CompileError` if it cannot be read."""
     for magic, what in _NOT_READ.items():
         if data.startswith(magic):
             raise CompileError(f"{file} is {what}", file=file)
@@ -31,7 +31,7 @@ def binary_of(data: bytes, file: str) -> "Binary | None":
 
 
 class Binary:
-    """Of each source file it takes the PTX for the oldest architecture, which runs on the most devices."""
+    """A binary's PTX: of each source file, that for the oldest architecture, which runs on the most devices."""
 
     def __init__(self, data: bytes, file: str) -> None:
         self._file = file

@@ -66,4 +66,5 @@ class NativeCode:
 
 
 def code_of(cubin: bytes, left_out: set[str]) -> dict[str, bytes]:
+    """Return the sections that hold the machine code of each function, but for those that are `left_out`."""
     return elf.sections_of(cubin, lambda name: (found := _CODE.match(name)) and found[1] not in left_out)

@@ -29,7 +29,7 @@ def is_binary(data: bytes) -> bool:
 
 
 def modules_in(data: bytes) -> list[DeviceModule]:
-    """Return those of a fatbin, a cubin, an object, a shared library or an executable, or raise `DamagedError`."""
+    """Return the modules of a fatbin, a cubin, an object, a library or an executable, or raise `DamagedError`."""
     if elf.is_cubin(data):
         return [_module_of_a_cubin(data)]
     return [module for module in map(DeviceModule.of, _fatbins_in(data)) if module.ptx or module.cubins]

@@ -32,9 +32,9 @@ class LoadedModule:
         self.has_arrays = bool(source and source.has_arrays)
         try:
             self._cubin, self._ptx = self._choose()
-            self._is_its_source = not self._cubin  # a cubin may not even be made of the PTX beside it
-            if source and elf.is_cubin(data) and (recompiled := recompiling.ptx_of(source, data, driver.capability)):
-                (self._cubin, self._ptx), self._is_its_source = recompiled, True
+            self._runs_this_ptx = not self._cubin  # a cubin need not have been assembled from the PTX beside it
+            if source and elf.is_cubin(data) and (recompiled := recompiling.recompile(source, data, driver.capability)):
+                (self._cubin, self._ptx), self._runs_this_ptx = recompiled, True
             self.ptx = text_of(self._ptx) if self._ptx else ""
         except DamagedError:
             self._cubin, self._ptx, self.ptx = None, None, ""
@@ -44,7 +44,7 @@ class LoadedModule:
         assert self._ptx is not None
         if self._has_options and not self._cubin:
             return Unproved("the program has the driver assemble it with options of its own")
-        if self._is_its_source and not may_contract(self.ptx, symbol):
+        if self._runs_this_ptx and not may_contract(self.ptx, symbol):
             return self.ptx
         return _PROOFS.fetch((self._key, symbol), lambda: self._prove(symbol))
 

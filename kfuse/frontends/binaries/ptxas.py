@@ -31,7 +31,7 @@ def _in_toolkits() -> Iterator[Path]:
 
 
 def _in_triton() -> Iterator[Path]:
-    """It assembles with its own."""
+    """Triton ships the ptxas with which it assembles its kernels."""
     spec = importlib.util.find_spec("triton")
     for folder in (spec and spec.submodule_search_locations) or ():
         yield from sorted(Path(folder).glob("backends/nvidia/bin/ptxas*"))

@@ -33,8 +33,8 @@ class Source(NamedTuple):
         return cls(code, **json.loads(head))
 
 
-def ptx_of(source: Source, cubin: bytes, capability: int) -> tuple[Image, Image] | None:
-    """Return a cubin and its PTX as images."""
+def recompile(source: Source, cubin: bytes, capability: int) -> tuple[Image, Image] | None:
+    """Return the images of a cubin and of its PTX, or None unless the source compiles to that cubin's code."""
     key = digest(source, cubin)
     if (ptx := _PTX.get(key)) is None:
         try:

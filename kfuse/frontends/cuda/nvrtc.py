@@ -126,7 +126,7 @@ def _version() -> tuple[int, int]:
 
 
 def _library_path() -> str | None:
-    """A function of this module runs in one of NVRTC's workers, where loading it is not wasted."""
+    """Load NVRTC to find its file. Being in this module sends the call to a worker that will need NVRTC anyway."""
     from kfuse.cache import toolkit  # slow to import, and needed once for each installation
 
     return toolkit.load("nvrtc")

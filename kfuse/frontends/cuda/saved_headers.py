@@ -94,7 +94,7 @@ def _copy_all(unit: Unit, folder: Path, *, is_needed: bool) -> Path | None:
     def place(original: Path) -> str:
         return f"{folder}{original}"
 
-    given = {name: str(_home_of(number, folder) / _downwards(name)) for number, name in enumerate(unit.headers)}
+    given = {name: str(_home_of(number, folder) / _without_parents(name)) for number, name in enumerate(unit.headers)}
     copies = _Copies(includes.folders_in(unit.options), place, _suits_nvcc, given)
     source = copies.redirected(unit.source, Path(unit.file))
     headers = {name: copies.redirected(text, Path(name)) for name, text in unit.headers.items()}
@@ -119,7 +119,8 @@ def _home_of(number: int, folder: Path) -> Path:
     return folder / "given" / str(number)
 
 
-def _downwards(name: str) -> Path:
+def _without_parents(name: str) -> Path:
+    """Drop each `..`, so that a header is written below its folder whatever it is called."""
     return Path(*(part for part in name.split("/") if part != ".."))
 
 

@@ -1,4 +1,4 @@
-"""The last passes: they remove what nothing uses, and name the entry."""
+"""Passes that tidy up at the end: they remove what nothing uses, and name the entry."""
 
 import re
 

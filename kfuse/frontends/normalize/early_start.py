@@ -1,4 +1,4 @@
-"""Removes `griddepcontrol`. It matters only to a launch that asks to start early, and kfuse takes none of those."""
+"""Removes `griddepcontrol`. It matters only to a programmatic dependent launch, and kfuse takes none of those."""
 
 import re
 
@@ -11,10 +11,10 @@ _ASSEMBLY = re.compile(r"\s*griddepcontrol\.(wait|launch_dependents)\s*;\s*")
 def drop_early_start(unit: Unit) -> None:
     for function in unit.module.functions.values():
         for block in function.blocks:
-            block.instructions = [each for each in block.instructions if not _controls_it(each)]
+            block.instructions = [each for each in block.instructions if not _is_griddepcontrol(each)]
 
 
-def _controls_it(instruction: Instruction) -> bool:
+def _is_griddepcontrol(instruction: Instruction) -> bool:
     if assembly := instruction.assembly:
         return _ASSEMBLY.fullmatch(assembly.template) is not None
     return instruction.callee_name.startswith("llvm.nvvm.griddepcontrol.")

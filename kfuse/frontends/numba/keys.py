@@ -19,7 +19,7 @@ _CONFIGURATIONS = ("numba.cuda.core.config", "numba.core.config")
 
 
 @dataclass
-class _Past:
+class _History:
     """A device function's history. Numba compiles it once, and it then keeps the values that its globals had."""
 
     description: str
@@ -31,7 +31,7 @@ class _Past:
     """Whether one of those came from the disk, so that Numba did not compile it then."""
 
 
-_PASTS: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
+_HISTORIES: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary()
 
 
 class Key:
@@ -44,21 +44,19 @@ class Key:
     def __init__(self, dispatcher: Any, forms: Sequence[Form]) -> None:
         self.text: str | None = None
         """None if the kernel must be compiled."""
-        self.forerunners: list[str] = []
-        """The keys of earlier kernels whose being compiled fixed the values in one of this one's device functions."""
-        self.unfixed: list[str] = []
-        """The device functions whose values would have been fixed like that, but for the cache, and have changed."""
-        self._callees: dict[Any, _Past] = {}
+        self._callees: dict[Any, _History] = {}
         describer = Describer()
         try:
             description = describer.describe((dispatcher, *forms))
         except IndescribableError:
             description = None
         met = {function: text for function, text in describer.functions.items() if text and function is not dispatcher}
-        callees = {function: _PASTS.setdefault(function, _Past(text)) for function, text in met.items()}
+        callees = {function: _HISTORIES.setdefault(function, _History(text)) for function, text in met.items()}
         changed = {function: past for function, past in callees.items() if past.description != met[function]}
-        self.forerunners = [key for past in changed.values() for key in past.callers]
-        self.unfixed = [name_of(each) for each, past in changed.items() if past.was_skipped and not each.overloads]
+        self.earlier_callers = [key for past in changed.values() for key in past.callers]
+        """The keys of the kernels that used one of this one's device functions before its globals changed."""
+        self.unfrozen = [name_of(each) for each, past in changed.items() if past.was_skipped and not each.overloads]
+        """The device functions whose globals have changed, and which only a cache hit kept Numba from freezing."""
         if description is None or changed or dispatcher.overloads or is_numba_extended():
             return
         if all(past.overloads == function.overloads.keys() for function, past in callees.items()):

@@ -51,7 +51,7 @@ class _Stored(NamedTuple):
 
 _ALWAYS_COMPILE = "always compile"
 """Stored in the place of a kernel whose compiling has an effect on later ones."""
-_UNFIXED = (
+_UNFROZEN = (
     "a global that {callees} reads has changed since an earlier caller came from kfuse's disk cache, so {kernel} gets "
     "the new value where Numba would keep the old one, as the next run will: pass the value as an argument"
 )
@@ -63,11 +63,11 @@ def specialize(dispatcher: Any, forms: Sequence[Form]) -> Specialization:
     if not store.is_on():
         return _compile(dispatcher, forms)
     key = Key(dispatcher, forms)
-    for forerunner in key.forerunners:  # or else the next run would skip it, and give this kernel other values
-        _KERNELS.put(forerunner, _ALWAYS_COMPILE)
-    if key.unfixed:
+    for caller in key.earlier_callers:  # or else the next run would skip it, and give this kernel other values
+        _KERNELS.put(caller, _ALWAYS_COMPILE)
+    if key.unfrozen:
         warnings.warn(
-            _UNFIXED.format(kernel=name_of(dispatcher), callees=", ".join(key.unfixed)), RuntimeWarning, stacklevel=1
+            _UNFROZEN.format(kernel=name_of(dispatcher), callees=", ".join(key.unfrozen)), RuntimeWarning, stacklevel=1
         )
     if key.text is None:
         return _compile(dispatcher, forms)
