@@ -1,4 +1,4 @@
-"""Finds a kernel's code in the text of its PTX, for what edits that text and hands it back to the assembler."""
+"""Finds a kernel's code in PTX without parsing it, for edits that leave the rest of the text as it is."""
 
 import itertools
 import re

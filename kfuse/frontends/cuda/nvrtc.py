@@ -126,7 +126,7 @@ def _version() -> tuple[int, int]:
 
 
 def _library_path() -> str | None:
-    """Load NVRTC to find its file. Being in this module sends the call to a worker that will need NVRTC anyway."""
+    """Load NVRTC to find its file. A function of this package runs in a worker that will need NVRTC anyway."""
     from kfuse.cache import toolkit  # slow to import, and needed once for each installation
 
     return toolkit.load("nvrtc")

@@ -1,4 +1,4 @@
-"""Removes `griddepcontrol`. It matters only to a programmatic dependent launch, and kfuse takes none of those."""
+"""Removes `griddepcontrol`. It matters only to a programmatic dependent launch, which kfuse takes from no caller."""
 
 import re
 
