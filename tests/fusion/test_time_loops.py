@@ -19,6 +19,7 @@ from kfuse import Param
 from kfuse.backends.device import Stream
 from kfuse.backends.host.records import TracedAccess
 from kfuse.backends.sim import SimStream
+from kfuse.fusion.emission import writer
 from kfuse.fusion.schedule import loops
 from kfuse.report.wording import size
 
@@ -438,6 +439,15 @@ def test_verifying_catches_a_stale_work_array(monkeypatch):
     queue, k = kfuse.Queue("sim"), cuda(f"{SOURCE}// stale")  # new kernels have no plans yet
     with pytest.raises(kfuse.Error, match=r"fusing mix \+ back .* changes byte \d+ of back's b"):
         by(in_a_region, queue, copying_back(queue, k), grids(["a", "work"]))
+
+
+@pytest.mark.usefixtures("plans_here")
+def test_each_tile_is_dumped_once(monkeypatch):
+    stages = []
+    monkeypatch.setattr(writer, "dump", lambda _kernel, stage, _code: stages.append(stage))
+    queue, k = kfuse.Queue("sim"), cuda(f"{SOURCE}// dumped")  # new kernels have no plans yet
+    by(in_a_region, queue, copying_back(queue, k), grids(["a", "work"]))
+    assert stages.count("fuse.1-clean_up.ll") == stages.count("fuse.0-merge.ll") > 0
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim", pytest.param("cuda", marks=pytest.mark.gpu)])

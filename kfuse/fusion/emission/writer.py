@@ -91,7 +91,7 @@ class FusedKernel:
 
 
 class Draft(NamedTuple):
-    """A kernel as it was written. Finishing it needs no isl, so several threads may do that side by side."""
+    """A kernel as it was written, before LLVM has cleaned it up."""
 
     text: str
     member_names: tuple[str, ...]
@@ -102,9 +102,13 @@ class Draft(NamedTuple):
     """Each with its parameter."""
     eliminated: tuple[Eliminated, ...]
 
+    def cleaned_up(self) -> Module:
+        """Return the final code, which is memoised. That needs no isl, so several threads may ask side by side."""
+        return _cleaned_up(self.text)
+
     def finish(self) -> FusedKernel:
-        """Clean up, and drop the parameters that nothing uses."""
-        module = _cleaned_up(self.text)
+        """Return the kernel, without the arguments whose parameters the clean-up has dropped."""
+        module = self.cleaned_up()
         dump(module.entry.name, "fuse.1-clean_up.ll", module)
         used = {parameter.value for parameter in module.entry.parameters}
         arguments = tuple(argument for value, argument in self.arguments if value in used)

@@ -120,7 +120,7 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
     is_last_late = not unit.repeats and len(sizes) == _MOST_SHAPES > 1 and sizes[-1] > max(sizes[:-1])
     at_once = _MOST_SHAPES - is_last_late  # it would delay the plan, which only a recorded graph can afford
     while written := list(_close_to_the_best(options[:at_once], repeat, kept, work)):
-        unit.finish_ahead([draft for _, draft, _ in written])
+        unit.compile_ahead([draft for _, draft, _ in written])
         rivals, options = list[tuple[Pass, ...]](), options[len(written) :]
         for tiling, draft, counts in written:
             kernel = draft.finish()

@@ -78,15 +78,15 @@ class Unit:
         return before.difference(node.positions)
 
     def assemble_ahead(self, kernels: Iterable[FusedKernel]) -> None:
-        """The device remembers its answers, so it can find them all at once. A failure comes again when it is asked."""
+        """Assemble kernels in parallel. The device remembers each answer, and a failure recurs when it is asked."""
         distinct = {Listing.of(kernel.module): kernel.module for kernel in kernels}
         steps = sorted(map(steps_to_compile_module, distinct.values()))
         if sum(steps[:-1]) > _STEPS_WORTH_A_HANDOVER:
             workers.run_each(self.assemble, list(distinct.values()), workers.side_by_side())
 
-    def finish_ahead(self, drafts: Sequence[Draft]) -> None:
-        """Likewise for large kernels, whose clean-up takes as long as the rest."""
-        workers.run_each(lambda draft: self.assemble(draft.finish().module), drafts, workers.side_by_side())
+    def compile_ahead(self, drafts: Sequence[Draft]) -> None:
+        """Clean up large kernels in parallel too, since that takes as long as assembling them."""
+        workers.run_each(lambda draft: self.assemble(draft.cleaned_up()), drafts, workers.side_by_side())
 
     def part(self, positions: tuple[int, ...]) -> Unit:
         """Return a convex part of these launches, to be planned anew from the same budget."""
