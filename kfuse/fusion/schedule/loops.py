@@ -49,12 +49,12 @@ class _Option(NamedTuple):
 
 
 def tile_loops(unit: Unit) -> None:
-    """On a GPU, make a node of each loop that gains from tiles, and note why any other was left to the later stages."""
+    """On a GPU, make a node of each recurrence and of each loop that gains from tiles. Note why any other gets none."""
     work = unit.work.apart()
     for repeat in find_repeats(unit.launches, unit.liveness.dying) if unit.target.is_gpu else ():
         try:
-            outcome = loop_in_threads(repeat, unit)
-            outcome = outcome if isinstance(outcome, Node) else _tile(repeat, unit, work) or outcome
+            if not isinstance(outcome := loop_in_threads(repeat, unit), Node):
+                outcome = _tile(repeat, unit, work) or outcome
         except OverBudgetError:
             outcome = Objection(Reason.BUDGET, "the proof took too many steps")
         if isinstance(outcome, Node):
@@ -64,7 +64,7 @@ def tile_loops(unit: Unit) -> None:
 
 
 def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | None:
-    """Return None for a loop in which no thread needs another's result."""
+    """Return a loop's passes, or why it has none. Return None if no thread needs another's result."""
     for launch in repeat.period:
         if objection := why_unplaceable(launch, unit.target):
             return objection
@@ -79,7 +79,7 @@ def _tile(repeat: Repeat, unit: Unit, work: WorkBudget) -> Node | Objection | No
         if any(_times(tile, repeat) for tile in shapes_for(loop, unit.target)):
             return work.objection("compiling its tiles")
         return Objection(Reason.TOO_LARGE, "no tile has room for its arrays and their halo")
-    target = cost.in_a_graph(unit.target) if unit.repeats else unit.target
+    target = cost.in_a_graph(unit.target) if unit.is_recorded else unit.target
     phases = (list(dict.fromkeys(sweep.turn.member for sweep in phase)) for phase in loop.phases)
     apart = repeat.periods * sum(cost.seconds_on_its_threads(each, repeat.temporaries, target) for each in phases)
     least_gain = _LEAST_GAIN * (_GAIN_WITHIN_A_STEP if len(loop.phases) > repeat.steps_in_a_period else 1)
@@ -116,9 +116,7 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
     """Write the best tiles that do not spill, a few at a time and as far as the budget goes."""
     loop, objection = options[0].tile.loop, work.objection("compiling its tiles")
     kept, options = _kept(loop, repeat, unit), options[:_MOST_SHAPES]
-    sizes = [each.tile.code_size for each in options]
-    is_last_late = not unit.repeats and len(sizes) == _MOST_SHAPES > 1 and sizes[-1] > max(sizes[:-1])
-    at_once = _MOST_SHAPES - is_last_late  # it would delay the plan, which only a recorded graph can afford
+    at_once = _shapes_at_once(options, unit)
     while written := list(_close_to_the_best(options[:at_once], repeat, kept, work)):
         unit.compile_ahead([draft for _, draft, _ in written])
         rivals, options = list[tuple[Pass, ...]](), options[len(written) :]
@@ -132,6 +130,16 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
         if rivals:
             return Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=lay_out_scratch(loop)[1])
     return objection
+
+
+def _shapes_at_once(options: list[_Option], unit: Unit) -> int:
+    """Return how many shapes to compile side by side. The plan waits for the one with the most code.
+
+    Only a recorded graph can afford to wait for the least promising. Otherwise that is kept in case the others fail.
+    """
+    *better, last = (each.tile.code_size for each in options)
+    last_delays_the_plan = len(options) == _MOST_SHAPES and last > max(better, default=last)
+    return len(better) if last_delays_the_plan and not unit.is_recorded else _MOST_SHAPES
 
 
 def _close_to_the_best(
@@ -177,6 +185,7 @@ def _tolerant_member(launch: Launch, writes: Sequence[BufferAccess]) -> Member |
 
 
 def _kept(loop: TimeLoop, repeat: Repeat, unit: Unit) -> tuple[Field, ...]:
+    """Return the fields that are not renamed, and that somebody may read after the loop."""
     last_period = repeat.positions[-len(loop.stages) :]
     writes = ((last_period[stage], access, field) for stage, access, field in loop.writes if field not in loop.renamed)
     live = (field for at, access, field in writes if not unit.liveness.is_dead(at, access, repeat.positions))

@@ -62,7 +62,7 @@ class Unit:
     target: Target
     assemble: Assemble
     work: WorkBudget
-    repeats: bool = False
+    is_recorded: bool = False
     """Whether the batch is a recorded graph."""
     limits: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """The batch's, by launch and input."""
@@ -70,7 +70,7 @@ class Unit:
     refusals: list[Refusal] = field(default_factory=list)
     """Those of later stages come first, since the first that names a pair of kernels is the one reported."""
     loops: dict[int, Node] = field(default_factory=dict)
-    """The node of each launch that runs in tiles."""
+    """The node of each launch that runs in tiles, or in a recurrence's loop."""
     remarks: list[Remark] = field(default_factory=list)
 
     def predecessors_of(self, node: Node) -> set[int]:
