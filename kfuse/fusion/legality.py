@@ -17,6 +17,7 @@ from kfuse.fusion.analysis.divergence import exits_early
 from kfuse.fusion.analysis.obstacles import uses_an_atomics_result
 from kfuse.fusion.cell_space import CellSpace, Order
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.runs import in_runs
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess, Placement
@@ -141,7 +142,7 @@ def _cover_once(points: isl.Set, *graphs: isl.Map) -> bool:
 
 def _left_by(missing: isl.Set, graphs: Sequence[isl.Map]) -> isl.Set | None:
     """Return the points that get no cell, or None if one gets two, or is none of those `missing`."""
-    for graph in sets.in_runs(graphs):
+    for graph in in_runs(graphs):
         points = graph.range()
         if not (graph.is_injective() and points.is_subset(missing)):
             return None

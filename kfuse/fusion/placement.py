@@ -12,6 +12,7 @@ from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.cell_space import AFTER_LOOP, BEFORE_LOOP
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.runs import united
 from kfuse.fusion.members import Member
 
 
@@ -171,7 +172,7 @@ class PlacedAccess:
         if self.placement.iteration is not None and self.in_iteration is None:
             step = self._step_outside_loop(self.placement.iteration)
             relations = [_at_step(relation, step) for relation in relations]
-        return sets.text(sets.united(relations).reverse()) if relations else None
+        return sets.text(united(relations).reverse()) if relations else None
 
     def _step_outside_loop(self, iteration: Turn) -> int:
         """Return a step that orders an access outside the kernel's loop before or after all its iterations."""

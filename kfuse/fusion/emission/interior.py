@@ -26,7 +26,7 @@ def find_interior(uses: Sequence[Use], threads: isl.Set, busy: Sequence[tuple[in
         for k in range(1, _SAMPLES + 1)
     ]
     interior, is_narrowed = threads, False
-    for condition in _conditions(uses, [(low + high) // 2 for low, high in busy]):
+    for condition in _conditions(uses, sets.centre(busy)):
         if not interior.is_subset(condition):
             kept = [each for each in samples if each.is_subset(condition)]
             if 2 * len(kept) >= _SAMPLES:

@@ -19,7 +19,6 @@ Simplified = TypeVar("Simplified", isl.Set, isl.PwAff)
 LOCK = threading.RLock()
 """Guards isl's one context, and so all of fusion."""
 
-_FEW_PIECES = 8
 _MOST_REMEMBERED = 4096
 
 
@@ -41,6 +40,9 @@ class Form(NamedTuple):
         return Form(coefficients, self.constant + sum(weight * form.constant for weight, form in terms))
 
 
+# Text, numbers and remembered questions
+
+
 def text(of: Any) -> str:
     """Return the text of an isl object. Use it for `str`, since isl prints nonsense or crashes as a budget ends."""
     context = isl.DEFAULT_CONTEXT
@@ -53,6 +55,23 @@ def text(of: Any) -> str:
     if printed is None or not has_budget_left():
         raise OverBudgetError
     return printed
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def parse_relation(spelling: str) -> isl.Map:
+    """isl's parser takes longer than most questions do."""
+    return isl.Map(spelling)
+
+
+def val(number: int) -> isl.Val:
+    """Return a Python integer of any size as an isl value."""
+    return isl.Val(number) if abs(number) < 2**62 else isl.Val(str(number))
+
+
+def number(value: isl.Val) -> int:
+    if (digits := value.to_str()) is None:  # the budget ended as isl printed
+        raise OverBudgetError
+    return int(digits)
 
 
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
@@ -76,15 +95,17 @@ def remembered(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def val(number: int) -> isl.Val:
-    """Return a Python integer of any size as an isl value."""
-    return isl.Val(number) if abs(number) < 2**62 else isl.Val(str(number))
+@remembered
+def is_subset(one: isl.Map, other: isl.Map) -> bool:
+    return one.is_subset(other)
 
 
-def number(value: isl.Val) -> int:
-    if (digits := value.to_str()) is None:  # the budget ended as isl printed
-        raise OverBudgetError
-    return int(digits)
+@remembered
+def is_singleton(points: isl.Set) -> bool:
+    return points.is_singleton()
+
+
+# Making sets
 
 
 @functools.cache
@@ -92,18 +113,8 @@ def universe(rank: int) -> isl.Set:
     return isl.Set.universe(isl.Space.set_alloc(isl.DEFAULT_CONTEXT, 0, rank))
 
 
-@functools.cache
-def identity(rank: int) -> tuple[isl.PwAff, ...]:
-    """Return the function of each coordinate."""
-    return tuple(coordinate(rank, axis) for axis in range(rank))
-
-
 def empty(rank: int) -> isl.Set:
     return isl.Set.empty(universe(rank).get_space())
-
-
-def rank_of(points: isl.Set) -> int:
-    return points.dim(SET)
 
 
 def box(bounds: Iterable[tuple[int, int]]) -> isl.Set:
@@ -115,10 +126,35 @@ def box(bounds: Iterable[tuple[int, int]]) -> isl.Set:
     return points
 
 
+def single(point: Iterable[int]) -> isl.Set:
+    """Return the set of one point."""
+    return _point(tuple(point)).to_set()
+
+
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
-def parse_relation(spelling: str) -> isl.Map:
-    """isl's parser takes longer than most questions do."""
-    return isl.Map(spelling)
+def _point(coordinates: tuple[int, ...]) -> isl.Point:
+    point = isl.Point.zero(universe(len(coordinates)).get_space())
+    for axis, value in enumerate(coordinates):
+        point = point.set_coordinate_val(SET, axis, val(value))
+    return point
+
+
+def between(function: isl.PwAff, low: int, high: int) -> isl.Set:
+    """Return where `low <= function <= high`."""
+    return plus(function, -low).nonneg_set().intersect(plus(function.neg(), high).nonneg_set())
+
+
+def union(parts: Iterable[isl.Set], rank: int) -> isl.Set:
+    return functools.reduce(isl.Set.union, parts, empty(rank)).coalesce()
+
+
+def keep_dims(points: isl.Set, count: int) -> isl.Set:
+    """Return the set on its first `count` dimensions, by projecting others out or by adding free ones."""
+    extra = rank_of(points) - count
+    return points.project_out(SET, count, extra) if extra >= 0 else points.add_dims(SET, -extra)
+
+
+# Making functions and relations
 
 
 @functools.lru_cache(maxsize=_MOST_REMEMBERED)
@@ -129,6 +165,12 @@ def constant(rank: int, value: int) -> isl.PwAff:
 @functools.cache
 def coordinate(rank: int, axis: int) -> isl.PwAff:
     return isl.PwAff.var_on_domain(isl.LocalSpace.from_space(universe(rank).get_space()), SET, axis)
+
+
+@functools.cache
+def identity(rank: int) -> tuple[isl.PwAff, ...]:
+    """Return the function of each coordinate."""
+    return tuple(coordinate(rank, axis) for axis in range(rank))
 
 
 def linear(coefficients: Sequence[int], offset: int = 0) -> isl.PwAff:
@@ -152,9 +194,21 @@ def floor_divide(function: isl.PwAff, divisor: int) -> isl.PwAff:
     return (function if divisor > 0 else function.neg()).scale_down_val(val(abs(divisor))).floor()
 
 
-def between(function: isl.PwAff, low: int, high: int) -> isl.Set:
-    """Return where `low <= function <= high`."""
-    return plus(function, -low).nonneg_set().intersect(plus(function.neg(), high).nonneg_set())
+def flatten(functions: Sequence[isl.PwAff], extents: Sequence[int]) -> isl.PwAff:
+    """Return the row-major number of these coordinates."""
+    total = functions[0]
+    for function, size in zip(functions[1:], extents[1:], strict=True):
+        total = total.scale_val(val(size)).add(function)
+    return total
+
+
+def unflatten(index: isl.PwAff, box: Sequence[tuple[int, int]]) -> list[isl.PwAff]:
+    """Return the coordinates of a row-major number in a box. The outermost may run past its end."""
+    coordinates = []
+    for low, high in reversed(box[1:]):
+        coordinates.append(plus(index.mod_val(val(high - low + 1)), low))
+        index = floor_divide(index, high - low + 1)
+    return [plus(index, box[0][0]), *reversed(coordinates)]
 
 
 def stack(functions: Sequence[isl.PwAff]) -> isl.PwMultiAff:
@@ -162,63 +216,19 @@ def stack(functions: Sequence[isl.PwAff]) -> isl.PwMultiAff:
     return functools.reduce(isl.PwMultiAff.flat_range_product, map(isl.PwMultiAff.from_pw_aff, functions))
 
 
-def union(parts: Iterable[isl.Set], rank: int) -> isl.Set:
-    return functools.reduce(isl.Set.union, parts, empty(rank)).coalesce()
+def translation(step: Sequence[int]) -> isl.Map:
+    """Return the relation from each point to the one that lies `step` further on."""
+    return stack(list(map(plus, identity(len(step)), step))).as_map()
 
 
-def in_runs(relations: Sequence[isl.Map]) -> Iterator[isl.Map]:
-    """Yield the same relations, with the number of each as a further argument.
-
-    An unrolled loop makes many that differ by equal steps. Each run of those is one, which isl would not find.
-    """
-    axis, first = relations[0].dim(IN) if relations else 0, 0
-    number = coordinate(axis + 1, axis)
-    while first < len(relations):
-        step, last = _step_between(relations[first : first + 2]), first
-        while step and last + 1 < len(relations) and _moved(relations[last], step).is_equal(relations[last + 1]):
-            last += 1
-        run = relations[first].add_dims(IN, 1).intersect_domain(between(number, first, last))
-        if step and last > first:
-            run = run.sum(stack([plus(number, -first).scale_val(val(each)) for each in step]).as_map())
-        yield run
-        first = last + 1
+def bytes_at(offset: isl.PwAff, size: int) -> isl.Map:
+    """Return the relation to the `size` bytes that start at `offset`."""
+    return offset.as_map().apply_range(_spread(size))
 
 
-def united(relations: Sequence[isl.Map]) -> isl.Map:
-    """Return the union of some relations, in few pieces."""
-    if len(relations) > _FEW_PIECES:
-        relations = [keep_inputs(each, relations[0].dim(IN)) for each in in_runs(relations)]
-    return functools.reduce(isl.Map.union, relations).coalesce()
-
-
-def _step_between(pair: Sequence[isl.Map]) -> list[int] | None:
-    """Guess it from the first values of one argument. With divisions, trying would take longer than it saves."""
-    if len(pair) < 2 or any(each.wrap().involves_locals() for each in pair):
-        return None
-    if (common := pair[0].domain().intersect(pair[1].domain())).is_empty():
-        return None
-    one, other = (least(single(sample(common)).apply(each)) for each in pair)
-    return list(map(int.__sub__, other, one))
-
-
-def _moved(relation: isl.Map, step: Sequence[int]) -> isl.Map:
-    return relation.apply_range(stack(list(map(plus, identity(len(step)), step))).as_map())
-
-
-def tidy(points: isl.Set) -> isl.Set:
-    """Return the same set, without the divisions that it does not need."""
-    points = points.coalesce()
-    if not points.involves_locals():
-        return points
-    with one_question():
-        plain = points.remove_divs().coalesce()
-        return plain if plain.is_subset(points) else points
-
-
-def keep_dims(points: isl.Set, count: int) -> isl.Set:
-    """Return the set on its first `count` dimensions, by projecting others out or by adding free ones."""
-    extra = rank_of(points) - count
-    return points.project_out(SET, count, extra) if extra >= 0 else points.add_dims(SET, -extra)
+@functools.cache
+def _spread(size: int) -> isl.Map:
+    return isl.Map(f"{{ [start] -> [byte] : start <= byte < start + {size} }}")
 
 
 def keep_inputs(relation: isl.Map, count: int) -> isl.Map:
@@ -232,6 +242,13 @@ def keep_arguments(function: isl.PwAff, count: int) -> isl.PwAff:
     given = function.dim(IN)
     arguments = [coordinate(count, axis) if axis < count else constant(count, 0) for axis in range(given)]
     return function.pullback_pw_multi_aff(stack(arguments))
+
+
+# Reading sets
+
+
+def rank_of(points: isl.Set) -> int:
+    return points.dim(SET)
 
 
 def extent(points: isl.Set, axis: int = 0) -> tuple[int, int] | None:
@@ -262,40 +279,8 @@ def volume(box: Iterable[tuple[int, int]]) -> int:
     return math.prod(high - low + 1 for low, high in box)
 
 
-def single(point: Iterable[int]) -> isl.Set:
-    """Return the set of one point."""
-    return _point(tuple(point)).to_set()
-
-
-@functools.lru_cache(maxsize=_MOST_REMEMBERED)
-def _point(coordinates: tuple[int, ...]) -> isl.Point:
-    point = isl.Point.zero(universe(len(coordinates)).get_space())
-    for axis, value in enumerate(coordinates):
-        point = point.set_coordinate_val(SET, axis, val(value))
-    return point
-
-
-def flatten(functions: Sequence[isl.PwAff], extents: Sequence[int]) -> isl.PwAff:
-    """Return the row-major number of these coordinates."""
-    total = functions[0]
-    for function, size in zip(functions[1:], extents[1:], strict=True):
-        total = total.scale_val(val(size)).add(function)
-    return total
-
-
-def unflatten(index: isl.PwAff, box: Sequence[tuple[int, int]]) -> list[isl.PwAff]:
-    """Return the coordinates of a row-major number in a box. The outermost may run past its end."""
-    coordinates = []
-    for low, high in reversed(box[1:]):
-        coordinates.append(plus(index.mod_val(val(high - low + 1)), low))
-        index = floor_divide(index, high - low + 1)
-    return [plus(index, box[0][0]), *reversed(coordinates)]
-
-
-def value_at(function: isl.PwAff, point: Sequence[int]) -> int | None:
-    """Return a function's value, or None where it has none."""
-    value = function.eval(_point(tuple(point)))
-    return number(value) if value.is_int() else None
+def centre(box: Iterable[tuple[int, int]]) -> list[int]:
+    return [(low + high) // 2 for low, high in box]
 
 
 def sample(points: isl.Set) -> list[int]:
@@ -324,6 +309,15 @@ def _least_of_convex(points: isl.Set) -> list[int]:
     return point
 
 
+# Reading functions
+
+
+def value_at(function: isl.PwAff, point: Sequence[int]) -> int | None:
+    """Return a function's value, or None where it has none."""
+    value = function.eval(_point(tuple(point)))
+    return number(value) if value.is_int() else None
+
+
 def as_constant(function: isl.PwAff) -> int | None:
     """Return the value of a function that is spelled as one constant."""
     if not function.is_cst():
@@ -343,10 +337,29 @@ def as_linear(function: isl.PwAff) -> Form | None:
     return Form(coefficients, number(form.get_constant_val()))
 
 
+def linear_hull(graph: isl.Map) -> Form | None:
+    """Return the linear form of a function's graph, if it has one."""
+    hull = isl.Map.from_basic_map(graph.affine_hull().remove_divs())
+    return as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None
+
+
 def divisors(of: isl.PwAff | isl.Set) -> set[int]:
     """Return the numbers that a function's values, or a set's constraints, divide by."""
     forms = [form for _, form in of.get_pieces()] if isinstance(of, isl.PwAff) else of.compute_divs().get_basic_sets()
     return {number(form.get_div(k).get_denominator_val()) for form in forms for k in range(form.dim(DIV))}
+
+
+# Simplifying and solving
+
+
+def tidy(points: isl.Set) -> isl.Set:
+    """Return the same set, without the divisions that it does not need."""
+    points = points.coalesce()
+    if not points.involves_locals():
+        return points
+    with one_question():
+        plain = points.remove_divs().coalesce()
+        return plain if plain.is_subset(points) else points
 
 
 def gist(of: Simplified, context: isl.Set) -> Simplified:
@@ -376,14 +389,8 @@ def _simplify_bent(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
     return form.function if form else function.floor()
 
 
-@remembered
-def is_subset(one: isl.Map, other: isl.Map) -> bool:
-    return one.is_subset(other)
-
-
-@remembered
-def is_singleton(points: isl.Set) -> bool:
-    return points.is_singleton()
+def simplify_tuple(function: isl.PwMultiAff, domain: isl.Set) -> isl.PwMultiAff:
+    return stack([simplify(function.get_at(axis), domain) for axis in range(function.dim(OUT))])
 
 
 def lexmin(relation: isl.Map) -> isl.PwMultiAff:
@@ -403,23 +410,3 @@ def _is_lexmin(function: isl.PwMultiAff, relation: isl.Map) -> bool:
     graph = function.as_map()
     earlier = graph.apply_range(isl.Map.lex_gt(relation.get_space().range()))
     return graph.is_subset(relation) and relation.domain().is_subset(graph.domain()) and earlier.is_disjoint(relation)
-
-
-def simplify_tuple(function: isl.PwMultiAff, domain: isl.Set) -> isl.PwMultiAff:
-    return stack([simplify(function.get_at(axis), domain) for axis in range(function.dim(OUT))])
-
-
-def linear_hull(graph: isl.Map) -> Form | None:
-    """Return the linear form of a function's graph, if it has one."""
-    hull = isl.Map.from_basic_map(graph.affine_hull().remove_divs())
-    return as_linear(hull.as_pw_multi_aff().get_at(0)) if hull.is_single_valued() else None
-
-
-def bytes_at(offset: isl.PwAff, size: int) -> isl.Map:
-    """Return the relation to the `size` bytes that start at `offset`."""
-    return offset.as_map().apply_range(_spread(size))
-
-
-@functools.cache
-def _spread(size: int) -> isl.Map:
-    return isl.Map(f"{{ [start] -> [byte] : start <= byte < start + {size} }}")

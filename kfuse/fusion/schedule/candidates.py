@@ -215,7 +215,7 @@ def likely_kernels(candidate: Candidate) -> list[FusedKernel]:
 def gains_alone(group: Group) -> bool:
     """Whether a launch is worth writing anew by itself: a sizeable map whose accesses would all be coalesced."""
     (placement,) = group.placements
-    member, centre = placement.member, [(low + high) // 2 for low, high in group.bounds]
+    member, centre = placement.member, sets.centre(group.bounds)
     if member.is_block or member.size < _LEAST_POINTS_TO_REWRITE:
         return False
     for source in (each for turn in placement.turns for each in turn.accesses.values()):

@@ -72,7 +72,7 @@ def _proposals(member: Member, group: Group) -> Iterator[Placement]:
             if write.may_overlap(read.access)
             for each in read.in_turns
         ]
-        yield recompute(member, readers, [(low + high) // 2 for low, high in group.bounds], cells)
+        yield recompute(member, readers, sets.centre(group.bounds), cells)
         return
     anchor = group.placements[-1]
     if member.rank == anchor.member.rank:

@@ -8,6 +8,7 @@ import islpy as isl
 
 from kfuse.fusion.cell_space import CellSpace
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.runs import united
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
 from kfuse.fusion.search.following import follow, in_turns, neighbours
@@ -60,7 +61,7 @@ def _blocks_beside(member: Member, placed: Sequence[Placement], space: CellSpace
         kin = [each.cells for each in other.placement.accesses if each.cells and access.may_overlap(each.access)]
         if not kin:
             continue
-        owners = sets.united([sets.parse_relation(each).reverse() for each in kin]).reverse()
+        owners = united([sets.parse_relation(each).reverse() for each in kin]).reverse()
         owners = owners.project_out(sets.OUT, space.block_rank, space.rank - space.block_rank).coalesce()
         blocks = member.relation(access).apply_range(owners)
         if member.is_block:  # a thread that skips the access goes with its block

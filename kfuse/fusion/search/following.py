@@ -7,6 +7,7 @@ import islpy as isl
 
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.runs import in_runs
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess, Placement, Turn, TurnAccess
 from kfuse.fusion.search.regularity import is_regular, is_tangled
@@ -84,7 +85,7 @@ def _share_out(member: Member, access: BufferAccess, sources: list[TurnAccess]) 
 @sets.remembered
 def _grant_in_order(missing: isl.Set, *claims: isl.Map) -> tuple[Sequence[isl.Map], isl.Set]:
     graphs = [graph for each in claims if not (graph := each.intersect_range(missing)).is_empty()]
-    runs = list(sets.in_runs(graphs))
+    runs = list(in_runs(graphs))
     are_few = 0 < len(runs) <= min(_FEW_RUNS, len(graphs) // 2)
     if are_few and (together := functools.reduce(isl.Map.union, runs)).is_injective():  # so no two want one point
         return graphs, sets.tidy(missing.subtract(together.range()))

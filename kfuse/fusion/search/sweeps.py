@@ -85,8 +85,8 @@ def _shifts(turn: Turn, read: BufferAccess, sites: isl.Map, box: Box) -> dict[Sh
         shift = tuple(_shortest(step, high - low + 1) for step, (low, high) in zip(distance, box, strict=True))
         if max(map(abs, shift)) > _FURTHEST:
             break
-        translation = sets.stack(list(map(sets.plus, sets.identity(len(box)), distance))).as_map()
-        shifts[shift] = sets.tidy(left.intersect(translation).domain().union(shifts.get(shift, sets.empty(len(box)))))
+        readers = left.intersect(sets.translation(distance)).domain()
+        shifts[shift] = sets.tidy(readers.union(shifts.get(shift, sets.empty(len(box)))))
         left = left.subtract_domain(shifts[shift])
     name, array = turn.member.name, turn.member.array_of(read)
     raise _Unplaceable(Reason.CROSS_THREAD_READ, f"{name} reads {array} more than {_FURTHEST} sites from its own")
