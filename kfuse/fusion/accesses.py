@@ -10,6 +10,7 @@ import islpy as isl
 
 from kfuse.fusion.analysis.footprint import Access, Footprint
 from kfuse.fusion.analysis.launches import footprint_of
+from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
 from kfuse.fusion.launch import Address, Buffer, Launch
@@ -81,6 +82,12 @@ class BufferAccess:
     pattern: Access | None = None
     """None in a launch that has no footprint."""
     base: int = 0
+
+    @property
+    def site(self) -> Site:
+        """The instruction that makes the access. Its launch must have a footprint."""
+        assert self.pattern is not None
+        return self.pattern.site
 
     @functools.cached_property
     def _bytes(self) -> _Bytes:

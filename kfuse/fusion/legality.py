@@ -192,7 +192,6 @@ def check_split(member: Member) -> Objection | None:
 
 def _commute(member: Member, first: BufferAccess, second: BufferAccess) -> bool:
     """Whether these are one integer atomic whose order cannot show."""
-    assert first.pattern is not None
-    atomic = first.pattern.site.instruction
+    atomic = first.site.instruction
     is_commutative = first is second and atomic.predicate in COMMUTING_ATOMICS and isinstance(atomic.type, Int)
     return is_commutative and not uses_an_atomics_result(member.footprint.code.flow, [atomic])

@@ -42,8 +42,7 @@ def _is_one_to_one(field: Field) -> bool:
 def _is_at(sweep: Sweep, access: BufferAccess, field: Field, sites: isl.Map) -> bool:
     """Whether an access is to a field's element at the site that a relation gives, wherever the sweep makes it."""
     member, offset = sweep.turn.member, sweep.turn.member.offset(access)
-    assert access.pattern is not None
-    if offset is None or access.pattern.site.size != field.type.size:
+    if offset is None or access.site.size != field.type.size:
         return False
     made = sweep.turn.graph.intersect_range(member.reach[access].may).apply_range(offset.as_map())
     return made.is_subset(sites.apply_range(field.layout))

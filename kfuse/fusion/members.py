@@ -107,13 +107,11 @@ class Member:
 
     def array_of(self, access: BufferAccess) -> str:
         """Return what the kernel calls the array of one of its accesses."""
-        assert access.pattern is not None
-        return self.launch.kernel.input_name(access.pattern.site.origin)
+        return self.launch.kernel.input_name(access.site.origin)
 
     def unknown_place(self, access: BufferAccess) -> str:
         """Say where an access goes whose offset is not known."""
-        assert access.pattern is not None
-        offset, launch = access.pattern.site.offset, self.launch
+        offset, launch = access.site.offset, self.launch
         used = self.footprint.code.integers.inputs_of([offset] if offset else [], Int)
         if changing := [index for index in sorted(used) if launch.inputs[index] is None]:
             name = launch.kernel.input_name(changing[0])

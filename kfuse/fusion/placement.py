@@ -67,8 +67,7 @@ class TurnAccess:
 
     @property
     def site(self) -> Site:
-        assert self.access.pattern is not None
-        return self.access.pattern.site
+        return self.access.site
 
     @functools.cached_property
     def may(self) -> isl.Set:
@@ -176,9 +175,8 @@ class PlacedAccess:
 
     def _step_outside_loop(self, iteration: Turn) -> int:
         """Return a step that orders an access outside the kernel's loop before or after all its iterations."""
-        assert self.access.pattern is not None
         flow, (loop,) = iteration.member.footprint.code.flow, iteration.member.split
-        label = flow.home[self.access.pattern.site.instruction]
+        label = flow.home[self.access.site.instruction]
         return AFTER_LOOP if flow.order.index(label) > flow.order.index(loop.header) else BEFORE_LOOP
 
 

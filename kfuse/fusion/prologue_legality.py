@@ -156,5 +156,4 @@ def _bytes_of(accesses: Iterable[BufferAccess]) -> set[Address]:
 
 def _array(launches: Launches, buffer: Buffer) -> str:
     position, access = next(_accesses(launches, buffer))
-    assert access.pattern is not None
-    return launches[position].kernel.input_name(access.pattern.site.origin)
+    return launches[position].kernel.input_name(access.site.origin)

@@ -35,8 +35,7 @@ def check_recurrence(period: Sequence[Launch], limits: Sequence[Mapping[int, int
         if first.may_conflict(second):
             pairs = earlier.reverse().apply_range(later)
             if None in (first.buffer, second.buffer) or not pairs.is_subset(isl.Map.identity(pairs.get_space())):
-                assert second.pattern is not None
-                array = launch.kernel.input_name(second.pattern.site.origin)
+                array = launch.kernel.input_name(second.site.origin)
                 return Objection(
                     Reason.CROSS_THREAD_READ, f"in {launch.kernel.name}, other threads may use {array} too"
                 )

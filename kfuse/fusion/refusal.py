@@ -41,6 +41,9 @@ class Objection(NamedTuple):
     detail: str
 
 
+PROOF_OVER_BUDGET = Objection(Reason.BUDGET, "the proof took too many steps")
+
+
 @dataclass(frozen=True)
 class Refusal:
     """The launches at positions `first` and `second` were not fused. If they are one, it could fuse with nothing."""

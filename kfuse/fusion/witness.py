@@ -33,8 +33,7 @@ def explain(first: PlacedAccess, second: PlacedAccess, in_order: isl.Map) -> Obj
         lost = conflicts.subtract(earlier.graph.reverse().apply_range(in_order).apply_range(later.graph))
     one, other_one, remark = _choose_points(conflicts if lost.is_empty() else lost, earlier.member, later.member)
     (byte,) = sets.least(_bytes_of(one, writers).intersect(_bytes_of(other_one, readers)))
-    assert second.access.pattern is not None
-    index = (byte - second.access.base) // second.access.pattern.site.size
+    index = (byte - second.access.base) // second.access.site.size
     element = f"{later.member.array_of(second.access)}[{index}]"
     return Objection(
         Reason.CROSS_THREAD_WRITE if second.access.writes else Reason.CROSS_THREAD_READ,

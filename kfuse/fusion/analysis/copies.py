@@ -9,7 +9,7 @@ from kfuse.fusion.analysis.effects import Effect, effect_of
 from kfuse.fusion.analysis.summary import Code
 from kfuse.ir.cfg import ControlFlow, Loop
 from kfuse.ir.model import MEMORY, Instruction
-from kfuse.ir.values import Local, Value
+from kfuse.ir.values import Value
 
 _MOST_REMAINDER_BLOCKS = 8
 
@@ -30,7 +30,7 @@ class Copy:
 
     def shape(self, value: Value) -> int | None:
         """Return a hash of how a value derives from this copy's accesses, or None if it does not."""
-        source = self.code.integers.definitions.get(value.name) if isinstance(value, Local) else None
+        source = self.code.integers.source(value)
         if source is None or source.opcode == "phi" or self.code.flow.home[source] != self.label:
             return None
         if is_event(source):
@@ -83,7 +83,7 @@ def _kind(code: Code, event: Instruction) -> object:
     if event.opcode not in MEMORY:
         return None
     address = event.address
-    source = code.integers.definitions.get(address.name) if isinstance(address, Local) else None
+    source = code.integers.source(address)
     root = source.operands[0] if source and source.opcode == "getelementptr" else address
     return event.opcode, event.accessed_type, root
 

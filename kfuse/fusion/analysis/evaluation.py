@@ -165,7 +165,7 @@ class Evaluation:
         return Truth(bit.pos_set(), bit.zero_set())
 
     def _source(self, value: Value, user: str) -> Instruction | None:
-        source = self._integers.definitions.get(value.name) if isinstance(value, Local) else None
+        source = self._integers.source(value)
         if source is None or not self._integers.is_knowable(value):
             return None
         loop = self._flow.loop_of(self._flow.home[source])

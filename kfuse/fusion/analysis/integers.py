@@ -40,6 +40,10 @@ class Integers:
         self._unknowable: set[str] = set()
         self._spread_the_unknowable()
 
+    def source(self, value: Value) -> Instruction | None:
+        """Return the instruction that defines a value, unless it is an input or a constant."""
+        return self.definitions.get(value.name) if isinstance(value, Local) else None
+
     def is_knowable(self, value: Value) -> bool:
         if isinstance(value, Local):
             return value.name not in self._unknowable
@@ -82,7 +86,7 @@ class Integers:
         value = phi.operands[phi.labels.index(loop.latches[0])]
         step: Step = []
         while value != phi.result:
-            source = self.definitions.get(value.name) if isinstance(value, Local) else None
+            source = self.source(value)
             if source is None or source.opcode not in ("add", "sub"):
                 return None
             value, amount = source.operands
@@ -97,7 +101,7 @@ class Integers:
         pending, seen = [value], set()
         while pending:
             value = pending.pop()
-            source = self.definitions.get(value.name) if isinstance(value, Local) else None
+            source = self.source(value)
             if source is not None and source not in seen and self._flow.home[source] in loop.blocks:
                 if source.opcode == "phi" or not self.is_knowable(value):
                     return False

@@ -156,7 +156,7 @@ class _Roller:
         if is_index and all(map(self._code.integers.is_knowable, values)) and (form := self._iterations.form(values)):
             self._forms.append(form)
             return self._builder.resize(self._compute(form, self._number.result), leader.type)
-        sources = [source for value in values if (source := self._source(value))]
+        sources = [source for value in values if (source := self._code.integers.source(value))]
         require(len(sources) == len(values) and not any(each.opcode == "phi" or is_event(each) for each in sources))
         return self._repeat(sources)
 
@@ -192,11 +192,8 @@ class _Roller:
         require(phi in self._inputs)
         return Accumulator(self._region, self._code.flow, self._evaluation, self._inputs[phi], outputs)
 
-    def _source(self, value: Value) -> Instruction | None:
-        return self._code.integers.definitions.get(value.name) if isinstance(value, Local) else None
-
     def _is_inside(self, value: Value) -> bool:
-        source = self._source(value)
+        source = self._code.integers.source(value)
         return source is not None and self._code.flow.home[source] in self._region.blocks
 
     # Indices

@@ -9,7 +9,7 @@ from kfuse.fusion.analysis.summary import Code
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import MEMORY, Instruction
 from kfuse.ir.types import I8
-from kfuse.ir.values import Integer, Local, Value
+from kfuse.ir.values import Integer, Value
 
 
 class _Access(NamedTuple):
@@ -67,7 +67,7 @@ def _distance(code: Code, pointer: Value, slot: Instruction) -> int | None:
         return None
     if pointer == slot.result:
         return 0
-    source = code.integers.definitions.get(pointer.name) if isinstance(pointer, Local) else None
+    source = code.integers.source(pointer)
     if source is None or source.opcode != "getelementptr" or source.element != I8 or source.operands[0] != slot.result:
         return None
     return source.operands[1].value if isinstance(source.operands[1], Integer) else None

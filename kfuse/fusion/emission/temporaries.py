@@ -21,8 +21,7 @@ def list_eliminated(writes: Iterable[MemberAccess]) -> tuple[Eliminated, ...]:
     """Bytes that are written several times count once, for their first writer. Launches are places in the group."""
     by_writer: dict[tuple[int, int], list[BufferAccess]] = collections.defaultdict(list)
     for member, access in writes:
-        assert access.pattern is not None
-        by_writer[member, access.pattern.site.origin].append(access)
+        by_writer[member, access.site.origin].append(access)
     counted: dict[Buffer | None, list[BufferAccess]] = collections.defaultdict(list)
     eliminated = []
     for (member, index), accesses in sorted(by_writer.items()):

@@ -14,7 +14,7 @@ from kfuse.fusion.halos import halos_of
 from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Launch
 from kfuse.fusion.members import Member, members_of
-from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.refusal import PROOF_OVER_BUDGET, Objection, Reason
 from kfuse.fusion.repeat_legality import check_repeat
 from kfuse.fusion.schedule.growth import why_unplaceable
 from kfuse.fusion.schedule.passes import Pass, depths, lay_out_scratch, passes_of
@@ -56,7 +56,7 @@ def tile_loops(unit: Unit) -> None:
             if not isinstance(outcome := loop_in_threads(repeat, unit), Node):
                 outcome = _tile(repeat, unit, work) or outcome
         except OverBudgetError:
-            outcome = Objection(Reason.BUDGET, "the proof took too many steps")
+            outcome = PROOF_OVER_BUDGET
         if isinstance(outcome, Node):
             unit.loops |= dict.fromkeys(outcome.positions, outcome)
         elif outcome is not None:

@@ -21,7 +21,7 @@ from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.launch import Address, Buffer
 from kfuse.fusion.members import members_of
 from kfuse.fusion.prologue_legality import Handover, Launches, check_producer, check_prologue
-from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.refusal import PROOF_OVER_BUDGET, Objection, Reason
 from kfuse.fusion.schedule.candidates import Candidate, candidates_for_launch, keeps_occupancy, occupancy
 from kfuse.fusion.schedule.passes import Pass
 from kfuse.fusion.schedule.unit import Node, Remark, Unit
@@ -59,7 +59,7 @@ def repeat_reductions(unit: Unit) -> None:
                 with budget(_PROOF_BUDGET):
                     objection = _merge(node, reader, steps, unit)
             except OverBudgetError:
-                objection = Objection(Reason.BUDGET, "the proof took too many steps")
+                objection = PROOF_OVER_BUDGET
             except OutOfWorkError:
                 objection = unit.work.objection("compiling that")
             if objection:

@@ -10,7 +10,7 @@ from kfuse.fusion.isl.budgets import OverBudgetError, budget
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement, Turn
-from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.refusal import PROOF_OVER_BUDGET, Objection, Reason
 from kfuse.fusion.schedule.growth import EMPTY, Rejection, first_legal
 from kfuse.fusion.schedule.work import WorkBudget, steps_to_place, steps_to_recompute
 from kfuse.fusion.search.following import follow, recompute
@@ -56,7 +56,7 @@ def _arrange(members: tuple[Member, ...], private: frozenset[Buffer], target: Ta
             if objection := cost.check_size(group := grown, target):
                 return objection
     except OverBudgetError:
-        return Objection(Reason.BUDGET, "the proof took too many steps")
+        return PROOF_OVER_BUDGET
     return group
 
 

@@ -57,8 +57,7 @@ def _is_state(cluster: Cluster, largest: int) -> bool:
 
 
 def _size(cluster: Cluster) -> int:
-    assert cluster[0].pattern is not None
-    return cluster[0].pattern.site.size
+    return cluster[0].site.size
 
 
 def _in_bytes(strides: Sequence[int], cluster: Cluster) -> tuple[int, ...]:
@@ -156,6 +155,5 @@ def _start_of_rows(cluster: Cluster, guess: int, stride: int, inner: int) -> int
 
 
 def element_type(access: BufferAccess) -> Type:
-    assert access.pattern is not None
-    of = access.pattern.site.instruction.accessed_type
+    of = access.site.instruction.accessed_type
     return of if isinstance(of, Int | Float) and of.size == of.bits // 8 else Int(8 * of.size)

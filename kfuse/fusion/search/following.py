@@ -38,10 +38,9 @@ def _distance(access: BufferAccess, other: PlacedAccess) -> int:
 
 def points_behind(member: Member, access: BufferAccess, source: TurnAccess) -> Iterator[isl.Map]:
     """Yield relations from cells to the points whose `access` has their bytes, one for each part of a wider access."""
-    assert access.pattern is not None
     if source.offset is not None:
         owners = member.relation(access).reverse()
-        for distance in range(0, source.site.size, access.pattern.site.size):
+        for distance in range(0, source.site.size, access.site.size):
             yield sets.plus(source.offset, distance).as_map().intersect_domain(source.may).apply_range(owners)
 
 

@@ -130,8 +130,7 @@ class PointFunction(MemberCopy):
         return self._in_a_slot(value)
 
     def _instruction(self, access: BufferAccess) -> Instruction:
-        assert access.pattern is not None
-        return self._twin[access.pattern.site.instruction]
+        return self._twin[access.site.instruction]
 
     def _in_a_slot(self, value: Value) -> Value:
         self._builder.store(value, slot := self._builder.alloca(value.type))
