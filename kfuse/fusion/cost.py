@@ -20,9 +20,9 @@ from kfuse.ir.model import Instruction
 from kfuse.memos import memoized
 
 MOST_MEMBERS = 128
-MOST_INSTRUCTIONS = 20_000
-SECTOR_BYTES = 32
 
+_MOST_INSTRUCTIONS = 20_000
+_SECTOR_BYTES = 32
 _BOUNDS_PER_MEMBER = 4
 _UNKNOWN_TRIPS = 8
 _SHORT_IN_LAUNCHES = 3
@@ -51,8 +51,8 @@ def slower(fused: float, apart: float) -> Objection | None:
 def check_size(group: Group, target: Target) -> Objection | None:
     if len(group.placements) > MOST_MEMBERS:
         return Objection(Reason.TOO_LARGE, f"a kernel takes at most {MOST_MEMBERS} launches that share data")
-    if instruction_count(group) > MOST_INSTRUCTIONS:
-        return Objection(Reason.TOO_LARGE, f"it would have more than {MOST_INSTRUCTIONS} instructions")
+    if instruction_count(group) > _MOST_INSTRUCTIONS:
+        return Objection(Reason.TOO_LARGE, f"it would have more than {_MOST_INSTRUCTIONS} instructions")
     inputs = [value for placement in group.placements for value in placement.member.launch.inputs]
     shared = {value.buffer if isinstance(value, Address) else value for value in inputs}
     if 8 * (len(shared) + inputs.count(None) + _BOUNDS_PER_MEMBER * len(group.placements)) > target.parameter_bytes:
@@ -152,7 +152,7 @@ def _traffic(accesses: Sequence[BufferAccess], temporaries: Collection[Buffer | 
             if access.buffer not in temporaries and (access.writes if writing else access.reads):
                 if access.offset is None:  # as likely a small table in the cache as scattered sectors
                     total += access.count * (access.pattern.site.size if access.pattern else 0)
-                elif (sparse := SECTOR_BYTES * access.count) < access.span[1] - access.span[0]:
+                elif (sparse := _SECTOR_BYTES * access.count) < access.span[1] - access.span[0]:
                     total += sparse
                 else:
                     dense.append(access)

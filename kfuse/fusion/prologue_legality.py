@@ -18,7 +18,7 @@ from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.ir.types import Pointer
 
-MOST_HELD_BYTES = 256
+_MOST_HELD_BYTES = 256
 Launches = Mapping[int, Launch]
 """By their positions, in program order."""
 
@@ -132,8 +132,8 @@ def _check_held(buffer: Buffer, prologue: Launches, reader: Launches) -> Objecti
     array, accesses = _array(prologue, buffer), own + readers
     if any(access.writes for access in readers):
         return Objection(Reason.CROSS_THREAD_WRITE, f"its reader writes {array} too")
-    if max(each.span[1] for each in accesses) - min(each.span[0] for each in accesses) >= MOST_HELD_BYTES:
-        return Objection(Reason.TOO_LARGE, f"more than {MOST_HELD_BYTES} bytes of {array} are in use")
+    if max(each.span[1] for each in accesses) - min(each.span[0] for each in accesses) >= _MOST_HELD_BYTES:
+        return Objection(Reason.TOO_LARGE, f"more than {_MOST_HELD_BYTES} bytes of {array} are in use")
     touched = sets.union((access.certain_bytes for access in accesses), 1)
     if not all(each.possible_bytes.is_subset(each.overwritten if each.writes else touched) for each in accesses):
         return Objection(Reason.NO_PLACEMENT, f"which elements of {array} are used depends on data")

@@ -8,7 +8,7 @@ from kfuse.ir.cfg import ControlFlow, Loop
 from kfuse.ir.model import Block, Function, Instruction, Module
 from kfuse.ir.values import Local, Value
 
-MOST_TRIPS = 32
+_MOST_TRIPS = 32
 _MOST_INSTRUCTIONS = 3000
 _MOST_ACCESSES = 160
 
@@ -36,7 +36,7 @@ def unrolled_module(footprint: Footprint, loops: Collection[Loop]) -> Module | N
     chosen: dict[Loop, int] = {}
     for loop in sorted(loops, key=lambda loop: -loop.depth):
         trips = footprint.evaluation.most_trips(loop)
-        if trips is not None and trips <= MOST_TRIPS:
+        if trips is not None and trips <= _MOST_TRIPS:
             grown = copies | {label: copies[label] * trips for label in loop.blocks}
             if _is_small(footprint, grown):
                 copies, chosen[loop] = grown, trips

@@ -77,7 +77,7 @@ class Body(MemberCopy):
         for index, slot in enumerate(fixed):
             assert slot.element is not None
             copy = sum(each.element == slot.element for each in fixed[:index])
-            self._free[slot.result.name] = functools.partial(self._writer.scratch, slot.element, slot.align, copy)
+            self._free[slot.result.name] = functools.partial(self._writer.local_memory, slot.element, slot.align, copy)
             entry.instructions.remove(slot)
 
     def _home(self, use: Use) -> Block:

@@ -22,7 +22,7 @@ class Shared(NamedTuple):
 
 
 Place = Address | Scratch | Shared
-Origin = Mapping[Buffer, Scratch | Shared]
+Relocations = Mapping[Buffer, Scratch | Shared]
 """Where offset 0 of some buffers lies instead, at a multiple of 16 bytes."""
 
 
@@ -30,7 +30,7 @@ class Part(NamedTuple):
     """A kernel, and the buffers that it finds elsewhere."""
 
     kernel: FusedKernel
-    moved: Origin
+    moved: Relocations
 
     @property
     def arguments(self) -> list[Argument | Shared]:
@@ -57,13 +57,13 @@ class Wrapped(NamedTuple):
     """The first block makes these after it."""
 
 
-def _place_of(address: Address, moved: Origin) -> Place:
+def _place_of(address: Address, moved: Relocations) -> Place:
     """Return where a byte of a buffer lies."""
     origin = moved.get(address.buffer)
     return address if origin is None else type(origin)(origin.offset + address.offset)
 
 
-def words(addresses: Iterable[Address], source: Origin, target: Origin) -> Iterator[Word]:
+def words(addresses: Iterable[Address], source: Relocations, target: Relocations) -> Iterator[Word]:
     """Yield the copies of some bytes, as wide as their alignment allows."""
     left = set(addresses)
     while left:

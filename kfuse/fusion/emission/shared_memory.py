@@ -14,7 +14,7 @@ from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess
 from kfuse.ir.types import SHARED, round_up
 
-ALIGNMENT = 16
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def lay_out_variables(member: Member, start: int) -> tuple[dict[str, int], int]:
     for variable in sorted(variables, key=lambda each: each.initializer is None):
         is_dynamic = variable.initializer is None
         offsets[variable.name] = round_up(
-            start, max(variable.align or variable.type.align, ALIGNMENT if is_dynamic else 1)
+            start, max(variable.align or variable.type.align, _ALIGNMENT if is_dynamic else 1)
         )
         start = offsets[variable.name] + (member.launch.shared_bytes if is_dynamic else variable.type.size)
     return offsets, start
@@ -52,7 +52,7 @@ def plan_tiles(
         uses = [(k, each) for k, placement in enumerate(group.placements) for each in placement.accesses]
         uses = [(k, each) for k, each in uses if each.access.buffer == buffer and each.cells]
         if _is_temporary(uses, dead):
-            shapes = _shapes(group, [each for _, each in uses], round_up(start, ALIGNMENT))
+            shapes = _shapes(group, [each for _, each in uses], round_up(start, _ALIGNMENT))
             tile = min(shapes, key=lambda each: each.size)
             if tile.start + tile.size <= room:
                 tiles[buffer], start = tile, tile.start + tile.size
@@ -78,7 +78,7 @@ def _shapes(group: Group, uses: list[PlacedAccess], start: int) -> Iterator[Tile
     cells = functools.reduce(isl.Map.union, map(sets.parse_relation, texts))
     possible_bytes = sets.keep_inputs(cells.reverse(), space.block_rank).coalesce()
     unit = max(use.access.pattern.site.size for use in uses if use.access.pattern)
-    unit = min(1 << (unit - 1).bit_length(), ALIGNMENT)
+    unit = min(1 << (unit - 1).bit_length(), _ALIGNMENT)
     first = sets.floor_divide(sets.lexmin(possible_bytes).get_at(0), unit).scale_val(sets.val(unit))
     first = sets.simplify(first, possible_bytes.domain())
     distances = sets.tidy(possible_bytes.sum(first.neg().as_map()).range())

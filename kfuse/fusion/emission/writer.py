@@ -172,7 +172,7 @@ class KernelWriter:
         (self._function,) = self.module.functions.values()
         self.builder = Builder(self._function)
         self._parameters: dict[tuple[type, Argument], Local] = {}  # tuples of different classes compare equal
-        self._scratch: dict[tuple[Type, int | None, int], Value] = {}
+        self._local_memory: dict[tuple[Type, int | None, int], Value] = {}
         self._linked: dict[Module, Function] = {}
 
         accesses = [access for member in members for access in member.accesses]
@@ -239,11 +239,11 @@ class KernelWriter:
     def barrier(self) -> None:
         self.builder.call(VOID, "llvm.nvvm.barrier.cta.sync.aligned.all", integer(I32, 0))
 
-    def scratch(self, of: Type, align: int | None, copy: int) -> Value:
+    def local_memory(self, of: Type, align: int | None, copy: int) -> Value:
         """Return local memory that all instances share, since they run one after another."""
-        if (of, align, copy) not in self._scratch:
-            self._scratch[of, align, copy] = self.builder.alloca(of, align, "local")
-        return self._scratch[of, align, copy]
+        if (of, align, copy) not in self._local_memory:
+            self._local_memory[of, align, copy] = self.builder.alloca(of, align, "local")
+        return self._local_memory[of, align, copy]
 
     def shared(self, offset: int) -> Value:
         """Return an address in the one array that holds all shared memory."""

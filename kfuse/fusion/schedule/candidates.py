@@ -19,7 +19,7 @@ from kfuse.fusion.launch import Address, Launch
 from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.numbering import NO_BUFFERS, Numbering
 from kfuse.fusion.schedule.growth import EMPTY, extend, why_unplaceable
-from kfuse.fusion.schedule.tiling import arrange
+from kfuse.fusion.schedule.stencil_tiles import arrange
 from kfuse.fusion.schedule.work import OutOfWorkError, WorkBudget, launches_in, steps_to_compile_cell, steps_to_write
 from kfuse.fusion.target import Assembled, Target
 from kfuse.ir.model import Module

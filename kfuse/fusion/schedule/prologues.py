@@ -15,7 +15,7 @@ from kfuse.frontends.kernel import Dim3
 from kfuse.fusion import cost
 from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.analysis.summary import Freedom, summary_of
-from kfuse.fusion.emission.prologues import Origin, Part, Shared, Wrapped, emit_wrapped, words
+from kfuse.fusion.emission.prologues import Part, Relocations, Shared, Wrapped, emit_wrapped, words
 from kfuse.fusion.emission.writer import BUFFER_ALIGNMENT, FusedKernel, Scratch
 from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.launch import Address, Buffer
@@ -107,7 +107,7 @@ def _merge(final: Node, reader: Node, steps: dict[Node, _Step], unit: Unit) -> O
     if not isinstance(handover := check_prologue(own, _launches(reader.positions, unit), unit.liveness), Handover):
         return handover
     nodes, step = [final, reader], _Step()
-    copies: Origin = {}
+    copies: Relocations = {}
     if handover.renamed or handover.saved:
         nodes += sorted(unit.graph.edges.predecessors(final), key=lambda node: node.positions[-1])[-1:]
         if len(nodes) < 3 or unit.graph.node_between(nodes) or not (step := _step_of(nodes[2], steps, unit)).calls:
@@ -145,7 +145,7 @@ def _step_of(node: Node, steps: Mapping[Node, _Step], unit: Unit) -> _Step:
     return steps.get(node, _Step())
 
 
-def _with_copies(step: _Step, handover: Handover, final: Node, unit: Unit) -> tuple[_Step, Origin]:
+def _with_copies(step: _Step, handover: Handover, final: Node, unit: Unit) -> tuple[_Step, Relocations]:
     """Return the step whose last call makes the copies that a prologue needs, and where those lie."""
     *calls, last = step.calls
     renamed, end = _lay_out(handover.renamed, _accesses(last.positions, unit), Scratch(step.scratch_bytes))
@@ -157,7 +157,7 @@ def _with_copies(step: _Step, handover: Handover, final: Node, unit: Unit) -> tu
 
 
 def _with_prologue(
-    final: Node, reader: Node, kernels: list[FusedKernel], handover: Handover, copies: Origin, unit: Unit
+    final: Node, reader: Node, kernels: list[FusedKernel], handover: Handover, copies: Relocations, unit: Unit
 ) -> _Call:
     start = Shared(max(kernel.shared_bytes for kernel in kernels))
     held, end = _lay_out(handover.held, _accesses(final.positions + reader.positions, unit), start)

@@ -13,7 +13,7 @@ from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.numbering import NO_BUFFERS, Numbering, renumbered
 from kfuse.fusion.refusal import Objection, Reason, Refusal
 from kfuse.fusion.schedule.growth import why_unplaceable
-from kfuse.fusion.schedule.tiling import arrange
+from kfuse.fusion.schedule.stencil_tiles import arrange
 from kfuse.fusion.schedule.unit import Node, Unit
 from kfuse.memos import memoized
 

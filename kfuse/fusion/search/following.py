@@ -12,7 +12,7 @@ from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess, Placement, Turn, TurnAccess
 from kfuse.fusion.search.regularity import is_regular, is_tangled
 
-MOST_TURNS = 64
+_MOST_TURNS = 64
 _FEW_RUNS = 8
 _FEW = 8  # a member is small beside one with this many times its points
 
@@ -66,7 +66,7 @@ def _once_each(
     member: Member, access: BufferAccess, sources: list[TurnAccess], cells: isl.Set | None, inside: Placement | None
 ) -> Iterator[Placement]:
     graphs, missing = _share_out(member, access, sources)
-    if not 0 < len(graphs) <= MOST_TURNS:
+    if not 0 < len(graphs) <= _MOST_TURNS:
         return
     exact = Placement.of(member, graphs, inside)
     if missing.is_empty():
@@ -108,14 +108,14 @@ def follow_in_part(member: Member, placed: Sequence[Placement], home: isl.PwAff)
         if member.relation(access).is_injective():
             kin = (each for placement in placed for each in placement.accesses if access.may_overlap(each.access))
             graphs, missing = _share_out(member, access, [source for each in kin for source in each.in_turns])
-            if len(graphs) < MOST_TURNS:
+            if len(graphs) < _MOST_TURNS:
                 yield Placement.of(member, [home.as_map().intersect_domain(missing).reverse(), *graphs])
 
 
 def in_turns(member: Member, cell: Sequence[isl.PwAff], turn: isl.PwAff) -> Placement | None:
     """Return the placement that gives each point this cell and turn, unless it needs too many turns."""
     first, last = sets.extent(member.points.apply(turn.as_map())) or (0, -1)
-    if last - first >= MOST_TURNS:
+    if last - first >= _MOST_TURNS:
         return None
     cells = sets.stack(cell).as_map().intersect_domain(member.points)
     graphs = (cells.intersect_domain(sets.between(turn, k, k)).reverse() for k in range(first, last + 1))

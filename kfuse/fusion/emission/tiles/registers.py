@@ -21,22 +21,22 @@ _LAST_LANE = 31
 Row = tuple[Field, Point]
 
 
-def foreign_rows(neighbours: Iterable[tuple[Field, Shift]], shape: TileShape) -> list[Row]:
+def _foreign_rows(neighbours: Iterable[tuple[Field, Shift]], shape: TileShape) -> list[Row]:
     """Return the rows that a thread reads and does not hold, unless it is alone on their axes."""
     rows = ((field, tuple(map(int.__add__, row, shift))) for field, shift in neighbours for row in shape.rows)
     return [row for row in dict.fromkeys(rows) if any(_owner(row[1], shape)[0])]
 
 
-def exchanged_bytes(loop: TimeLoop, shape: TileShape) -> int:
+def _exchanged_bytes(loop: TimeLoop, shape: TileShape) -> int:
     """Return the most that the threads of a block hand each other at one barrier."""
     phases = ([each for sweep in phase for each in sweep.neighbours] for phase in loop.phases)
-    offered = ({(field, _owner(row, shape)[1]) for field, row in foreign_rows(each, shape)} for each in phases)
+    offered = ({(field, _owner(row, shape)[1]) for field, row in _foreign_rows(each, shape)} for each in phases)
     return max(sum(field.type.size for field, _ in rows) for rows in offered) * shape.points[-1] * shape.block_threads
 
 
 def shared_bytes(loop: TimeLoop, shape: TileShape) -> int:
     """Two small buffers take turns, which saves the barrier that would keep an exchange from overwriting the last."""
-    nbytes = exchanged_bytes(loop, shape)
+    nbytes = _exchanged_bytes(loop, shape)
     return 2 * nbytes if nbytes <= _MOST_DOUBLED_BYTES else nbytes
 
 
@@ -72,7 +72,7 @@ class TileRegisters:
         self.lag = 0
         """How far the plane at which points count lies behind the newest."""
         self._writer, self._builder, self._shape, self._thread = writer, writer.builder, shape, thread
-        self._buffer_bytes = exchanged_bytes(loop, shape)
+        self._buffer_bytes = _exchanged_bytes(loop, shape)
         self._is_doubled = shared_bytes(loop, shape) > self._buffer_bytes
         self._buffer = self._builder.alloca(I32, hint="buffer")
         self._builder.store(integer(I32, 0), self._buffer)
@@ -109,7 +109,7 @@ class TileRegisters:
         builder, shape, fields = self._builder, self._shape, dict.fromkeys(field for field, _ in neighbours)
         held = [(first + self.lag, *rest) for first, *rest in next(iter(self._slots.values()))]
         self._values = {field: {point: self.get(field, point) for point in held} for field in fields}
-        rows = foreign_rows(neighbours, shape)
+        rows = _foreign_rows(neighbours, shape)
         if not rows:
             return
         buffer = builder.load(I32, self._buffer)
