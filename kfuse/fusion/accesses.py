@@ -64,7 +64,7 @@ class _Bytes:
 
 @bounded(otherwise=None)
 def _range_of(relation: isl.Map) -> isl.Set | None:
-    """Giving up is an answer here, which is remembered, since every launch of a loop would ask again."""
+    """Return None if isl gives up. `_Bytes` remembers that too, since every launch of a loop would ask again."""
     return sets.tidy(relation.range())
 
 

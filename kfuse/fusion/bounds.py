@@ -54,7 +54,7 @@ def describe_room(array: str, itemsize: int, offset: int, nbytes: int) -> str:
 
 
 def _certain_writes(launch: Launch) -> Iterator[tuple[Access, int, Written]]:
-    """Footprints take assertions to hold, but one may be just what keeps a thread from its write."""
+    """Yield none for a kernel that can abort. Footprints take assertions to hold, but one may guard the write."""
     for access in () if summary_of(launch.kernel).fatal else accesses_of(launch):
         if access.writes and access.buffer and access.pattern and (span := access.pattern.certain_span):
             yield (

@@ -120,7 +120,7 @@ class Member:
 
     @functools.cached_property
     def private_accesses(self) -> tuple[Instruction, ...]:
-        """Those of a map to its local arrays and its constant tables, which no footprint shows."""
+        """A map's accesses to its local arrays and its constant tables, which no footprint shows."""
         sites = {site.instruction for site in self.footprint.summary.sites}
         others = (each for each in self.footprint.code.flow.home if each not in sites)
         return tuple(each for each in others if each.opcode in MEMORY or effect_of(each) is Effect.BULK)

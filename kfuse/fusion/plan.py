@@ -24,7 +24,7 @@ class FusedCall(NamedTuple):
     """One for each scalar in the parameters."""
     eliminated: tuple[Eliminated, ...]
     steps: int
-    """Of a time loop, or 1."""
+    """How many steps of a time loop it runs, or 1."""
 
 
 class Step(NamedTuple):
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
     dependencies: tuple[tuple[int, int], ...] = ()
     """The edges of the command graph, which join launches and not steps."""
     written: tuple[Written, ...] = ()
-    """Those of the launches that follow too, since a store may be dropped for their sake."""
+    """What is certainly written, by the launches that follow too, since a store may be dropped for their sake."""
     remarks: tuple[str, ...] = ()
     """Why a batch that was planned only for its loops has no steps."""
 

@@ -20,7 +20,10 @@ from kfuse.fusion.refusal import Objection, Reason
 
 
 def check_recurrence(period: Sequence[Launch], limits: Sequence[Mapping[int, int]]) -> Objection | None:
-    """`limits` has, for each launch, the inputs that are natural numbers below some limit."""
+    """Refuse unless only threads of the same number conflict.
+
+    `limits` has, for each launch, the inputs that are natural numbers below some limit.
+    """
     uses: list[tuple[Launch, BufferAccess, isl.Map]] = []
     for launch, own in zip(period, limits, strict=True):
         summary, name = summary_of(launch.kernel), launch.kernel.name

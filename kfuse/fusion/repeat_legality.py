@@ -18,7 +18,7 @@ Lives = dict[Buffer, tuple[int, Buffer] | None]
 
 
 def check_repeat(loop: TimeLoop, repeat: Repeat, launches: Sequence[Launch], liveness: Liveness) -> Objection | None:
-    """`loop` is the last period, and is legal."""
+    """Refuse unless every period does what the last does. `loop` is that period, and must be legal."""
     if (lives := _lives(repeat, launches)) is None or not _hands_on_whole_arrays(loop, repeat, launches, lives):
         return Objection(Reason.NO_PLACEMENT, "its steps hand each other new arrays that they do not use whole")
     for sweep, access, field in loop.uses:
@@ -59,8 +59,10 @@ def _lives(repeat: Repeat, launches: Sequence[Launch]) -> Lives | None:
 
 
 def _hands_on_whole_arrays(loop: TimeLoop, repeat: Repeat, launches: Sequence[Launch], lives: Lives) -> bool:
-    """Each must be written before it is read, and then only be read, all of it. The first pass loads the first as it
-    would any other, so that must certainly be as large."""
+    """Whether each array that a period makes for the next is written before it is read, and then read whole.
+
+    The first pass loads the oldest as it would any other, so that must certainly be as large.
+    """
     if not (entering := dict(repeat.entering)):
         return True
     for _, access, field in loop.uses:

@@ -21,7 +21,7 @@ from kfuse.ir.types import Type
 
 MOST_RADIUS = 4
 MOST_PERIODS = 24
-"""Of one pass."""
+"""The most that one pass runs."""
 Box = tuple[tuple[int, int], ...]
 Shift = tuple[int, ...]
 
@@ -95,7 +95,7 @@ class Stage:
 
 
 Phase = tuple[Sweep, ...]
-"""Those of one stage, or of several. None reads a neighbour that the phase has written, so it can run site by site."""
+"""Sweeps of one stage or of several, which can run site by site: none reads a neighbour that the phase has written."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +130,7 @@ class TimeLoop:
 
     @property
     def writes(self) -> Iterator[tuple[int, BufferAccess, Field]]:
-        """Each with the number of its stage."""
+        """Each store to a field, with the number of its stage."""
         sweeps = ((number, sweep) for number, stage in enumerate(self.stages) for sweep in stage.sweeps)
         return ((number, access, field) for number, sweep in sweeps for access, field in sweep.writes.items())
 

@@ -63,14 +63,14 @@ class Footprint:
     evaluation: Evaluation
     accesses: tuple[Access, ...]
     looping: "Footprint | None" = None
-    """That of the launch's own threads, if this one's are the iterations of their grid-stride loop."""
+    """The footprint of the launch's own threads, if this one's are the iterations of their grid-stride loop."""
 
     def of_variant(self, module: Module) -> "Footprint | None":
         """Return the footprint, in the same launch, of other code with the same parameters."""
         return _analyze_on(summarize(module), self.evaluation.grid, self.evaluation.inputs)
 
     def with_pitch(self, pitch: int) -> "Footprint | None":
-        """Return that of the threads in the first `pitch` columns of a plane, numbered row after row."""
+        """Return the footprint of the threads in the first `pitch` columns of a plane, numbered row after row."""
         grid = Grid(self.evaluation.grid.blocks, self.evaluation.grid.block, pitch=pitch)
         return _analyze_on(self.summary, grid, self.evaluation.inputs)
 
@@ -113,7 +113,7 @@ def divisors_of(footprint: Footprint) -> set[int]:
 
 @bounded(otherwise=set[int]())
 def divisors_of_pieces(footprint: Footprint) -> set[int]:
-    """Return those by which a map tells where its offsets jump, as they do at a periodic edge."""
+    """Return the divisors in the conditions under which a map's offsets jump, as they do at a periodic edge."""
     offsets = (each.offset for each in footprint.accesses if each.offset is not None and each.offset.n_piece() > 1)
     pieces = (where for offset in offsets for where, _ in offset.get_pieces())
     return set[int]().union(*map(sets.divisors, pieces)) if footprint.summary.freedom is Freedom.MAP else set()

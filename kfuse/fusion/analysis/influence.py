@@ -39,7 +39,7 @@ def steered_regions(
 
 
 def doomed_blocks(flow: ControlFlow) -> set[str]:
-    """Return those from which no path returns, or goes round a loop."""
+    """Return the blocks from which no path returns, or goes round a loop."""
     ends = [label for label, block in flow.blocks.items() if block.terminator.opcode == "ret" or label in flow.loops]
     return set(flow.blocks).difference(ends, *(nx.ancestors(flow.graph, label) for label in ends))
 

@@ -21,12 +21,12 @@ def footprint_of(launch: Launch) -> Footprint | None:
 
 
 def analyze_as_written(launch: Launch) -> Footprint | None:
-    """The same, but with its loops and threads left as they are."""
+    """Return the footprint of a launch with its loops and threads left as they are."""
     return analyze(summary_of(launch.kernel), Grid(launch.grid, launch.block), known_inputs(launch))
 
 
 def known_inputs(launch: Launch) -> tuple[int | None, ...]:
-    """All that matters of a pointer is that it is not null. The kernel must not be opaque."""
+    """Return the inputs as `Evaluation` takes them, with 1 for a pointer to a buffer. The kernel must not be opaque."""
     code = summary_of(launch.kernel).code
     assert code is not None
     return tuple(

@@ -12,7 +12,7 @@ from kfuse.ir.model import MEMORY, Function, Instruction
 
 
 def find_obstacle(kernel: Function, flow: ControlFlow, origins: Origins) -> str:
-    """Name the first, if there is any."""
+    """Name the first thing that makes a kernel opaque, or return "" if nothing does."""
     if NEEDS_ITS_PARAMETERS in kernel.attributes:
         return "a __grid_constant__ parameter whose address it hands on"
     if not flow.is_reducible or any(len(loop.latches) > 1 for loop in flow.loops.values()):

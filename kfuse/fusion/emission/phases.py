@@ -15,7 +15,7 @@ _WORTH_A_BARRIER = 8 * 1024  # of shared memory: beyond this it starts to limit 
 
 @dataclass
 class Phases:
-    """The stretches of a block kernel between the barriers that fusion adds."""
+    """The parts of a block kernel between the barriers that fusion adds."""
 
     barriers: set[int] = field(default_factory=set)
     """The members in front of which the block waits."""

@@ -17,7 +17,7 @@ from kfuse.ir.values import Local, Value, integer
 
 
 def emit_recurrence(members: Sequence[Member], periods: int) -> FusedKernel:
-    """The members have one grid and block. The kernel has `TABLE` among its arguments."""
+    """Return the kernel, with `TABLE` among its arguments. The members must have one grid and block."""
     writer, launch = KernelWriter(members), members[0].launch
     builder, table, ids = writer.builder, ScalarTable(writer, members, (), periods), dict[tuple[str, int], Value]()
     for register, shape in (("tid", launch.block), ("ctaid", launch.grid)):

@@ -21,12 +21,12 @@ _TABLE = Parameter(PTR, "table").value
 
 
 def row_type(kernel: FusedKernel) -> Struct:
-    """The first block, then the arguments."""
+    """Return the layout of a kernel's row in the table: its first block, then its arguments."""
     return Struct((I32, *(parameter.type for parameter in kernel.module.entry.parameters)))
 
 
 def emit_side_by_side(kernels: Sequence[FusedKernel]) -> FusedKernel:
-    """Merge kernels that have one block size, and whose `Scalar` arguments count members in common."""
+    """Merge kernels that have one block size, and whose `Scalar` arguments name launches of one batch."""
     texts = {module: print_module(module) for module in {kernel.module for kernel in kernels}}
     kinds: dict[str, list[FusedKernel]] = {}
     for kernel in kernels:

@@ -178,7 +178,10 @@ def keeps_occupancy(merged: FusedKernel, parts: Iterable[FusedKernel], assemble:
 
 
 def _worth_trying(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-    """Stop where a thread is down to one cell. A bound on small blocks alone then leaves it the most registers."""
+    """Yield candidates until a thread is down to one cell.
+
+    Last comes that one without its rival block sizes, since a bound on small blocks leaves it the most registers.
+    """
     last = None
     for last in candidates:
         yield last
@@ -189,7 +192,10 @@ def _worth_trying(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
 
 
 def _with_one_more_block(candidate: Candidate, assemble: Assemble) -> Candidate:
-    """The assembler starts a stencil's loads as early as registers allow, and another block hides more than that."""
+    """Bound a stencil's registers to leave room for another block, unless it then spills.
+
+    The assembler starts its loads as early as registers allow, but another block hides more latency than that does.
+    """
     try:
         assembled = assemble(_tighter(candidate).emit().module)
     except OutOfWorkError:

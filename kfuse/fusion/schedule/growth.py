@@ -165,7 +165,7 @@ def _check(group: Group, index: int) -> Rejection | None:
 
 
 def _pair_budget(earlier: Placement, later: Placement) -> AbstractContextManager[None]:
-    """Unrolled loops ask many easy questions, which must not be taken for one hard one."""
+    """Return a budget that grows with the conflicts, since an unrolled loop asks many easy questions."""
     pairs = itertools.product(earlier.member.accesses, later.member.accesses)
     conflicts = sum(first.may_conflict(second) for first, second in pairs)
     return budget(min(1 + conflicts // _CONFLICTS_PER_BUDGET, _MOST_BUDGETS)) if conflicts else nullcontext()

@@ -99,7 +99,7 @@ class _Partitioner:
         return any(each.reads and any(map(each.may_overlap, writes)) for each in accesses_of(self._launches[later]))
 
     def _is_slight(self, producer: int, reader: int) -> bool:
-        """Joining it would save only a launch, as with an edge of the reader's array."""
+        """Whether a producer has so few threads, as for an edge, that joining it would save only a launch."""
         own, theirs = (math.prod(self._launches[k].grid + self._launches[k].block) for k in (producer, reader))
         return own * _SLIGHT < theirs
 

@@ -30,7 +30,7 @@ class Pass(NamedTuple):
     positions: tuple[int, ...]
     kernel: FusedKernel
     steps: int = 1
-    """Of a time loop."""
+    """How many steps of a time loop it runs."""
 
 
 def depths(periods: int, passes: int) -> list[int]:

@@ -42,7 +42,7 @@ class _Call:
     wrapped: Wrapped
     prologue_positions: tuple[int, ...] = ()
     outputs: frozenset[Address] = frozenset()
-    """Of its prologue."""
+    """The bytes that its prologue writes and somebody else needs."""
 
 
 class _Step(NamedTuple):
@@ -138,7 +138,7 @@ def _kernels(final: Node, reader: Node, unit: Unit) -> list[FusedKernel] | Objec
 
 
 def _step_of(node: Node, steps: Mapping[Node, _Step], unit: Unit) -> _Step:
-    """It has no calls if nothing can be added to the node's kernel."""
+    """Return a node's step so far, which has no calls if nothing can be added to its kernel."""
     if node not in steps and (candidate := _candidate(node, unit)):
         kernel = candidate.emit()
         return _Step((_Call(node.positions, Wrapped(Part(kernel, {}), kernel.shared_bytes)),))
@@ -194,7 +194,10 @@ def _node_of(step: _Step, unit: Unit) -> Node | Objection:
 
 
 def _emit(wrapped: Wrapped, positions: Iterable[int], unit: Unit) -> FusedKernel | None:
-    """First hold it to its body's registers: authors often size a reduction's grid to fill the device just once."""
+    """Return the kernel, unless it spills or loses too much occupancy.
+
+    It is first held to its body's registers, since authors often size a reduction's grid to fill the device just once.
+    """
     body, members = wrapped.body.kernel, [members_of(launch)[0] for launch in _launches(positions, unit).values()]
     for resident_blocks in (occupancy(body, unit.assemble, unit.target) // body.block_threads, None):
         kernel = emit_wrapped(wrapped, members, resident_blocks)

@@ -21,7 +21,7 @@ _PROOF_BUDGET = 4
 
 
 def loop_in_threads(repeat: Repeat, unit: Unit) -> Node | Objection | None:
-    """Return None unless each launch has a counter with a limit."""
+    """Return a repeat as one kernel, or why not. Return None unless each launch has a counter with a limit."""
     length, positions = len(repeat.period), tuple(repeat.positions)
     limits = [_limits(positions[stage::length], unit) for stage in range(length)]
     if not all(limits) or repeat.temporaries or repeat.moving or repeat.entering:
@@ -44,7 +44,7 @@ def loop_in_threads(repeat: Repeat, unit: Unit) -> Node | Objection | None:
 
 
 def _limits(positions: Sequence[int], unit: Unit) -> dict[int, int]:
-    """Return those that hold at all of some positions."""
+    """Return the inputs that have a limit at all of some positions, each with the largest."""
     inputs = range(len(unit.launches[positions[0]].inputs))
     columns = {index: [unit.limits.get((position, index), 0) for position in positions] for index in inputs}
     return {index: max(column) for index, column in columns.items() if all(column)}

@@ -31,7 +31,7 @@ class Node:
 
     positions: tuple[int, ...]
     group: Group | None = None
-    """The proof that several launches may, until their kernel is written."""
+    """The placements that prove it legal, until the kernel is written."""
     numbering: Numbering = NO_BUFFERS
     """How the group numbers its buffers."""
     candidate: Candidate | None = None
@@ -55,7 +55,7 @@ class Unit:
     """A convex set of a batch's launches, and their kernels so far."""
 
     launches: Sequence[Launch]
-    """The whole batch's."""
+    """All launches of the batch, in a `part` too."""
     commands: nx.DiGraph[int]
     """The positions that are being planned, and their dependencies."""
     liveness: Liveness
@@ -65,7 +65,7 @@ class Unit:
     is_recorded: bool = False
     """Whether the batch is a recorded graph."""
     limits: Mapping[tuple[int, int], int] = field(default_factory=dict)
-    """The batch's, by launch and input."""
+    """The batch's limits, by launch and input."""
     graph: KernelGraph[Node] = field(default_factory=KernelGraph)
     refusals: list[Refusal] = field(default_factory=list)
     """Those of later stages come first, since the first that names a pair of kernels is the one reported."""

@@ -38,7 +38,7 @@ class OutOfWorkError(Exception):
 
 
 class WorkBudget:
-    """Work that a plan repeats is paid for once, as the memos then have its result."""
+    """The steps that one plan may take. Work that it repeats is paid for once, as the memos then have its result."""
 
     def __init__(self, batch: Batch, target: Target) -> None:
         self._saving = cost.most_saved(batch.launches, target)

@@ -115,6 +115,6 @@ class _Finder:
 
 
 def _spelling(launch: Launch, written: Collection[Buffer | None]) -> Launch:
-    """Of its inputs, only where it points within what is written must stay the same."""
+    """Return what must be equal in each period. Of the inputs, that is only the offsets into written buffers."""
     offsets = (each.offset * (each.buffer in written) if isinstance(each, Address) else None for each in launch.inputs)
     return launch._replace(inputs=tuple(offsets))

@@ -46,7 +46,7 @@ def with_temporaries(members: Sequence[Member], fields: Fields, temporaries: Col
 
 
 def _field_of(buffer: Buffer, uses: list[tuple[Member, BufferAccess]], fields: Fields) -> Field | None:
-    """One that is read at several shifts lies in the midst of its readers."""
+    """Guess a temporary's field. One that is read at several shifts lies in the midst of its readers."""
     readings = [each for member, access in uses if access.reads and (each := _reading(member, access, fields))]
     if not readings:
         return None
@@ -71,7 +71,7 @@ def _reading(member: Member, read: BufferAccess, fields: Fields) -> _Reading | N
 
 
 def _strides(reading: _Reading, nbytes: int) -> tuple[int, ...] | None:
-    """Along an axis on which it has one site, as an edge does, a step leaves the array."""
+    """Return the bytes between neighbours. Along an axis with one site, as an edge has, a step leaves the array."""
     corner, strides = [low for low, _ in reading.box], [nbytes]
     for axis, (low, high) in enumerate(reading.box):
         here, further = map(reading.offset_at, (corner, [*corner[:axis], min(low + 1, high), *corner[axis + 1 :]]))

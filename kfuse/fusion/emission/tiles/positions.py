@@ -12,7 +12,7 @@ from kfuse.ir.values import TRUE, Value, integer
 
 
 class Sites(NamedTuple):
-    """Those of one thread."""
+    """The sites that one thread holds."""
 
     along: list[list[Value]]
     """For each axis, the coordinate of each of its points."""
