@@ -96,7 +96,7 @@ class SimStream(HostStream):
         self._freed.append(address)
 
     def room_for(self, nbytes: int) -> int:
-        return 2 * nbytes  # the second half is for marks (see `checks`), and a margin
+        return 2 * nbytes  # the second half is for marks (see `checker`), and a margin
 
     @contextlib.contextmanager
     def using(self, address: int, nbytes: int) -> Iterator[None]:

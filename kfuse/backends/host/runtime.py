@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from kfuse.backends.host.checks import build_check
+from kfuse.backends.host.checker import build_check
 from kfuse.backends.host.code import Cell, Code, Term
 from kfuse.backends.host.intrinsics import NOW
 from kfuse.backends.host.journal import UNDO, build_undo
