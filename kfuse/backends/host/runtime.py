@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from kfuse.backends.host.checker import build_check
@@ -12,12 +12,12 @@ from kfuse.backends.host.code import Cell, Code, Term
 from kfuse.backends.host.intrinsics import NOW
 from kfuse.backends.host.journal import UNDO, build_undo
 from kfuse.backends.host.narrow_floats import build_conversions
-from kfuse.backends.host.own_code import load_own_code
 from kfuse.backends.host.races import build_hooks
 from kfuse.backends.host.records import Fault, Record, Worker, launch_of
 from kfuse.backends.host.rounding import build_directed_doubles
 from kfuse.backends.host.scheduler import SCHEDULE, build_scheduler
 from kfuse.backends.host.stack import CALL_ON, build_call_on, stack_pointer
+from kfuse.cache import Shelf
 from kfuse.ir import jit
 from kfuse.ir.model import Instruction, Module
 from kfuse.ir.types import I32, I64, PTR, Array
@@ -29,6 +29,7 @@ T = TypeVar("T")
 _WORK = "kfuse.work"
 _CALL_ON_BYTES = 256  # more than the frame of `CALL_ON`
 _LIBRARIES: list[jit.Library] = []
+_MACHINE_CODE: Shelf[tuple[bytes, Sequence[str]]] = Shelf("runtime")
 
 
 def _once(build: Callable[P, T]) -> Callable[P, T]:
@@ -43,14 +44,16 @@ def _once(build: Callable[P, T]) -> Callable[P, T]:
 
 
 def _load(name: str, *builders: Callable[[Module], object]) -> dict[str, int]:
-    def build() -> Module:
+    """Load a piece of the runtime, by way of the disk cache, and return the address of each of its functions."""
+
+    def build() -> tuple[bytes, Sequence[str]]:
         module = Module()
         for builder in builders:
             builder(module)
-        return module
+        return jit.compile_optimized(module), [each.name for each in module.functions.values() if each.blocks]
 
-    library, functions = load_own_code(name, build)
-    _LIBRARIES.append(library)
+    object_file, functions = _MACHINE_CODE.fetch((name, jit.host_machine()), build)
+    _LIBRARIES.append(library := jit.Library(object_file, functions, {}))
     return {function: library[function] for function in functions}
 
 
