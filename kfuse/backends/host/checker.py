@@ -7,7 +7,7 @@ numbers repeat after an *era* of `_ERA` launches, so an allocation's marks are w
 A thread that polls the same value again and again, while no thread of its block makes any other access, is stalled.
 """
 
-from kfuse.backends.host.code import Cell, Code, Term
+from kfuse.backends.host.code import Code, Slot, Term
 from kfuse.backends.host.faults import MOST_IDLE_POLLS, SPACE_SHIFT, Access, fail
 from kfuse.backends.host.intrinsics import CHECK, in_local_memory, in_shared_memory
 from kfuse.backends.host.journal import note_write
@@ -102,7 +102,7 @@ class _Check:
         with code.when(~self._has(Access.POLL)):
             worker["progress"] += 1
             code.ret()
-        seen = self.address << 8 | Cell(self.address.cast("inttoptr", PTR), I8).value.to(I64)  # the low byte counts
+        seen = self.address << 8 | Slot(self.address.cast("inttoptr", PTR), I8).value.to(I64)  # the low byte counts
         worker["progress"] += seen.differs(thread["polled"]).to(I64)
         thread["idle_polls"] = (thread["idle_polls"] + 1).where(worker["progress"].equals(thread["polled_at"]), 0)
         thread["polled"], thread["polled_at"] = seen, worker["progress"]
@@ -128,7 +128,7 @@ class _Check:
     def _return_if_allocated(self) -> None:
         """Try the allocation that this access hit last, then search. The table starts with an empty extent at 0."""
         code, table = self.code, Record(Extent, self.launch["allocations"])
-        count, hint = self.launch["allocation_count"].to(I32), self.worker.cell(("hints", self.site % HINTS))
+        count, hint = self.launch["allocation_count"].to(I32), self.worker.slot(("hints", self.site % HINTS))
         low = code.variable(I32, hint.value.where(hint.value < count, 0))
         with code.when(~self._within(table.neighbour(low.value))):
             low.value, high = 0, code.variable(I32, count)
@@ -156,7 +156,7 @@ class _Check:
         mine = (number % _ERA + 1).to(I8) << 1 | (self.access & Access.WRITE).to(I8)
         marks = (self.address + length).cast("inttoptr", PTR)
         with code.count(self.size) as index:
-            mark = Cell(marks + index, I8)
+            mark = Slot(marks + index, I8)
             with code.when(mark.value.equals(mine ^ 1)):
                 self._fail(Fault.READ_ONLY_CONFLICT)
             mark.value = mine

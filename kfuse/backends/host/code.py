@@ -134,7 +134,7 @@ def _mangled(of: Type) -> str:
 
 
 @dataclass
-class Cell:
+class Slot:
     """A mutable scalar at an address."""
 
     address: Term
@@ -183,11 +183,11 @@ class Code(Builder):
         """Like `call`, but the result has operators."""
         return self.term(self.call(returns, callee, *arguments))
 
-    def variable(self, of: Type, initial: Operand) -> Cell:
+    def variable(self, of: Type, initial: Operand) -> Slot:
         """Return a local variable."""
-        cell = Cell(self.term(self.alloca(of)), of)
-        cell.value = initial
-        return cell
+        slot = Slot(self.term(self.alloca(of)), of)
+        slot.value = initial
+        return slot
 
     def unreachable(self) -> None:
         self.emit(Instruction("unreachable"))

@@ -3,7 +3,7 @@
 An entry is a byte's address, with its old value below that.
 """
 
-from kfuse.backends.host.code import Cell, Code, Term
+from kfuse.backends.host.code import Code, Slot, Term
 from kfuse.backends.host.records import Record
 from kfuse.backends.host.watch import JOURNAL_CAPACITY, Watch
 from kfuse.ir.model import Module
@@ -34,8 +34,8 @@ def build_undo(module: Module) -> None:
     code.ret(digest.value)
 
 
-def _byte_at(address: Term) -> Cell:
-    return Cell(address.cast("inttoptr", PTR), I8)
+def _byte_at(address: Term) -> Slot:
+    return Slot(address.cast("inttoptr", PTR), I8)
 
 
 def _entry(address: Term) -> Term:

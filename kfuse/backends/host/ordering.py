@@ -8,7 +8,7 @@ before a thread's last signal or fence is behind everybody.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kfuse.backends.host.code import Cell, Term, each_bit
+from kfuse.backends.host.code import Slot, Term, each_bit
 from kfuse.backends.host.records import Record, State
 from kfuse.backends.host.watch import WARPS, watch_of
 from kfuse.frontends.architectures import WARP_SIZE
@@ -75,7 +75,7 @@ class Ordering:
         """What the thread has waited for goes along with its own accesses."""
         self.tick()
         self.watch["published", rank] = self.watch["now"]
-        _advance(self.watch.cell("relayed"), self.watch["synced", rank])
+        _advance(self.watch.slot("relayed"), self.watch["synced", rank])
 
     def poll(self) -> None:
         self.tick()
@@ -88,15 +88,15 @@ class Ordering:
             "umax", floor
         )
 
-    def _lane_clock(self, rank: Term, lane: Term) -> Cell:
-        return self.watch.cell(("lane_clocks", rank * WARP_SIZE + lane))
+    def _lane_clock(self, rank: Term, lane: Term) -> Slot:
+        return self.watch.slot(("lane_clocks", rank * WARP_SIZE + lane))
 
-    def _warp_clock(self, warp: Term, other: Term) -> Cell:
-        return self.watch.cell(("warp_clocks", warp * WARPS + other))
+    def _warp_clock(self, warp: Term, other: Term) -> Slot:
+        return self.watch.slot(("warp_clocks", warp * WARPS + other))
 
-    def _barrier_clock(self, barrier: Term, warp: Term) -> Cell:
-        return self.watch.cell(("barrier_clocks", barrier * WARPS + warp))
+    def _barrier_clock(self, barrier: Term, warp: Term) -> Slot:
+        return self.watch.slot(("barrier_clocks", barrier * WARPS + warp))
 
 
-def _advance(clock: Cell, time: Term) -> None:
+def _advance(clock: Slot, time: Term) -> None:
     clock.value = clock.value.apply("umax", time)

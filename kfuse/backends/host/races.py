@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from kfuse.backends.host.code import Cell, Code, Term
+from kfuse.backends.host.code import Code, Slot, Term
 from kfuse.backends.host.faults import Access
 from kfuse.backends.host.intrinsics import ACCESSED, FENCED
 from kfuse.backends.host.ordering import Ordering
@@ -196,10 +196,10 @@ class Races:
             index = self.watch["first"] + step
             yield _Grain(index, self.watch.part("shadows", index), self.watch.part("foresights", index))
 
-    def _word(self, grain: _Grain) -> tuple[Cell, Term]:
+    def _word(self, grain: _Grain) -> tuple[Slot, Term]:
         """Return the aligned word that holds a grain, and the grain's first bit in it."""
         offset = grain.number * self.grain
-        return Cell(self.worker["shared"] + (offset & -WIDEST_GRAIN), I32), offset % WIDEST_GRAIN * 8
+        return Slot(self.worker["shared"] + (offset & -WIDEST_GRAIN), I32), offset % WIDEST_GRAIN * 8
 
     def _value(self, grain: _Grain) -> Term:
         word, shift = self._word(grain)

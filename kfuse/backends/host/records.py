@@ -8,7 +8,7 @@ import threading
 from ctypes import c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from kfuse.backends.host.code import Cell, Code, Operand, Term
+from kfuse.backends.host.code import Code, Operand, Slot, Term
 from kfuse.frontends.architectures import WARP_SIZE
 from kfuse.ir.types import I32, I64, PTR, Type
 from kfuse.ir.values import Local, Value
@@ -153,19 +153,19 @@ class Record:
         self.layout, self.address, self.code = layout, address, address.code
 
     def __getitem__(self, key: Key) -> Term:
-        return self.cell(key).value
+        return self.slot(key).value
 
     def __setitem__(self, key: Key, value: Operand) -> None:
-        self.cell(key).value = value
+        self.slot(key).value = value
 
-    def cell(self, key: Key) -> Cell:
+    def slot(self, key: Key) -> Slot:
         address, of = self.locate(key)
-        return Cell(address, _SCALARS[of])
+        return Slot(address, _SCALARS[of])
 
     def fixed(self, key: Key) -> Term:
         """Read a field that does not change while a block runs, which lets LLVM hoist the load out of loops."""
-        cell = self.cell(key)
-        return self.code.term(self.code.load(cell.type, cell.address, invariant=True))
+        slot = self.slot(key)
+        return self.code.term(self.code.load(slot.type, slot.address, invariant=True))
 
     def part(self, name: str, index: Value | int | None = None) -> Record:
         """Return an inner structure, or an element of an array of them."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from kfuse.backends.host.checker import build_check
-from kfuse.backends.host.code import Cell, Code, Term
+from kfuse.backends.host.code import Code, Slot, Term
 from kfuse.backends.host.intrinsics import NOW
 from kfuse.backends.host.journal import UNDO, build_undo
 from kfuse.backends.host.narrow_floats import build_conversions
@@ -101,7 +101,7 @@ def _build_work(module: Module) -> None:
     code = Code.define(module, _WORK, worker=PTR)
     worker = Record(Worker, code.arguments[0])
     launch = launch_of(worker)
-    blocks, chunk, next_turn = launch["blocks"], launch["chunk"], launch.cell("next_turn").address
+    blocks, chunk, next_turn = launch["blocks"], launch["chunk"], launch.slot("next_turn").address
 
     def update_next_turn(operation: str, operand: Term) -> Term:
         update = Instruction("atomicrmw", I64, operands=[next_turn, operand], predicate=operation, ordering="monotonic")
@@ -142,4 +142,4 @@ def _build_now(module: Module) -> None:
     code = Code.define(module, NOW, I64)
     timespec = code.term(code.alloca(Array(2, I64)))
     code.call(I32, "clock_gettime", integer(I32, time.CLOCK_MONOTONIC), timespec)
-    code.ret(Cell(timespec, I64).value * 10**9 + Cell(timespec + 8, I64).value)
+    code.ret(Slot(timespec, I64).value * 10**9 + Slot(timespec + 8, I64).value)

@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kfuse.backends.host.code import Cell, Code, Term, each_bit
+from kfuse.backends.host.code import Code, Slot, Term, each_bit
 from kfuse.backends.host.faults import fail
 from kfuse.backends.host.ordering import Ordering
 from kfuse.backends.host.records import (
@@ -94,7 +94,7 @@ class _Block:
     def poison_shared_memory(self) -> None:
         shared = self.worker["shared"]
         with self.code.count((self.launch["total_shared"] + 7) / 8) as index:
-            Cell(shared + index * 8, I64).value = self.launch["filler"].to(I64) * 0x0001_0001_0001_0001
+            Slot(shared + index * 8, I64).value = self.launch["filler"].to(I64) * 0x0001_0001_0001_0001
 
     def begin_watch(self) -> None:
         with self.code.when(self.launch["grain"].differs(0)):
