@@ -106,8 +106,10 @@ def test_only_the_kernel_that_waits_for_its_grid_is_cooperative():
         __device__ __noinline__ void wait() { cooperative_groups::this_grid().sync(); }
         KERNEL waits() { wait(); }
         KERNEL other(int* x) { *x = 1; }""")
+    originals.parse_cached.cache_clear()
     found = [is_cooperative(program[name].original_ptx, program[name].symbol) for name in ("waits", "other")]
     assert found == [True, False]
+    assert originals.parse_cached.cache_info().misses == 1
 
 
 @pytest.mark.gpu

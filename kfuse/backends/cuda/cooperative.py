@@ -7,16 +7,16 @@ from cuda.bindings import driver as cu
 from kfuse.backends.cuda.chains import CudaChain, Function
 from kfuse.backends.cuda.driver import Context
 from kfuse.backends.device import Call, Chain, Replayer, Stream
+from kfuse.backends.nvptx.originals import parse_cached
 from kfuse.errors import LaunchError
 from kfuse.frontends.module_variables import names_reached
-from kfuse.frontends.ptx import parse_ptx
 
 _WORKSPACE = {"%envreg1", "%envreg2"}  # where a cooperative launch leaves the address of the grid's barrier
 
 
 def is_cooperative(ptx: str, symbol: str) -> bool:
     """Whether a kernel of a module uses the grid's barrier."""
-    return "%envreg" in ptx and not _WORKSPACE.isdisjoint(names_reached(parse_ptx(ptx), symbol))
+    return "%envreg" in ptx and not _WORKSPACE.isdisjoint(names_reached(parse_cached(ptx), symbol))
 
 
 def check_fit(context: Context, function: Function, call: Call, multiprocessors: int) -> None:

@@ -1,5 +1,6 @@
 """Kernels that run as the PTX that they came in."""
 
+import functools
 import struct
 
 from kfuse.errors import CompileError
@@ -12,12 +13,15 @@ _RECORD, _PARAMETER = struct.Struct("<BBH"), struct.Struct("<4xHH")
 _SIZED = 4  # the format of a record that a body follows
 _PARAMETER_TAGS = (0x17, 0x45)  # the second is for kernels with over 4 KiB of parameters
 
+parse_cached = functools.lru_cache(maxsize=1)(parse_ptx)
+"""Each kernel comes with its whole module's PTX, so the last tree is kept for the next kernel."""
+
 
 def ptx_of(kernel: Kernel, reason: CompileError) -> str:
     """Return the PTX, or raise the reason for wanting it."""
     if kernel.original_ptx is None:
         raise reason
-    if variables := variables_reached(parse_ptx(kernel.original_ptx), kernel.symbol):
+    if variables := variables_reached(parse_cached(kernel.original_ptx), kernel.symbol):
         problem = f"it would have a copy of {variables[0]} of its own: pass the variable as an argument"
         raise CompileError(f"{reason}\nIf {kernel.name} ran as it is, {problem}", file=reason.file, line=reason.line)
     return kernel.original_ptx
