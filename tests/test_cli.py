@@ -120,3 +120,11 @@ def test_an_error_is_one_message_and_a_status(arguments, message, tmp_path, caps
 def test_python_dash_m_passes_the_status_on():
     finished = subprocess.run([sys.executable, "-m", "kfuse", "inspect", "absent.cu"], capture_output=True, text=True)
     assert (finished.returncode, finished.stderr.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_exec_leaves_a_command_its_own_double_dash(separator, monkeypatch):
+    commands = []
+    monkeypatch.setattr("kfuse.interop.driver.start.execute", lambda command, _: commands.append(command))
+    assert main(["exec", "--device", "cuda", *separator, "./app", "-n", "--", "-1"]) == 0
+    assert commands == [["./app", "-n", "--", "-1"]]

@@ -14,8 +14,8 @@ _COMMANDS = ("cache", "demo", "exec", "info", "inspect", "run")
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its status."""
-    own, passed_on = _split(list(sys.argv[1:] if argv is None else argv))
-    arguments = _parser(own[:1]).parse_args(own, argparse.Namespace(passed_on=passed_on))
+    own, rest = _split(list(sys.argv[1:] if argv is None else argv))
+    arguments = _parser(own[:1]).parse_args(own, argparse.Namespace(rest=rest))
     try:
         arguments.run(arguments)
         sys.stdout.flush()
@@ -31,11 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Return kfuse's words, and those for a program that it runs. argparse would drop a `--` among the latter."""
+    """Return the words before the first `--`, and the rest with it. argparse would drop a `--` among the latter."""
     if words[:1] not in (["exec"], ["run"]) or "--" not in words:
         return words, []
     end = words.index("--")
-    return words[:end], words[end + 1 :]
+    return words[:end], words[end:]
 
 
 def _parser(named: list[str]) -> argparse.ArgumentParser:

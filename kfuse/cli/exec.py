@@ -26,9 +26,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not (command := arguments.words + arguments.passed_on):
+    # Once the command has begun, a `--` is its own.
+    command = arguments.words + arguments.rest if arguments.words else arguments.rest[1:]
+    if not command:
         sys.exit("kfuse: name the command to run, as in: kfuse exec -- ./simulation")
-    settings = settings_of(arguments)._replace(waits=arguments.wait, skips_syncs=arguments.skip_syncs)
+    settings = _settings(arguments)
     try:
         start.execute(command, settings)
     except OSError as error:
@@ -36,14 +38,21 @@ def run(arguments: argparse.Namespace) -> None:
         sys.exit(_NOT_FOUND if error.errno == errno.ENOENT else _CANNOT_RUN)
 
 
-def settings_of(arguments: argparse.Namespace) -> Settings:
-    """Return what the options for the device, for reports and `--no-fusion` say."""
+def _settings(arguments: argparse.Namespace) -> Settings:
     html, json = (_destination(path) for path in (arguments.html, arguments.json))
-    device = emulated_device(arguments.device or os.environ.get("KFUSE_DEVICE") or "cuda")
-    return Settings(device, not arguments.no_fusion, prints_report=arguments.report, html=html, json=json)
+    device = _emulated_device(arguments.device or os.environ.get("KFUSE_DEVICE") or "cuda")
+    return Settings(
+        device,
+        fuses=not arguments.no_fusion,
+        waits=arguments.wait,
+        skips_syncs=arguments.skip_syncs,
+        prints_report=arguments.report,
+        html=html,
+        json=json,
+    )
 
 
-def emulated_device(name: str) -> str | None:
+def _emulated_device(name: str) -> str | None:
     if name == "cuda":
         return None
     if name.startswith("cuda:"):

@@ -63,7 +63,7 @@ def _build_and_run(arguments: argparse.Namespace) -> tuple[int, Report | None]:
     words += [word for name in arguments.libraries for word in ("-l", name)]
     asked = Settings(arguments.device, fuses=not arguments.no_fusion, skips_syncs=arguments.skip_syncs)
     with private_folder() as folder:
-        job = prepare(arguments.files, arguments.passed_on, words, asked, folder)
+        job = prepare(arguments.files, arguments.rest[1:], words, asked, folder)
         if job.log:
             print(job.log, file=sys.stderr, flush=True)
         with started(job, folder) as child:
