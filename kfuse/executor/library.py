@@ -8,7 +8,8 @@ if not _PATH.exists():
     raise ImportError(f"{_PATH} has not been built: install kfuse with pip, which compiles it")
 
 _PROTOTYPE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int, ctypes.py_object)
-match, pack, launch = map(_PROTOTYPE(("kfuse_function", ctypes.PyDLL(str(_PATH)))), range(3), [None] * 3)
+_function = _PROTOTYPE(("kfuse_function", ctypes.PyDLL(str(_PATH))))
+match, pack, launch = (_function(index, None) for index in range(3))  # the built-in functions of python.c
 
 OTHER_CONTEXT = -1
 

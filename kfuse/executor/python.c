@@ -39,6 +39,7 @@ static object *launch(object *none, object *const *given, ptrdiff_t count) {
     return PyLong_FromLongLong(error);
 }
 
+/* Return one of the functions above. Each has None as its `self`, since python.h does not declare that. */
 object *kfuse_function(int index, object *none) {
     static method functions[] = {
         {"match", match, FAST_CALL, NULL}, {"pack", pack, FAST_CALL, NULL}, {"launch", launch, FAST_CALL, NULL}};

@@ -13,32 +13,41 @@ Place = tuple[int, int]
 _CONDITION, _MOVE, _CALL = struct.Struct("5I2q"), struct.Struct("5Iq"), struct.Struct("P8I2Q")
 _COUNT = struct.Struct("Q")
 _WORD = 8
+_EQUALS, _BUFFER, _ALIASES, _WRITES, _REACHES, _AT_MOST = range(6)
+"""The kinds of `kfuse_condition`."""
+CONSTANT, BYTES, ADDRESS, SCRATCH = range(4)
+"""The kinds of `kfuse_move`."""
+
+
+def _table(rows: Sequence[bytes]) -> bytes:
+    return b"".join([_COUNT.pack(len(rows)), *rows])
 
 
 def equals(at: int, data: bytes) -> Iterator[bytes]:
     for start in range(0, len(data), _WORD):
         word = data[start : start + _WORD]
-        yield _CONDITION.pack(0, at + start, 0, 0, 0, int.from_bytes(word, "little", signed=True), len(word))
+        yield _CONDITION.pack(_EQUALS, at + start, 0, 0, 0, int.from_bytes(word, "little", signed=True), len(word))
 
 
 def is_buffer(place: Place, misalignment: int, fates: Iterable[int]) -> bytes:
-    return _CONDITION.pack(1, *place, 0, 0, misalignment, sum(1 << fate for fate in fates))
+    return _CONDITION.pack(_BUFFER, *place, 0, 0, misalignment, sum(1 << fate for fate in fates))
 
 
 def aliases(place: Place, other: Place, distance: int) -> bytes:
-    return _CONDITION.pack(2, *place, *other, distance, 0)
+    return _CONDITION.pack(_ALIASES, *place, *other, distance, 0)
 
 
 def stays_inside(place: Place, start: int, stop: int, *, even_if_imported: bool) -> bytes:
-    return _CONDITION.pack(3 + even_if_imported, *place, 0, 0, start, stop)
+    return _CONDITION.pack(_REACHES if even_if_imported else _WRITES, *place, 0, 0, start, stop)
 
 
 def is_below(at: int, size: int, limit: int) -> bytes:
     """For an unsigned integer of up to 8 bytes."""
-    return _CONDITION.pack(5, at, 0, 0, 0, limit - 1, size)
+    return _CONDITION.pack(_AT_MOST, at, 0, 0, 0, limit - 1, size)
 
 
 def is_natural(at: int, size: int) -> bytes:
+    """For a signed integer, which is not negative if its top bit is clear."""
     return is_below(at + size - 1, 1, 0x80)
 
 
@@ -46,7 +55,7 @@ Matcher = Callable[[bytes], bool]
 
 
 def key(size: int, conditions: Sequence[bytes]) -> bytes:
-    return b"".join([_COUNT.pack(size), _COUNT.pack(len(conditions)), *conditions])
+    return _COUNT.pack(size) + _table(conditions)
 
 
 def matcher(size: int, conditions: Sequence[bytes]) -> Matcher:
@@ -67,9 +76,6 @@ class Move(NamedTuple):
         return Move(self.kind, self.target + target, self.size, (offset + source, allocation + source), self.value)
 
 
-CONSTANT, BYTES, ADDRESS, SCRATCH = range(4)
-
-
 class Packer(Protocol):
     def __call__(self, tape: bytes, scratch: int = 0, /) -> bytes | None: ...
 
@@ -80,8 +86,7 @@ def packer(size: int, moves: Iterable[Move]) -> Packer:
 
 
 def table_of(moves: Iterable[Move]) -> bytes:
-    rows = [_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves]
-    return b"".join([_COUNT.pack(len(rows)), *rows])
+    return _table([_MOVE.pack(kind, target, size, *source, value) for kind, target, size, source, value in moves])
 
 
 def call(function: int, extents: Iterable[int], shared_bytes: int, is_cooperative: bool, arguments: range) -> bytes:
@@ -90,4 +95,4 @@ def call(function: int, extents: Iterable[int], shared_bytes: int, is_cooperativ
 
 
 def chain(calls: Sequence[bytes]) -> bytes:
-    return b"".join([_COUNT.pack(len(calls)), *calls])
+    return _table(calls)
