@@ -3,8 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,8 @@ from kfuse.executor import library, tables
 
 @dataclass(eq=False)
 class Function(Executable):
+    """A kernel that the driver has loaded."""
+
     handle: Any
     early_form: "Callable[[], Function] | None" = None
     """Returns the kernel in a form that may be started before the one in front of it has ended."""
@@ -27,11 +28,9 @@ class Function(Executable):
 
 @dataclass(eq=False)
 class Subgraph(Executable):
+    """Captured work, which runs as a child graph."""
+
     graph: Graph
-
-
-def is_plain(call: Call) -> bool:
-    return isinstance(call.executable, Function) and not call.executable.is_cooperative
 
 
 class CudaChain(Chain):
@@ -39,7 +38,8 @@ class CudaChain(Chain):
 
     def __init__(self, calls: Sequence[Call]) -> None:
         super().__init__(calls)
-        self.table = tables.chain(list(map(_row, calls, itertools.starmap(range, itertools.pairwise(self.starts)))))
+        arguments = itertools.starmap(range, itertools.pairwise(self.starts))
+        self.table = tables.chain(list(map(_row, calls, arguments)))
 
 
 def _row(call: Call, arguments: range) -> bytes:
@@ -64,14 +64,6 @@ class ChainLauncher:
         COUNTERS.device_launches += (launched := self.state.launched - before if error else len(chain.calls))
         if error:
             checked((cu.CUresult(error),), f"launch {chain.calls[launched].executable.name}")
-
-
-@contextmanager
-def packed(arguments: bytes) -> Iterator[int]:
-    """Yield the driver's `extra` for packed arguments. It points at memory that lives as long as this context."""
-    buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
-    extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
-    yield ctypes.addressof(extra) if arguments else 0
 
 
 @functools.cache

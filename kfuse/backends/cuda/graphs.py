@@ -1,6 +1,7 @@
 """A chain of kernels as one CUDA graph, whose arguments can change between runs."""
 
 import collections
+import ctypes
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,11 +9,11 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from kfuse.backends.cuda.chains import Function, Subgraph, is_plain, packed
+from kfuse.backends.cuda.chains import Function, Subgraph
 from kfuse.backends.cuda.driver import Context, explicit_stream
 from kfuse.backends.cuda.early_start import is_short
 from kfuse.backends.cuda.recent_launches import launches_on
-from kfuse.backends.device import Chain, Replayer, Stream
+from kfuse.backends.device import Call, Chain, Replayer, Stream
 from kfuse.counters import COUNTERS
 
 
@@ -29,7 +30,7 @@ class CudaGraph(Replayer):
         }
         self._early: set[int] = set()
         for index, function in self._functions.items():
-            follows_one_kernel = [is_plain(chain.calls[each]) for each in self._predecessors[index]] == [True]
+            follows_one_kernel = [_is_plain_kernel(chain.calls[each]) for each in self._predecessors[index]] == [True]
             if function.early_form and follows_one_kernel and is_short(chain.calls[index]):
                 self._functions[index] = function.early_form()
                 self._early.add(index)
@@ -90,5 +91,17 @@ class CudaGraph(Replayer):
         parameters.func, parameters.sharedMemBytes = self._functions[index].handle, call.shared_bytes
         parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = call.grid
         parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = call.block
-        with packed(arguments) as parameters.extra:
+        with _packed(arguments) as parameters.extra:
             yield parameters
+
+
+def _is_plain_kernel(call: Call) -> bool:
+    return isinstance(call.executable, Function) and not call.executable.is_cooperative
+
+
+@contextmanager
+def _packed(arguments: bytes) -> Iterator[int]:
+    """Yield the driver's `extra` for packed arguments. It points at memory that lives as long as this context."""
+    buffer, size = ctypes.create_string_buffer(arguments), ctypes.c_size_t(len(arguments))
+    extra = (ctypes.c_size_t * 5)(1, ctypes.addressof(buffer), 2, ctypes.addressof(size), 0)
+    yield ctypes.addressof(extra) if arguments else 0
