@@ -1,7 +1,8 @@
-"""Has Python collect cycles when it matters, and not while it can only cost time.
+"""Control of Python's garbage collector: `collect` runs it when that matters, and `loading` pauses it for imports.
 
 Numba keeps exceptions in cycles. Their frames lead to the caller's, and so keep alive the arrays of that launch, which
-the user may have dropped. A full collection is slow, so there is at most one for each batch.
+the user may have dropped. A full collection is slow, so the front end only calls `note_left_behind`, and the
+scheduler collects at most once for each batch.
 """
 
 import contextlib

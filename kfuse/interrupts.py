@@ -8,7 +8,7 @@ _MOST_TRIES = 16  # what fails that often is no interrupt
 
 
 def finish(action: Callable[[], object]) -> None:
-    """Call a function that may be called twice until it returns, for a caller that is handling an interrupt.
+    """Retry an idempotent function until it returns, for a caller that is handling an interrupt.
 
     A signal's handler may raise any exception, so all but kfuse's own errors count as further interrupts.
     """

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Saves a report to a file, whole or not at all."""
 
 import contextlib
 import errno

@@ -30,7 +30,7 @@ def forget_compiled(device: Device, listings: Iterable[Listing]) -> None:
 
 
 def compile_ahead(device: Device, listings: Iterable[Listing]) -> None:
-    """Do, on any thread and in parallel, the part of `compile_cached` that needs no driver. That raises the errors."""
+    """Do, on any thread and in parallel, what `compile_cached` needs no driver for. Errors are left for it to raise."""
     workers.run_each(functools.partial(_compile_without_driver, device), list(dict.fromkeys(listings)))
 
 

@@ -34,11 +34,11 @@ class Executable:
 
 
 class Original(NamedTuple):
-    """A kernel that takes its author's arguments as they are."""
+    """A kernel loaded from the PTX that it came in, so that it takes its author's arguments as they are."""
 
     executable: Executable
     offsets: Sequence[int] | None = None
-    """Of its parameters, if they may not be C's."""
+    """The offsets of its parameters, if they may differ from C's layout."""
 
 
 class OwnParametersError(CompileError):
@@ -131,7 +131,7 @@ class Marker:
 
 
 class Stream(ABC):
-    """Runs what it is given in order. A fault is a `DeviceError`, from the call that finds it."""
+    """A stream of work, which runs in order. A fault is a `DeviceError`, from the call that finds it."""
 
     handle: int | None = None
     """The CUDA stream."""

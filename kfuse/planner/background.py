@@ -16,7 +16,7 @@ from kfuse.planner.jobs import Answer
 _MOST_WAITING = 8
 
 
-class _Line:
+class _Backlog:
     """The requests that are not answered yet. The first is being worked on."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Line:
             self.requests.popleft()
 
 
-_line = _Line()
+_line = _Backlog()
 
 
 def has_room() -> bool:
@@ -65,7 +65,7 @@ def _leave_behind() -> None:
 
 def _start_afresh() -> None:
     global _line
-    _line = _Line()
+    _line = _Backlog()
 
 
 atexit.register(_leave_behind)

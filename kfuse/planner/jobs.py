@@ -56,7 +56,7 @@ class Job(NamedTuple):
     architecture: str | None
 
     def name(self, toolchain: object) -> str:
-        """Return what stands for the job in any process. Kernels that are alike but not the same are told apart."""
+        """Return the job's key in the disk cache. Kernels that are alike but not the same are told apart."""
         batch = self.batch._replace(abandoned=frozenset()), sorted(self.batch.abandoned), sorted(self.guessed)
         return digest([each.digest for each in self.kernels], batch, self.fuses, self.target, toolchain)
 
@@ -88,7 +88,7 @@ class Answer(NamedTuple):
     unbounded: frozenset[int] = frozenset()
     """The guessed buffers that are also accessed at unknown offsets."""
     least_seconds: float = 0
-    """That the launches as written could take."""
+    """The least time that the launches could take as written."""
 
 
 _RECORDS = Plan, Step, FusedCall, Scratch, Eliminated, Listing, Address, Buffer, Scalar, Constant, Int, Refusal, Reason

@@ -15,7 +15,7 @@ from kfuse.ir.types import Int
 
 
 class Traits(NamedTuple):
-    """Most are as in `Summary`."""
+    """A kernel's traits. Fields without a description are as in its `Summary`."""
 
     is_opaque: bool
     constraint: str

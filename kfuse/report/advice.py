@@ -27,7 +27,7 @@ _INCURABLE = " belongs to ", KEEPS_CHANGING  # another's library, and an index t
 
 
 def advice_for(summary: Summary) -> list[str]:
-    """A change counts as much as the kernels that it names, and a refusal for half: it keeps only two apart."""
+    """Rank the changes by the share of time in the kernels that they name. Curing a refusal is taken to save half."""
     shares = summary.shares
     gains = {
         text: gain * sum(shares.get(name, 0) for name in names) for text, (names, gain) in summary.suggestions.items()

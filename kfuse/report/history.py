@@ -47,6 +47,7 @@ class History:
         self._folds: dict[tuple[Submission | _Fold, ...], _Fold] = {}
 
     def blame(self, cause: str, times: int = 1) -> None:
+        """Count a submission that something forced before the region's end."""
         self.early_submissions[cause] = self.early_submissions.get(cause, 0) + times
 
     def add(self, part: Submission | _Fold, depth: int = 0) -> None:
@@ -66,7 +67,7 @@ class History:
 
     @property
     def count(self) -> int:
-        """Of its submissions."""
+        """The number of submissions."""
         return sum(map(_count_of, self._top()))
 
     def __iter__(self) -> Iterator[tuple[int, Submission]]:

@@ -13,7 +13,7 @@ from kfuse.saving import StrPath, save_text
 
 
 class Report:
-    """Covers what a region has submitted so far, or one replay of a graph.
+    """The report on what a region has submitted so far, or one replay of a graph.
 
     It prints as a short table, and shows as a picture in a notebook.
     """

@@ -42,7 +42,7 @@ class Summary:
 
     @functools.cached_property
     def shares(self) -> dict[str, float]:
-        """Each one's share of that time, or of the launches where nothing was timed."""
+        """Each kernel's share of `seconds`, or of the launches where nothing was timed."""
         launches = collections.Counter[str]()
         for submission, (_, times) in self.tallies.items():
             for name in (name for kernel in submission.kernels for name in kernel.member_names):

@@ -11,7 +11,7 @@ from typing import Any
 from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverranError
 
 MOST_IDLE = 4
-"""Of each stage."""
+"""How many idle workers each stage keeps."""
 _CORES_FOR_A_SPARE = 4
 
 
@@ -38,9 +38,10 @@ class Pool:
         self._failure: Exception | None = None
         """Why a worker could not get ready, if the next would fare no better."""
         self._deaths: list[Exception] = []
-        """Of workers that were killed, or crashed, while they got ready."""
+        """The errors of workers that were killed, or crashed, while they got ready."""
 
     def take(self, function: Callable[..., Any], deadline: Deadline) -> Worker:
+        """Lend out an idle worker, waiting for one if need be. The caller ends with `give_back` or `discard`."""
         with self._changed:
             self._waiting += 1
             earlier_deaths = len(self._deaths)
@@ -104,14 +105,14 @@ class Pool:
 
     def _prepare(self, worker: Worker, *chore: Any) -> None:
         """Have a worker run a function on some arguments, in the background, and then become idle."""
-        thread = threading.Thread(target=self._do, args=(worker, *chore), name="kfuse-start", daemon=True)
+        thread = threading.Thread(target=self._run_chore, args=(worker, *chore), name="kfuse-start", daemon=True)
         self._coming.append(worker)
         try:
             thread.start()
         except RuntimeError:  # no thread can start, as at exit
-            self._do(worker, *chore)
+            self._run_chore(worker, *chore)
 
-    def _do(self, worker: Worker, function: Callable[..., Any], *arguments: Any) -> None:
+    def _run_chore(self, worker: Worker, function: Callable[..., Any], *arguments: Any) -> None:
         """A worker that exits before it has begun could not import what it needs, and no other one could."""
         failure = None
         try:

@@ -63,6 +63,8 @@ class CopyNode(NamedTuple):
 
 
 class CapturingStream:
+    """A stream whose work goes into a graph between `begin` and `end`, and the means to read such a graph."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._call = context, context.call
         self._stream = self._call(_ACTION, cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -157,6 +159,8 @@ def _arguments(launch: Any) -> list[bytes] | None:
 
 
 def as_kernel(graph: Graph, name: str, why: str) -> CapturedWork:
+    """Return a graph as a kernel. `why` is the reason that it cannot be lifted."""
+
     def refuse() -> NoReturn:
         raise CompileError(why)
 

@@ -25,7 +25,8 @@ class LocalMemory:
 
     def reserve(self, calls: Iterable[Call]) -> None:
         """Grow the pool for the largest frame among some calls, or raise a `LocalMemoryError`."""
-        frames = ((each.resources.local_bytes, each.name) for each, *_ in calls if each.resources)
+        executables = (call.executable for call in calls)
+        frames = ((each.resources.local_bytes, each.name) for each in executables if each.resources)
         frame, name = max(frames, default=(0, ""))
         if not frame or frame <= self._call(_ACTION, cu.cuCtxGetLimit, _FRAME):
             return

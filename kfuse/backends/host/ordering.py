@@ -84,9 +84,8 @@ class Ordering:
     def horizons(self, rank: Term) -> tuple[Term, Term]:
         """Return the times from which on no access is behind a thread: of its own warp, and of the others."""
         floor = self.watch["began"].apply("umax", self.watch["polled"])
-        return self.watch["synced", rank].apply("umax", floor), self.watch["passed", rank / WARP_SIZE].apply(
-            "umax", floor
-        )
+        own_warp = self.watch["synced", rank].apply("umax", floor)
+        return own_warp, self.watch["passed", rank / WARP_SIZE].apply("umax", floor)
 
     def _lane_clock(self, rank: Term, lane: Term) -> Slot:
         return self.watch.slot(("lane_clocks", rank * WARP_SIZE + lane))

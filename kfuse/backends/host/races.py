@@ -144,9 +144,8 @@ class Races:
         rival = code.variable(I32, 0)
         with self._when_racing(last):
             rival.value = last.rank + 1
-        with code.when(
-            changes | rival.value.equals(0) | shadow["rival"].equals(0)
-        ):  # agreeing with one side settles nothing
+        # A write that agrees with one side of a race settles nothing.
+        with code.when(changes | rival.value.equals(0) | shadow["rival"].equals(0)):
             shadow["overwritten"] = shadow["actual"]
             shadow["rival"] = rival.value.where(changes, 0)
             shadow["write"] = self._visit().word

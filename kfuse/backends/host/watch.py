@@ -50,7 +50,7 @@ class Race(ctypes.Structure):
 
 
 class Watch(ctypes.Structure):
-    """One worker's. Its pages take no memory until they are used."""
+    """The race detector's state for one worker. Its pages take no memory until they are used."""
 
     _fields_ = (
         *fields(c_uint64, "now began"),

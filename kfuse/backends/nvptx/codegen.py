@@ -94,20 +94,23 @@ def _cubin(source: str, ptx_for: Callable[[str], str], name: str, architecture: 
     """`source` identifies the code in the disk cache, and `ptx_for` is called only if it is not there."""
     key = source, name, toolchain(architecture)
     if (cubin := _CUBINS.get(key)) is None:
-        cubin = _for_the_first_target(ptx_for, name, *architecture_of(_capability_of(architecture)).targets)
+        cubin = _assemble_for_any(ptx_for, name, *architecture_of(_capability_of(architecture)).targets)
         _CUBINS.put(key, cubin._replace(is_stored=True))
     return cubin
 
 
-def _for_the_first_target(ptx_for: Callable[[str], str], name: str, target: str, *others: str) -> Cubin:
-    """Only the assembler knows which instructions need an `a` target. PTX without one also suits later GPUs."""
+def _assemble_for_any(ptx_for: Callable[[str], str], name: str, target: str, *others: str) -> Cubin:
+    """Try the targets in turn, since only the assembler knows which instructions need an `a` target.
+
+    The plain one comes first, because its PTX also suits later GPUs.
+    """
     try:
         dump(name, "ptx", ptx := ptx_for(target))
         return Cubin(*assemble(ptx, name, target))
     except CompileError as error:
         if not others or isinstance(error, WorkerKilledError):
             raise
-    return _for_the_first_target(ptx_for, name, *others)
+    return _assemble_for_any(ptx_for, name, *others)
 
 
 def assemble(ptx: str, name: str, architecture: str) -> tuple[bytes, Resources]:
