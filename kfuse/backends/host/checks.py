@@ -7,10 +7,7 @@ from kfuse.backends.host.code import Code, lower_each
 from kfuse.backends.host.faults import SPACE_SHIFT, Access
 from kfuse.backends.host.intrinsics import ACCESSED, CHECK, FENCED, is_fence
 from kfuse.backends.host.races import WIDEST_GRAIN
-from kfuse.backends.host.records import (
-    THREAD,
-    WORKER,
-)
+from kfuse.backends.host.records import THREAD, WORKER
 from kfuse.backends.host.shared_memory import BULK_INTRINSICS, host_address
 from kfuse.backends.host.slices import sources_of
 from kfuse.ir.model import MEMORY, Function, Instruction, Module, Variable
