@@ -45,6 +45,21 @@ def test_a_plain_graph(grow, x, y, host):
     assert_array_equal(y.numpy(), 5 * host)
 
 
+def test_many_replays_of_one_stencil_on_two_grids(queue, launch):
+    """Such replays in a row are cut into several stretches, which cannot be tiled as one."""
+    host = np.float32(np.arange(200) == 120)
+    a, b = queue.array(host), queue.array(host)
+    with queue.record() as graph:
+        launch("next", a, b, size=199)
+        launch("next", b, a, size=128)
+    graph.replay(50)
+    want, other = host.copy(), host.copy()
+    for _ in range(50):
+        other[:199] = want[:199] + want[1:]
+        want[:128] = other[:128] + other[1:129]
+    assert_array_equal([a.numpy(), b.numpy()], [want, other])
+
+
 def test_arguments_of_equal_replays_are_packed_once(grow, x, y, monkeypatch):
     packs, pack = [], library.pack
     monkeypatch.setattr(library, "pack", lambda *given: packs.append(given) or pack(*given))

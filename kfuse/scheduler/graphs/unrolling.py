@@ -8,7 +8,7 @@ from kfuse.backends.device import Stream
 from kfuse.scheduler.graphs.schedules import Schedule
 from kfuse.scheduler.launch.pending import Pending
 from kfuse.scheduler.plans.cache import wait_for
-from kfuse.scheduler.plans.keys import Fate, parts_of
+from kfuse.scheduler.plans.keys import Fate, Part, parts_of
 from kfuse.scheduler.plans.planning import Planning
 from kfuse.scheduler.plans.stretches import dependent_steps
 from kfuse.scheduler.plans.trace import Trace
@@ -35,11 +35,15 @@ class Unroller:
 
     @functools.cached_property
     def _counts(self) -> list[int]:
+        """The lengths of batches, longest first. One that would be cut into several stretches is left out."""
         most = dependent_steps(Trace.of(self._once.repeated(2)), 0, len(self._once.commands))
-        return [most >> k for k in range(_HALVINGS)]
+        return [most >> k for k in range(_HALVINGS) if len(self._parts(most >> k)) == 1]
+
+    def _parts(self, count: int) -> list[Part]:
+        return parts_of(Trace.of(self._once.repeated(count)), self._fate, repeats=True)
 
     def _plan(self, count: int) -> Schedule | None:
-        (part,) = parts_of(Trace.of(self._once.repeated(count)), self._fate, repeats=True)
+        (part,) = self._parts(count)
         found = self._planning.order([part._replace(key=part.key._replace(only_loops=True))], _HALVINGS)
         wait_for(found)
         (plan,), failure = self._planning.receive(found)
