@@ -73,13 +73,6 @@ class Scheduler:
 
     # Commands
 
-    def accept(self, command: Command) -> None:
-        """Take a finished command whose arrays are this queue's."""
-        with self.lock:
-            self.dispatcher.accept(command)
-        if self.dispatcher.is_due:
-            self.dispatcher.advance(self.lock)
-
     def submit(self, build: Build, arguments: Sequence[Any], after: Iterable[Event] = NO_EVENTS) -> Event:
         """Take any call: record it in a graph, defer it, or run it."""
         foreign = ForeignArrays(self)

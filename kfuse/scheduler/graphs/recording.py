@@ -207,13 +207,12 @@ class Recording:
         patches: list[tuple[str, Patch | None]] = []
         any_steers = False
         for k, name in params:
-            (offset, size, *_), convert = slots[k], slots[k].convert
-            inputs = launcher.inputs_in(offset, size)
+            slot, patch = slots[k], None
+            inputs, start = launcher.inputs_in(slot.offset, slot.size), WORD + slot.offset
             any_steers |= (steers := not steering.isdisjoint(inputs))
-            is_number = convert and launcher.pointers.isdisjoint(inputs)
-            patches.append(
-                (name, Patch(WORD + offset, WORD + offset + size, convert, steers) if convert and is_number else None)
-            )
+            if slot.convert and launcher.pointers.isdisjoint(inputs):
+                patch = Patch(start, start + slot.size, slot.convert, steers)
+            patches.append((name, patch))
         return patches, any_steers
 
     def _append(self, entry: _Entry) -> Event:

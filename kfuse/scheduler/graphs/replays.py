@@ -230,7 +230,24 @@ class Replays:
         planning, parts = self._planning, parts_of(Trace.of(pending), self.recording.fate, repeats=True)
         allocations = list(dict.fromkeys(allocations_of(pending.commands)))
         fates = self._fates(allocations)
-        found = planning.order(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS)
+        plans, overrun, failure = self._plans_for(parts, _RECORDED_VARIANTS if is_default else EAGER_VARIANTS)
+        if (schedule := self._schedules.get(tuple(plans))) is None:
+            schedule = Schedule(plans, planning.device, self._scheduler.stream, is_lasting=is_default)
+            for plan in set(plans):
+                plan.note_kept()
+                let_go_of_dropped(plan)
+            if schedule.is_planned:
+                self._schedules[tuple(plans)] = schedule
+        if failure:
+            planning.warn_of(failure)
+        return _Binding(pending, parts, schedule, allocations, fates, overrun)
+
+    def _plans_for(
+        self, parts: Sequence[Part], eager: int
+    ) -> tuple[list[ReadyPlan], Exception | None, BaseException | None]:
+        """Return a plan for each part, which may run it as written, the first overrun, and any fault of kfuse's."""
+        planning = self._planning
+        found = planning.order(parts, eager)
         wait_for(found)
         received, failure = planning.receive(found)
         plans, errors = [], dict[int, overruns.OverrunError]()
@@ -243,16 +260,7 @@ class Replays:
             except Exception as error:  # if a launch itself is at fault, loading it as written raises again
                 plan, failure, objection = None, error, Objection(Reason.INTERNAL_ERROR, repr(error))
             plans.append(plan or ReadyPlan.as_written(part.key, planning.device, *objection))
-        if (schedule := self._schedules.get(tuple(plans))) is None:
-            schedule = Schedule(plans, planning.device, self._scheduler.stream, is_lasting=is_default)
-            for plan in set(plans):
-                plan.note_kept()
-                let_go_of_dropped(plan)
-            if schedule.is_planned:
-                self._schedules[tuple(plans)] = schedule
-        if failure:
-            planning.warn_of(failure)
-        return _Binding(pending, parts, schedule, allocations, fates, errors[min(errors)] if errors else None)
+        return plans, errors[min(errors)] if errors else None, failure
 
     def _verify(self, binding: _Binding) -> None:
         for (_, (start, stop, horizon, _), _, _), plan in zip(binding.parts, binding.schedule.plans, strict=True):

@@ -15,7 +15,7 @@ from kfuse.backends.cache import compile_cached, forget_compiled
 from kfuse.backends.device import Device, Executable, OwnParametersError
 from kfuse.errors import CompileError, LaunchError
 from kfuse.frontends.architectures import WARP_SIZE, most_warps
-from kfuse.frontends.kernel import Dim3, Kernel, Variable
+from kfuse.frontends.kernel import Body, Dim3, Kernel, Variable
 from kfuse.frontends.listing import Listing
 from kfuse.frontends.program import Program
 from kfuse.ir import types
@@ -83,8 +83,13 @@ class Launcher:
         except CompileError as error:
             self._why_unlifted = str(error)
             self._compiled = self._original(error, [(k, 0) for k in range(len(self.fields))])
-            return
-        self._listing, self.pointers = body.listing, body.listing.pointers
+        else:
+            self._listing, self.pointers = body.listing, body.listing.pointers
+            self._place_inputs(body)
+            self._load_unless_deferred(body)
+
+    def _place_inputs(self, body: Body) -> None:
+        """Replace the parameters' fields with those of the inputs. Each variable gets a word behind the arguments."""
         fields = []
         for origin, (_, size) in zip(body.inputs, body.listing.fields, strict=True):
             if isinstance(origin, Variable):
@@ -95,13 +100,17 @@ class Launcher:
                 start, room = self.fields[origin.argument]
                 fields.append((start + origin.offset, min(size, room - origin.offset)))
         self.fields = tuple(fields)
+
+    def _load_unless_deferred(self, body: Body) -> None:
+        """Load the code of a kernel that is special. Any other is compiled only if it ever runs as written."""
+        kernel, device = self.kernel, self.device
         if native := device.native_form_of(kernel):
             self._compiled = Compiled(native, body.listing.text, self.fields, self.argument_bytes)
         elif device.architecture and body.listing.needs_its_parameters:
             reason = OwnParametersError(f"{kernel.name} has {self.traits.constraint}, and so runs only as PTX")
             self._compiled = self._original(reason, [astuple(x) for x in body.inputs if not isinstance(x, Variable)])
         elif self.traits.is_opaque:  # it will run as written, and an error belongs to this call
-            self._compiled = compile_listing(self.device, body.listing)
+            self._compiled = compile_listing(device, body.listing)
 
     def _original(self, reason: CompileError, inputs: Sequence[tuple[int, int]]) -> Compiled:
         """Each input is given as its parameter, and where it starts in that."""

@@ -67,9 +67,8 @@ def as_elements(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         with np.errstate(over="raise"):
             if dtype.kind in "fc":
                 return given.astype(dtype, casting="same_kind")
-            if (given.dtype.kind in "iub" or not given.size) and np.array_equal(
-                converted := given.astype(dtype), given
-            ):
+            is_integral = given.dtype.kind in "iub" or not given.size
+            if is_integral and np.array_equal(converted := given.astype(dtype), given):
                 return converted
     except (TypeError, ValueError, OverflowError, FloatingPointError):
         pass

@@ -64,8 +64,9 @@ class ForeignArrays:
     def _import(self, foreign: Any, description: Description) -> Array:
         scheduler, kind = self._scheduler, type(foreign)
         self.kind = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
-        require_reachable(scheduler, description.address, self.kind)
-        stream, ordinal = description.stream, scheduler.device.ordinal
+        address, shape, strides, dtype, keeper, stream, is_read_only = description
+        require_reachable(scheduler, address, self.kind)
+        ordinal = scheduler.device.ordinal
         if (finder := hooks.find(hooks.CURRENT_STREAMS, foreign)) and ordinal is not None:
             self.finders.add(finder)
             stream = finder(ordinal)
@@ -73,7 +74,7 @@ class ForeignArrays:
             self.streams.add(stream)
             if stream is not None:
                 order(scheduler, stream, scheduler.stream.handle)
-        return imports.wrap(scheduler, *description[:-2], is_read_only=description.is_read_only)
+        return imports.wrap(scheduler, address, shape, strides, dtype, keeper, is_read_only=is_read_only)
 
 
 def require_reachable(scheduler: Owner, address: int, kind: str) -> None:

@@ -116,9 +116,8 @@ def _steps_at_a_time(run: _Run, trace: Trace, facts: list[Facts]) -> int | None:
     if not _depends_on_the_last(run, trace):
         if any(len(set(zip(configs[each], facts[each], strict=True))) > _MOST_VARIANTS for each in run.places()):
             return _steps_of_one_size(run, configs)
-        if any(
-            math.prod(each.grid + each.block) >= _MANY_THREADS for each in configs[run.start : run.start + run.period]
-        ):
+        first_step = configs[run.start : run.start + run.period]
+        if any(math.prod(each.grid + each.block) >= _MANY_THREADS for each in first_step):
             return max(SHORT // run.period, 1) if length > MOST_MEMBERS else None
         return _steps_side_by_side(run, trace) if length > _SIDE_BY_SIDE else None
     if any(len(set(configs[place])) > 1 for place in run.places()):

@@ -79,9 +79,9 @@ class Watcher:
         self._trace = trace if len(trace) < _STUDIED_LENGTHS[-1] else None
 
     def note_discards(self, views: Iterable[View]) -> None:
-        for view in views if self._trace else ():
-            assert self._trace is not None
-            self._trace.discard(len(self._trace), view)
+        if trace := self._trace:
+            for view in views:
+                trace.discard(len(trace), view)
 
     def note_orderings(self, earlier: Iterable[int], number: int) -> None:
         if self._trace:
