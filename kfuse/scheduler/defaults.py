@@ -26,7 +26,7 @@ def default_queue() -> Queue:
     return _QUEUES.get(device.name) or _QUEUES.setdefault(device.name, Queue.__new__(Queue)._open(device))
 
 
-class _WholeRegion(Region[Queue]):
+class _ForwardedRegion(Region[Queue]):
     """It also has what other libraries launch, if the forwarder sees that."""
 
     __slots__ = ("_forwarded", "_skips_syncs")
@@ -83,7 +83,7 @@ class Fusing(contextlib.ContextDecorator):
         self._open: dict[int, list[Region[Queue]]] = {}
 
     def __enter__(self) -> Region[Queue]:
-        region = _WholeRegion(default_queue(), *self._settings).__enter__()
+        region = _ForwardedRegion(default_queue(), *self._settings).__enter__()
         self._open.setdefault(threading.get_ident(), []).append(region)
         return region
 

@@ -68,7 +68,7 @@ class Dispatcher(Submitter):
         patience = SHORT if region.wait is None and is_gpu else 0 if region.wait is False else math.inf
         region.waits_until = self.pending.first + patience
         self.regions.append(region)
-        self._start_block()
+        self._start_batch()
 
     def close(self, region: OpenRegion) -> None:
         try:
@@ -76,7 +76,7 @@ class Dispatcher(Submitter):
                 self.run_as_written()
         finally:
             self.regions.remove(region)
-            self._start_block()
+            self._start_batch()
 
     # Commands
 
@@ -138,7 +138,7 @@ class Dispatcher(Submitter):
         """Submit what is pending. `cause` says what forced that, to every region but one that is `ending`."""
         with lock:
             if self.fuses and not self._waits:
-                self._watcher.end_block(is_last=ending is not None)
+                self._watcher.end_batch(is_last=ending is not None)
             elif not self.pending.commands:
                 return
             if count := len(self.pending.commands):
@@ -153,7 +153,7 @@ class Dispatcher(Submitter):
                     self._run_unless_known(is_flush=True)
             if not self.pending.commands:
                 if ending is None:
-                    self._start_block()
+                    self._start_batch()
                 else:
                     self.close(ending)
                 return
@@ -175,7 +175,7 @@ class Dispatcher(Submitter):
                 return
             elif not self._start:
                 if self._run_if_known(self._prefix, count, looks_further=True):
-                    self._find_place()
+                    self._find_prefix()
                 return
             elif self.match(self._prefix, self._start, count):
                 work = self.prepare(stop=self._start)  # what came before the loop
@@ -195,7 +195,7 @@ class Dispatcher(Submitter):
             try:
                 self.run(work, waits=True)
             finally:
-                self._find_place()
+                self._find_prefix()
 
     def _run_if_known(self, prefix: Prefix, count: int, *, looks_further: bool) -> bool:
         """Run the first commands, which lead to `prefix`, if they have a plan. That may leave the last ones pending."""
@@ -239,11 +239,11 @@ class Dispatcher(Submitter):
             except AllocationError:
                 self._wait_from_now()
                 return
-        self._find_place()
+        self._find_prefix()
 
     # Modes
 
-    def _start_block(self) -> None:
+    def _start_batch(self) -> None:
         """Nothing is pending. Take on the ways of the innermost region."""
         region = self.regions[-1] if self.regions else None
         if region is None or region.why_unfused:
@@ -258,7 +258,7 @@ class Dispatcher(Submitter):
             full = first + MOST_PENDING - 1
             self._next_look = full if full < region.waits_until else region.waits_until
         else:
-            self._watcher.start_block(self.pending)
+            self._watcher.start_batch(self.pending)
             self._resume_if_due(first)
             self._prefix = self._root
 
@@ -271,7 +271,7 @@ class Dispatcher(Submitter):
             return
         if self._waits:
             self._waits, self._prefix = False, _NOTHING if self._start else self._prefix
-            self._watcher.start_block(self.pending)
+            self._watcher.start_batch(self.pending)
         if number >= self._watcher.due:
             self._watcher.note(command, number)
         self._resume_if_due(number)
@@ -280,7 +280,7 @@ class Dispatcher(Submitter):
         """Running as written needs more memory than there is, and a plan may need less."""
         self.regions[-1].waits_until, self._waits, self._next_look = math.inf, True, 0
         self._root = self.planning.index.root
-        self._find_place()
+        self._find_prefix()
 
     def _note_miss(self) -> None:
         """Holding launches in vain costs time, so after some misses in a row none is held for a while."""
@@ -308,7 +308,7 @@ class Dispatcher(Submitter):
             prefix = following
         return prefix, len(self.pending.commands)
 
-    def _find_place(self) -> None:
+    def _find_prefix(self) -> None:
         prefix, count = self._walk()
         pending = len(self.pending.commands)
         self._prefix, self._start = (prefix, 0) if count == pending else (self._root, pending)

@@ -23,7 +23,7 @@ from kfuse.scheduler.launch import transfers
 from kfuse.scheduler.launch.commands import Arguments, Command, allocations_of
 from kfuse.scheduler.launch.foreign import as_captured
 from kfuse.scheduler.launch.launcher import WORD, launcher_for
-from kfuse.scheduler.memory.foreign_arrays import order
+from kfuse.scheduler.memory.foreign_arrays import order_streams
 from kfuse.scheduler.memory.views import View
 
 _ADVICE = "nothing runs while a graph is recorded, so no result can be read; do it before or after the block"
@@ -47,7 +47,7 @@ class CupyCapture:
         self._context, self._is_capturing = device.context, False
         self._workspace: Any = None
         current_stream = hooks.CURRENT_STREAMS["cupy"]
-        order(self._scheduler, current_stream(device.ordinal or 0), self._scheduler.stream.handle)
+        order_streams(self._scheduler, current_stream(device.ordinal or 0), self._scheduler.stream.handle)
         with contextlib.ExitStack() as settings:
             settings.enter_context(cupy.cuda.Device(device.ordinal))
             settings.enter_context(as_cupy_stream(self._stream.handle))
@@ -126,7 +126,7 @@ class CupyCapture:
             node = self._stream.read(handle)
             commands = self._translate(node)
             if isinstance(commands, str):
-                commands = self._as_it_is(self._stream.extract(graph, handle), node, commands)
+                commands = self._as_opaque(self._stream.extract(graph, handle), node, commands)
             self._add(commands)
 
     def _add(self, commands: list[Command]) -> None:
@@ -163,7 +163,7 @@ class CupyCapture:
         view = View(start, (height, width), (rows.pitch, itemsize), np.dtype(f"u{itemsize}"))
         return view if view.span[1] <= start.allocation.state.size else None
 
-    def _as_it_is(self, graph: Graph, node: KernelNode | FillNode | CopyNode | None, why: str) -> list[Command]:
+    def _as_opaque(self, graph: Graph, node: KernelNode | FillNode | CopyNode | None, why: str) -> list[Command]:
         """Return an opaque command that runs a node as it was captured, and keep alive all that it may use."""
         words = _words(node.arguments) if isinstance(node, KernelNode) and node.arguments is not None else None
         self._recording.keepers += [*private.fft_plans(), *self._memory.owners(words)]

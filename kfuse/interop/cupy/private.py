@@ -48,13 +48,13 @@ def source_of_raw_kernel(kernel: Any) -> Source | None:
         return None
     state = kernel.__getstate__()
     names = ("options", "backend", "translate_cucomplex", "enable_cooperative_groups", "jitify", "name_expressions")
-    return _look_at(state["code"], *(state[name] for name in names))
+    return _prepared_source(state["code"], *(state[name] for name in names))
 
 
 def watch_compilations() -> None:
     """From now on, learn the source of every kernel that CuPy runs, also of those that it has run before."""
     if is_supported():  # otherwise no source is known, and all runs as it was captured
-        _catch_up()
+        _learn_earlier_modules()
 
 
 def fft_plans() -> list[Any]:
@@ -71,7 +71,7 @@ def _install_hook() -> None:
     def compile_and_note(code: str, options: Iterable[str] = (), **settings: Any) -> Any:
         names = tuple(settings.get("name_expressions") or ())
         source = Source(code, (*options, *ADDED_OPTIONS), names) if is_plain(settings) else None
-        if getattr(_THREAD, "is_looking", False):
+        if getattr(_THREAD, "stops_at_source", False):
             raise _Found(source)
         module = compile_module(code, options, **settings)
         if isinstance(module, cupy.cuda.Module):
@@ -81,14 +81,14 @@ def _install_hook() -> None:
     cupy.cuda.compiler._compile_module_with_cache = compile_and_note
 
 
-def _look_at(
+def _prepared_source(
     code: str | None, options: Any, backend: str, translates: bool, cooperates: bool, jitify: bool, names: Any
 ) -> Source | None:
     """Let CuPy prepare a raw kernel's source and options, and stop it there. That needs no GPU."""
     if code is None:
         return None
     _install_hook()
-    _THREAD.is_looking = True
+    _THREAD.stops_at_source = True
     try:
         cupy._core.core.compile_with_cache(
             code, options, None, False, backend, translates, cooperates, names, None, jitify
@@ -97,17 +97,17 @@ def _look_at(
         source: Source | None = found.args[0]
         return source
     finally:
-        _THREAD.is_looking = False
+        _THREAD.stops_at_source = False
     return None
 
 
 @functools.cache
-def _catch_up() -> None:
+def _learn_earlier_modules() -> None:
     """Make CuPy fetch its own kernels anew. Raw modules hold the user's variables, so they stay, and are looked at."""
     _install_hook()
     raw_closure = gc.get_referents(cupy._core.raw._get_raw_module)[0]
     for (_, (code, _, *settings, _), *_), module in _memo_in(raw_closure).copy().items():
-        _SOURCES.setdefault(module.ptr, (module, _look_at(code, *settings)))
+        _SOURCES.setdefault(module.ptr, (module, _prepared_source(code, *settings)))
     for memo in _memos(type(raw_closure)):
         for key in [key for key, value in memo.copy().items() if isinstance(value, cupy.cuda.Function)]:
             _FORGOTTEN.append(memo.pop(key))

@@ -66,7 +66,7 @@ static object *follow(object *from, const char *name) {
     return found;
 }
 
-static int is_a_librarys(object *frame) {
+static int is_library_frame(object *frame) {
     char package[64];
     object *globals = PyObject_GetAttrString(frame, "f_globals");
     object *name = globals ? PyDict_GetItemString(globals, "__name__") : NULL;
@@ -83,7 +83,7 @@ const char *kfuse_find_line(void) {
     int state = PyGILState_Ensure();
     PyErr_Fetch(&kind, &error, &trace);
     object *frame = PyEval_GetFrame();
-    for (Py_IncRef(frame); frame && is_a_librarys(frame);) frame = follow(frame, "f_back");
+    for (Py_IncRef(frame); frame && is_library_frame(frame);) frame = follow(frame, "f_back");
     object *file = frame ? follow(PyObject_GetAttrString(frame, "f_code"), "co_filename") : NULL;
     const char *path = file ? PyUnicode_AsUTF8AndSize(file, NULL) : NULL, *slash = path ? strrchr(path, '/') : NULL;
     if (path) snprintf(line, sizeof line, "%s:%d", slash ? slash + 1 : path, PyFrame_GetLineNumber(frame));

@@ -102,14 +102,14 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
         if (known := _find(dispatcher, forms, args, arguments, configuration)) is None:
             return None
         uses = [library.kfuse_use_of(known.handle, offset) for offset in known.table_offsets]
-        if uses and (_ANY in uses or not arguments.are_numbas):  # another library may count on Numba's wait
+        if uses and (_ANY in uses or not arguments.only_numba):  # another library may count on Numba's wait
             return None
         arguments.upload_tables(known.kernel)
         data = known.pack(*arguments.values)
     except (UnusualError, struct.error):
         return None
     if _NOT_KNOWN_YET not in uses:
-        if arguments.are_numbas:
+        if arguments.only_numba:
             library.kfuse_await_opening()
         return _call_driver(known.handle, configuration, data)
     status = library.kfuse_read_back(None, 0, 0, arguments.stream)  # or the copy would wait for a plan

@@ -28,8 +28,8 @@ class Arguments:
         self.tables: list[tuple[int, Any]] = []
         """The host arrays, each with the place of its address among the values."""
         self._copies: list[Any] = []
-        self.are_numbas = True
-        """Whether all its arrays are."""
+        self.only_numba = True
+        """Whether no device array is another library's."""
         self.stream = stream or _LEGACY_STREAM
 
     def add(self, argument: Any) -> object:
@@ -78,21 +78,21 @@ class Arguments:
         self.codes += "qqqqQ" + "qq" * len(shape)
         return type(array), array.dtype, shape, strides
 
-    def _numbas(self, array: Any) -> object:
+    def _numba_array(self, array: Any) -> object:
         return self._array(array, _address_of(array), array.dtype.itemsize, tuple(array.strides))
 
-    def _cupys(self, array: Any) -> object:
-        self.are_numbas, stream = False, sys.modules["cupy"].cuda.get_current_stream().ptr or _LEGACY_STREAM
+    def _cupy_array(self, array: Any) -> object:
+        self.only_numba, stream = False, sys.modules["cupy"].cuda.get_current_stream().ptr or _LEGACY_STREAM
         return self._array(array, array.data.ptr, array.itemsize, array.strides, stream)
 
-    def _torchs(self, array: Any) -> object:
+    def _torch_tensor(self, array: Any) -> object:
         if not array.is_cuda or array.requires_grad or array.is_sparse or array.is_conj() or array.is_neg():
             raise UnusualError
-        self.are_numbas, stream = False, sys.modules["torch"].cuda.current_stream().cuda_stream or _LEGACY_STREAM
+        self.only_numba, stream = False, sys.modules["torch"].cuda.current_stream().cuda_stream or _LEGACY_STREAM
         strides = tuple(each * array.itemsize for each in array.stride())
         return self._array(array, array.data_ptr(), array.itemsize, strides, stream)
 
-    def _table(self, array: Any) -> object:
+    def _host_array(self, array: Any) -> object:
         if not array.flags.c_contiguous or array.nbytes > _LARGEST_TABLE or array.dtype.hasobject:
             raise UnusualError
         self.tables.append((len(self.values) + _ADDRESS, array))
@@ -103,10 +103,10 @@ class Arguments:
 
 
 _ARRAYS = {
-    ("numba", "DeviceNDArray"): Arguments._numbas,
-    ("cupy", "ndarray"): Arguments._cupys,
-    ("torch", "Tensor"): Arguments._torchs,
-    ("numpy", "ndarray"): Arguments._table,
+    ("numba", "DeviceNDArray"): Arguments._numba_array,
+    ("cupy", "ndarray"): Arguments._cupy_array,
+    ("torch", "Tensor"): Arguments._torch_tensor,
+    ("numpy", "ndarray"): Arguments._host_array,
 }
 
 

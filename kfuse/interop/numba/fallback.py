@@ -17,7 +17,7 @@ from kfuse.scheduler.event import Event
 from kfuse.scheduler.graphs.param import Param
 from kfuse.scheduler.launch.foreign import ForeignKernel, run_foreign
 from kfuse.scheduler.launch.launcher import dimensions
-from kfuse.scheduler.memory.foreign_arrays import order
+from kfuse.scheduler.memory.foreign_arrays import order_streams
 from kfuse.scheduler.scheduler import Scheduler
 
 
@@ -82,11 +82,11 @@ def run_through_numba(
             arguments = for_numba(args, taken)
             # Numba takes host arrays only on some streams, so outside a recording it keeps the one that the user gave.
             own = stream if is_recorded else configuration.stream_handle
-            order(scheduler, stream, own)
+            order_streams(scheduler, stream, own)
             try:
                 private.launch_on(own, configuration, arguments)
             finally:
-                order(scheduler, own, stream)
+                order_streams(scheduler, own, stream)
 
     supply_row_stack()
     foreign = ForeignKernel(name_of(configuration.dispatcher), configuration.griddim, configuration.blockdim, why, run)

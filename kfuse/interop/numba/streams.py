@@ -19,7 +19,7 @@ from kfuse.backends.device import Device, Marker
 from kfuse.errors import LaunchError
 from kfuse.scheduler.device_state import DeviceState, gpu_states, state_of
 from kfuse.scheduler.memory.allocation import Owner
-from kfuse.scheduler.memory.foreign_arrays import order
+from kfuse.scheduler.memory.foreign_arrays import order_streams
 
 # The kinds of access, as a report gives them for the cause of an early submission.
 READ = "Numba's read"
@@ -115,7 +115,7 @@ def lead(scheduler: Owner, stream: int) -> None:
 def follow(scheduler: Owner, stream: int) -> None:
     """Make a queue wait for what a stream has so far."""
     if _needs_event(scheduler, stream):
-        order(scheduler, stream, scheduler.stream.handle)
+        order_streams(scheduler, stream, scheduler.stream.handle)
 
 
 def join(scheduler: Owner, stream: int) -> None:

@@ -102,7 +102,7 @@ class Replays:
     def run_each(self, names: Collection[str], every: Iterator[Mapping[str, Any]], times: int) -> Event:
         """Replay once with each of some values for the same `Param`s, all of which have been checked."""
         self._scheduler.flush("a replay")
-        if not self._steer(names) and not self._bind({}).overrun:
+        if not self._any_steers(names) and not self._bind({}).overrun:
             self._run_unrolled(self._ready({}), times, map(self._tape_for, every))
         for values in every:
             self.run(values, 1)
@@ -156,9 +156,9 @@ class Replays:
 
     def feeds_itself(self, values: Mapping[str, Any]) -> bool:
         """Whether a replay may read what the one before it wrote."""
-        return self._bind(values if self._steer(values) else {}).feeds_itself
+        return self._bind(values if self._any_steers(values) else {}).feeds_itself
 
-    def _steer(self, names: Iterable[str]) -> bool:
+    def _any_steers(self, names: Iterable[str]) -> bool:
         """Whether new values for some `Param`s may change which bytes a replay touches."""
         return any(name not in self._patches or any(each.steers for each in self._patches[name]) for name in names)
 
@@ -173,9 +173,9 @@ class Replays:
         data, indices = bytearray(default.tape), b""
         try:
             for name, value in values.items():
-                for start, stop, convert, is_index in self._patches[name]:
+                for start, stop, convert, steers in self._patches[name]:
                     data[start:stop] = number = convert(value)
-                    indices += number * is_index
+                    indices += number * steers
         except ValueError:
             return None
         tape, schedule = bytes(data), default.schedule

@@ -51,7 +51,7 @@ class ForeignArrays:
         """Follow the streams of the libraries whose arrays a graph uses."""
         for finder in finders:
             self.streams.add(stream := finder(self._scheduler.device.ordinal or 0))
-            order(self._scheduler, stream, self._scheduler.stream.handle)
+            order_streams(self._scheduler, stream, self._scheduler.stream.handle)
 
     def hand_back(self) -> None:
         """Make their streams wait for what the queue has submitted."""
@@ -59,7 +59,7 @@ class ForeignArrays:
             if stream is None:
                 self._scheduler.stream.synchronize()
             else:
-                order(self._scheduler, self._scheduler.stream.handle, stream)
+                order_streams(self._scheduler, self._scheduler.stream.handle, stream)
 
     def _import(self, foreign: Any, description: Description) -> Array:
         scheduler, kind = self._scheduler, type(foreign)
@@ -73,7 +73,7 @@ class ForeignArrays:
         if scheduler.recorder is None:  # a library may be under capture, and a replay orders streams itself
             self.streams.add(stream)
             if stream is not None:
-                order(scheduler, stream, scheduler.stream.handle)
+                order_streams(scheduler, stream, scheduler.stream.handle)
         return imports.wrap(scheduler, address, shape, strides, dtype, keeper, is_read_only=is_read_only)
 
 
@@ -83,7 +83,7 @@ def require_reachable(scheduler: Owner, address: int, kind: str) -> None:
         raise LaunchError(f"the memory of this {kind} cannot be used by a queue on {scheduler.device.name!r}: {advice}")
 
 
-def order(scheduler: Owner, earlier: int | None, later: int | None) -> None:
+def order_streams(scheduler: Owner, earlier: int | None, later: int | None) -> None:
     """Make one CUDA stream of a scheduler's device wait for what another has been given so far."""
     if (earlier or LEGACY_DEFAULT_STREAM) != (later or LEGACY_DEFAULT_STREAM):
         scheduler.device.stream(later).follow(scheduler.device.stream(earlier).mark())

@@ -106,16 +106,16 @@ def parts_of(
         for count, (first, last) in enumerate(itertools.pairwise(ends))
         for stretch in stretches.cut(trace, facts, first, last)
     ]
-    keys = _Keys(trace, facts, fate, repeats, [stretch.stop for stretch, _ in cuts])
+    keys = _KeyBuilder(trace, facts, fate, repeats, [stretch.stop for stretch, _ in cuts])
     return [keys.part(stretch, fuses) for stretch, fuses in cuts]
 
 
 def part_at(trace: Trace, stretch: Stretch) -> Part:
     """Return one stretch, which a known plan says where to cut."""
-    return _Keys(trace, trace.facts, AllocationState.fate, False, []).part(stretch, fuses=True)
+    return _KeyBuilder(trace, trace.facts, AllocationState.fate, False, []).part(stretch, fuses=True)
 
 
-class _Keys:
+class _KeyBuilder:
     def __init__(self, trace: Trace, facts: list[Facts], fate: Fate, repeats: bool, stops: list[int]) -> None:
         self._trace, self._facts, self._fate, self._repeats = trace, facts, fate, repeats
         self._uses: dict[AllocationState, list[int]] = {}

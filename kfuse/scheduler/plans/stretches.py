@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kfuse.fusion.cost import MOST_MEMBERS
 from kfuse.scheduler.launch.commands import LaunchConfig
-from kfuse.scheduler.plans.trace import Fact, Facts, Pointer, Trace, is_below
+from kfuse.scheduler.plans.trace import Fact, Facts, Location, Trace, is_below
 
 SHORT = 48
 """No more launches than these are always planned together. Most stretches of dependent steps are as long."""
@@ -145,7 +145,7 @@ def _may_be_tiled(run: _Run, trace: Trace) -> bool:
     reads_slices = len({allocation for allocation, _ in read}) < len(read)
     if not all(each.is_map for each in traits) or not (reads_slices or any(each.may_be_stencil for each in traits)):
         return False
-    inputs, written = set[Pointer](), set[Pointer]()
+    inputs, written = set[Location](), set[Location]()
     for position, own in zip(second, traits, strict=True):
         inputs |= _arrays(trace, position, own.read) - written
         written |= _written(trace, position)
@@ -173,12 +173,12 @@ def _depends_on_the_last(run: _Run, trace: Trace) -> bool:
     return any(_written(trace, position) & first & second for position in itertools.chain(*steps))
 
 
-def _written(trace: Trace, position: int) -> set[Pointer]:
+def _written(trace: Trace, position: int) -> set[Location]:
     signature, launcher = trace.configs[position].signature, trace.configs[position].launcher
     return _arrays(trace, position, signature.addresses if signature.may_roam else launcher.traits.written)
 
 
-def _arrays(trace: Trace, position: int, inputs: Collection[int]) -> set[Pointer]:
+def _arrays(trace: Trace, position: int, inputs: Collection[int]) -> set[Location]:
     pointers = zip(trace.configs[position].signature.addresses, trace.pointers[position], strict=True)
     return {pointer for index, pointer in pointers if index in inputs}
 

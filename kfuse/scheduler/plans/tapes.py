@@ -66,8 +66,8 @@ class TapeLayout:
     def conditions(self, answer: Answer) -> list[bytes]:
         """Return those under which a tape has this key, but for its orderings, and keeps within its allocations."""
         key, firsts = self._key, self.first_uses
-        layouts = zip(self.starts, (id(config).to_bytes(WORD, "little") for config in key.configs), strict=False)
-        fixed, addresses = list(layouts), list(zip(key.buffers, self._uses, strict=True))
+        configs = zip(self.starts, (id(config).to_bytes(WORD, "little") for config in key.configs), strict=False)
+        fixed, addresses = list(configs), list(zip(key.buffers, self._uses, strict=True))
         for (_, buffer, _, _), (start, head, use) in zip(key.discards, self.discards, strict=True):
             fixed.append((start, head))
             addresses.append((buffer, use))

@@ -13,9 +13,8 @@ from kfuse.scheduler.memory.views import View
 Fact = bytes | int | None
 """An index's bytes, or a limit that it is a natural number below, or None if it is taken as unknown."""
 Facts = tuple[Fact, ...]
-Pointer = tuple[AllocationState, int]
+Location = tuple[AllocationState, int]
 """The allocation and the offset of an address."""
-Pointers = tuple[Pointer, ...]
 
 
 class Discarded(NamedTuple):
@@ -32,7 +31,7 @@ class Trace:
     def __init__(self) -> None:
         self.configs: list[LaunchConfig] = []
         self.facts: list[Facts] = []
-        self.pointers: list[Pointers] = []
+        self.pointers: list[tuple[Location, ...]] = []
         self.discards: list[Discarded] = []
         self.orderings: list[tuple[int, int]] = []
         self.switches: list[int] = []

@@ -22,7 +22,7 @@ SHARE = 0.005
 _MOST_SAVED, _MOST_OWED = 0.015, 0.025  # seconds of work
 _STUDIED_LENGTHS = (256, 1100)  # the first shows most loops, and the second two stretches of independent steps
 _LAUNCHES_BETWEEN_LOOKS = 64
-_MOST_UNSEEN = 8  # after so many blocks that were planned at first sight, a block must have come before
+_MOST_UNSEEN = 8  # after so many batches that were planned at first sight, a batch must have come before
 
 
 class Watcher:
@@ -46,7 +46,7 @@ class Watcher:
     def has_time(self) -> bool:
         return time.perf_counter() >= self._rests_until
 
-    def start_block(self, pending: Pending) -> None:
+    def start_batch(self, pending: Pending) -> None:
         """Take the launches since the last flush, which may be none."""
         if self._orders:
             self._collect()
@@ -54,12 +54,12 @@ class Watcher:
         self._first, self._is_whole = pending.first, True
         self.due = pending.first + _LAUNCHES_BETWEEN_LOOKS * (self._trace is None)
 
-    def end_block(self, *, is_last: bool) -> None:
-        """Only a region's last block is planned at first sight. A busy planner slows the program a little, and a loop
-        that reads at every step soon shows whether its blocks repeat."""
+    def end_batch(self, *, is_last: bool) -> None:
+        """Only a region's last batch is planned at first sight. A busy planner slows the program a little, and a loop
+        that reads at every step soon shows whether its batches repeat."""
         if trace := self._trace:
             self._trace = None
-            self._study(trace, is_block=self._is_whole, at_first_sight=is_last)
+            self._study(trace, is_batch=self._is_whole, at_first_sight=is_last)
 
     def note(self, command: Command, number: int) -> None:
         if self._orders and (self._trace is None or number % _LAUNCHES_BETWEEN_LOOKS == 0):
@@ -75,7 +75,7 @@ class Watcher:
         trace.add(command)
         self.charge(begun)
         if len(trace) in _STUDIED_LENGTHS:
-            self._study(trace, is_block=False)
+            self._study(trace, is_batch=False)
         self._trace = trace if len(trace) < _STUDIED_LENGTHS[-1] else None
 
     def note_discards(self, views: Iterable[View]) -> None:
@@ -120,13 +120,13 @@ class Watcher:
         rests_until = max(self._rests_until, now - _MOST_SAVED / SHARE) + (now - begun) / SHARE
         self._rests_until = min(rests_until, now + _MOST_OWED / SHARE)
 
-    def _study(self, trace: Trace, *, is_block: bool, at_first_sight: bool = False) -> None:
-        """Ask for the stretches that repeat, or for a whole block. What the ends of a trace cut off is neither."""
+    def _study(self, trace: Trace, *, is_batch: bool, at_first_sight: bool = False) -> None:
+        """Ask for the stretches that repeat, or for a whole batch. What the ends of a trace cut off is neither."""
         begun = time.perf_counter()
         try:
             parts = parts_of(trace)
             for key, (_, stop, horizon, _), _, _ in parts:
-                if is_block or stop < horizon:
+                if is_batch or stop < horizon:
                     self.ask_for(key, at_first_sight=at_first_sight and len(parts) == 1)
         except Exception as failure:
             self._planning.warn_of(failure)
