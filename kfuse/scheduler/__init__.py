@@ -1,1 +1,1 @@
-"""Queues, arrays and events; the command graph; the plan cache; reports."""
+"""Queues, arrays and events, and the way from a launch to its plan and on to the device."""

@@ -21,13 +21,13 @@ os.register_at_fork(after_in_child=_QUEUES.clear)
 
 
 def default_queue() -> Queue:
-    """It starts no workers, since a region may well have nothing but other libraries' launches."""
+    """Return the current device's queue. It starts no workers, since a region may have only others' launches."""
     device = find_device()
     return _QUEUES.get(device.name) or _QUEUES.setdefault(device.name, Queue.__new__(Queue)._open(device))
 
 
 class _ForwardedRegion(Region[Queue]):
-    """It also has what other libraries launch, if the forwarder sees that."""
+    """A region of the default queue, and of what other libraries launch if the forwarder sees that."""
 
     __slots__ = ("_forwarded", "_skips_syncs")
 

@@ -26,7 +26,7 @@ from kfuse.scheduler.plans.watcher import Watcher
 from kfuse.scheduler.submitter import Submitter, Work
 
 MOST_PENDING = 4096
-_NOTHING = Prefix()
+_NOTHING = Prefix()  # an empty trie, which no launch follows
 _MOST_RETRIED = 16  # of the launches that led to no plan, the last may start another
 _MOST_MISSES = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 64, 16_384  # launches
@@ -44,7 +44,10 @@ class OpenRegion(History):
 
 
 class Dispatcher(Submitter):
-    """The caller holds the device's lock, except for the methods that are given it: they free it while they wait."""
+    """Holds a queue's commands while they may fuse.
+
+    The caller holds the device's lock, except for the methods that are given it: they free it while they wait.
+    """
 
     __slots__ = ("_next_look", "_prefix", "_waits", "is_due")  # `repeat` reads these
 
@@ -263,7 +266,7 @@ class Dispatcher(Submitter):
             self._prefix = self._root
 
     def _look(self, command: Command, number: int) -> None:
-        """Do what is not worth a test at every launch."""
+        """Do what is not worth a test at every launch: notice a full batch or the end of waiting, and watch."""
         if self._waits and self.regions and number < (waits_until := self.regions[-1].waits_until):
             full = self.pending.first + MOST_PENDING - 1
             self.is_due |= number >= full
@@ -309,6 +312,7 @@ class Dispatcher(Submitter):
         return prefix, len(self.pending.commands)
 
     def _find_prefix(self) -> None:
+        """Set `_prefix` and `_start` anew, after some commands have gone out."""
         prefix, count = self._walk()
         pending = len(self.pending.commands)
         self._prefix, self._start = (prefix, 0) if count == pending else (self._root, pending)

@@ -27,6 +27,7 @@ CURRENT_STREAMS: dict[str, Callable[[int], int]] = {}
 ON_OPENING: list[Callable[[bool], None]] = []
 """Run before each region and recording, and are told whether the forwarder takes part in it. They must be quick."""
 CAPTURES: list[Callable[[Recording], Capture | None]] = []
+"""Start to collect a library's work as a recording opens. Only the first that returns something does."""
 
 
 class Forwarded(Protocol):
@@ -42,5 +43,6 @@ FORWARDING: list[Callable[[bool, bool, bool | None, bool], Forwarded | None]] = 
 
 
 def find(table: Mapping[str, T], foreign: object) -> T | None:
+    """Return the entry for the package of an object's class, or of one of its bases."""
     packages = (each.__module__.partition(".")[0] for each in type(foreign).__mro__)
     return next((table[package] for package in packages if package in table), None)

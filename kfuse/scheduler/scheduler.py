@@ -107,7 +107,7 @@ class Scheduler:
         return Event(self, number)
 
     def discard(self, views: Sequence[View], given: Sequence[object]) -> None:
-        """`given` is how the user named each view, which may be a `Param`."""
+        """Note that some views are dead. `given` is how the user named each, which may be a `Param`."""
         with self.lock:
             for view in views:
                 view.require_writable("what is discarded")
@@ -119,7 +119,7 @@ class Scheduler:
                 self.dispatcher.discard(self.lock, views)
 
     def count_one(self) -> Event:
-        """Return the event of work that has just gone to the stream. Nothing is pending."""
+        """Number work that went straight to the stream as a command, and return its event. Nothing is pending."""
         pending = self.dispatcher.pending
         pending.first += 1
         return Event(self, pending.first - 1)

@@ -43,7 +43,7 @@ class Work:
 
 
 class Submitter:
-    """The caller holds the device's lock."""
+    """A queue's pending commands, and the ways to run them. The caller holds the device's lock."""
 
     __slots__ = ("__dict__", "pending")  # `repeat` reads it
 

@@ -32,7 +32,7 @@ _OPEN: dict[int, CupyCapture] = {}
 
 
 class CupyCapture:
-    """The `hooks.Capture` of one recording.
+    """The `Capture` of one recording.
 
     While it is open, CuPy's current stream captures, and its allocator is `CupyMemory`. Each `drain` ends the capture,
     turns its nodes into commands, and starts the next.

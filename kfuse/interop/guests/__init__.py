@@ -4,7 +4,8 @@ Under `kfuse exec` this runs in a Python that may not have kfuse, so it imports 
 
 forwarder  the forwarder's own functions, and which threads fuse
 cupy       the source of CuPy's kernels, and the blocks of its memory pool, which hooks.c reports
-numba      the same for Numba's kernels, and launches that need no wait and no copy
+numba      the source of Numba's kernels, and launches that need no wait and no copy, by way of `numba_arguments`
+imports    waits for a library's import
 lines      the user's own file and line
 site       the `sitecustomize` that installs all this
 """

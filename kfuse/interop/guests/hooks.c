@@ -41,7 +41,7 @@ object *kfuse_make_hook(object *parts) {
 
 static object *pending;
 
-/* It lives on. */
+/* Set the function that `kfuse_call_soon` calls. The caller keeps it alive. */
 void kfuse_set_pending(object *function) { pending = function; }
 
 static int call_pending(void *none) {
@@ -56,7 +56,7 @@ void kfuse_call_soon(void) { Py_AddPendingCall(call_pending, NULL); }
 
 static const char *libraries;
 
-/* Their names, each between two dots. It lives on. */
+/* Set the packages whose frames are not the user's, each between two dots. The caller keeps the text alive. */
 void kfuse_skip_libraries(const char *names) { libraries = names; }
 
 /* Let go of an object, and return its attribute. */
@@ -76,7 +76,8 @@ static int is_library_frame(object *frame) {
     return text && strstr(libraries, package);
 }
 
-/* It runs no bytecode, in which a signal's handler would raise what nobody could catch. */
+/* Return the user's file and line, or NULL. It runs no bytecode, in which a signal's handler would raise what nobody
+ * could catch. */
 const char *kfuse_find_line(void) {
     static _Thread_local char line[256];
     object *kind, *error, *trace;

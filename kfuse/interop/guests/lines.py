@@ -11,7 +11,7 @@ _LIBRARIES = b".cuda.cupy.cupyx.kfuse.numba.numba_cuda.pycuda.torch.triton.warp.
 
 @contextlib.contextmanager
 def located() -> Iterator[None]:
-    """For the launches of this thread."""
+    """Return a context in which this thread's launches get their file and line."""
     forwarder.library().kfuse_locate_with(_finder())
     try:
         yield

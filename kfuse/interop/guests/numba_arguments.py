@@ -19,7 +19,7 @@ class UnusualError(Exception):
 
 
 class Arguments:
-    """`add` returns an argument's *form*, which decides its type. `stream` is the launch's."""
+    """The values of one launch on a stream. `add` returns an argument's *form*, which decides its type."""
 
     def __init__(self, stream: int) -> None:
         self.values: list[Any] = []
@@ -36,8 +36,11 @@ class Arguments:
         return _reader_of(type(argument))(self, argument)  # type: ignore[arg-type]
 
     def upload_tables(self, kernel: Any) -> None:
-        """A copy is kept for one kernel, since a reset of the context ends both. No two arguments or threads share
-        one, since the kernel may turn out to write it."""
+        """Put the address of a copy on the device in the place of each host array's.
+
+        A copy is kept for one kernel, since a reset of the context ends both. No two arguments or threads share one,
+        since the kernel may turn out to write it.
+        """
         for index, table in self.tables:
             user = kernel, index, threading.get_ident(), sys.modules["numba.cuda"].current_context().device.id
             self._copies.append(copy := _on_device(user, table.tobytes()))

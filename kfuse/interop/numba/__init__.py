@@ -6,5 +6,5 @@ launches     a launch becomes a command, by way of `arguments`
 fallback     what kfuse cannot take runs through Numba
 arrays       Numba's device arrays are watched, and `streams` orders its own work with the queues'
 stand_in     plays Numba's GPU on cpu and sim, with `host_memory`; `startup` installs it when Numba is imported
-private      every use of Numba's private run time
+private      every use of Numba's private run time, but for those of `guests`
 """

@@ -1,4 +1,4 @@
-"""All of kfuse's use of Numba's private run time. Importing this raises `ImportError` unless Numba is as expected."""
+"""A queue's use of Numba's private run time. Importing this raises `ImportError` unless Numba is as expected."""
 
 import functools
 import inspect

@@ -68,6 +68,8 @@ class _Entry(NamedTuple):
 
 
 class Recording:
+    """The calls and discards of one graph, in order."""
+
     def __init__(self, scheduler: Owner, *, fuses: bool) -> None:
         self.scheduler, self.fuses, self.identity = scheduler, fuses, object()
         self.params: dict[str, Param] = {}

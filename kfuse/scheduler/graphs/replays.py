@@ -59,7 +59,7 @@ class _Binding:
 
 
 class Replays:
-    """The caller holds the device's lock."""
+    """The bindings and schedules of one recording. The caller holds the device's lock."""
 
     def __init__(self, recording: Recording, scheduler: Scheduler) -> None:
         self.recording, self._scheduler = recording, scheduler
@@ -201,6 +201,7 @@ class Replays:
         return False
 
     def _ready(self, values: Mapping[str, Any]) -> _Binding:
+        """Return a binding that can run now: it stays in bounds, and its allocations are this queue's."""
         binding = self._bind(values)
         if binding.overrun:
             raise binding.overrun

@@ -44,7 +44,7 @@ class _Packed(NamedTuple):
 
 
 class Schedule:
-    """Its kernels are timed as a whole, since those of a graph overlap: each rival has other block sizes.
+    """The kernels of one replay. Rivals have other block sizes, and are timed whole, since a graph's kernels overlap.
 
     One that is not planned becomes a CUDA graph only if it `is_lasting`.
     """

@@ -71,7 +71,7 @@ class Layout(NamedTuple):
 
 
 class _Configs(dict[tuple[Any, ...], LaunchConfig]):
-    """By their grid, block and shared bytes as those were spelled."""
+    """One binder's launch configurations, by their grid, block and shared bytes as those were spelled."""
 
     def __init__(self, launcher: Launcher, signature: Signature) -> None:
         self._launcher, self._signature = launcher, signature

@@ -46,7 +46,7 @@ class Signature:
         self, launcher: Launcher, addresses: tuple[int, ...], nulls: frozenset[int], guessed: frozenset[int]
     ) -> None:
         self.addresses, self.nulls, self.guessed = addresses, nulls, guessed
-        """Inputs, the first in the order of their offsets. A guessed one came as a number that points into an array."""
+        """Inputs, with `addresses` in order of offset. A guessed one came as a number that points into an array."""
         self.fields: list[Field] = [(WORD + offset, size) for offset, size in launcher.fields]
         """Where each input stands in the record."""
         self.indices = sorted(launcher.traits.index_inputs.difference(addresses), key=self.fields.__getitem__)

@@ -48,8 +48,9 @@ def compile_listing(device: Device, listing: Listing) -> Compiled:
 
 
 class Launcher:
-    """A command's arguments are laid out as the author declared them, and followed by its variables' addresses.
+    """The layout and the code of a kernel on one device.
 
+    A command's arguments are laid out as the author declared them, and followed by its variables' addresses.
     The *inputs* are what the normalised code takes of those, or the parameters themselves if there is no such code.
     """
 

@@ -25,7 +25,7 @@ def _encode_view(view: View) -> bytes:
 
 
 class Pending:
-    """Commands are numbered from a queue's first on, and positions count from the first that is pending."""
+    """A batch of commands. *Numbers* count from a queue's first command, and *positions* from the batch's."""
 
     __slots__ = ("commands", "discards", "first", "orderings", "switches")
 

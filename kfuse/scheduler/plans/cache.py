@@ -48,7 +48,7 @@ def wait_for(found: Iterable[Found]) -> None:
 
 
 class PlanCache:
-    """The caller holds the device's lock."""
+    """A device's plans by their keys. The caller holds the device's lock."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

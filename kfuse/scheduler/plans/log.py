@@ -12,7 +12,7 @@ _START = time.monotonic()
 
 
 class PlanLog:
-    """It is made when a plan is asked for."""
+    """The line of one plan, whose clock starts when that is asked for."""
 
     def __init__(self, key: PlanKey) -> None:
         self._asked = time.monotonic()

@@ -1,4 +1,4 @@
-"""How much measuring it takes to tell rivals apart."""
+"""How much measuring it takes to tell rivals apart. A session judges trials by it before it loads the compiler."""
 
 from collections.abc import Sequence
 

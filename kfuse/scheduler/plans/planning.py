@@ -22,7 +22,7 @@ _MOST_UNSEEN = 128
 
 
 class Planning:
-    """The caller holds the device's lock."""
+    """The index and the policy of one queue or graph, over its device's cache. The caller holds the device's lock."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.cache, self.index = device, cache_of(device), PlanIndex()

@@ -31,7 +31,7 @@ class _Sequence:
 
 
 class Policy:
-    """It holds only numbers, and so no kernel."""
+    """What has been seen of each sequence of kernels, as hashes, which keep no kernel alive."""
 
     def __init__(self) -> None:
         self._sequences: cachetools.LRUCache[int, _Sequence] = cachetools.LRUCache(_REMEMBERED)

@@ -21,7 +21,7 @@ from kfuse.scheduler.plans.verification import VerifiedPlan
 
 
 class ReadyPlan:
-    """Its kernels are loaded when it first runs, which a plan from the background may never do."""
+    """A key and its plan. The kernels are loaded when it first runs, which a plan from the background may never do."""
 
     def __init__(
         self, key: PlanKey, answer: Answer, device: Device, name: str = "", log: PlanLog | None = None
@@ -29,8 +29,9 @@ class ReadyPlan:
         self.key, self.answer, self.name, self._device, self._log = key, answer, name, device, log
         self.layout = TapeLayout(key)
         self._tuners: dict[bool, Tuner] = {}
+        """By whether the caller waits for plans, as is `settled`."""
         self.settled: list[Runnable | None] = [None, None]
-        """Both by whether the caller waits for plans. The second has what `next_run` will always return."""
+        """What `next_run` will always return, once that is known."""
 
     @classmethod
     def as_written(cls, key: PlanKey, device: Device, reason: Reason, detail: str) -> "ReadyPlan":

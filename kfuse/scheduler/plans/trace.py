@@ -26,7 +26,7 @@ class Discarded(NamedTuple):
 
 
 class Trace:
-    """Its fields are as in `Pending`, with a column for each part of a command."""
+    """A batch as in `Pending`, with a column for each part of a command."""
 
     def __init__(self) -> None:
         self.configs: list[LaunchConfig] = []

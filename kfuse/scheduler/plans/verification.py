@@ -45,7 +45,7 @@ class Verifier:
         self._allowances = {group: each for group, each in zip(groups, allowed, strict=True) if each}
 
     def written(self, positions: tuple[int, ...]) -> dict[Buffer, Span]:
-        """It is empty for a step that cannot be compared."""
+        """Return the span that a step may write in each buffer, or nothing if it cannot be compared."""
         return self._allowances[positions].written if positions in self._allowances else {}
 
     def difference(

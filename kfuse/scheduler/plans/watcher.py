@@ -26,7 +26,7 @@ _MOST_UNSEEN = 8  # after so many batches that were planned at first sight, a ba
 
 
 class Watcher:
-    """Launches have their queue's numbers. The caller holds the device's lock."""
+    """The trace and the background orders of one queue, by its numbers. The caller holds the device's lock."""
 
     def __init__(self, planning: Planning) -> None:
         self.due = 0
