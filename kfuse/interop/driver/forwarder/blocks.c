@@ -66,7 +66,7 @@ static void clear(word start, word size) {
 }
 
 EXPORTED void kfuse_lend(word start, word size) {
-    if (!size || !(settings & FUSES) || is_interrupted()) return;
+    if (!size || !(settings & FUSES) || is_reentered()) return;
     lock();
     clear(start, size);
     allocation *lent = new_block(start, size);
@@ -75,7 +75,7 @@ EXPORTED void kfuse_lend(word start, word size) {
 }
 
 EXPORTED void kfuse_take_back(word start, word size) {
-    if (!size || !(settings & FUSES) || is_interrupted()) return;
+    if (!size || !(settings & FUSES) || is_reentered()) return;
     lock();
     size_t count = rank(&live, start);
     bool is_known = count && ITEMS(live)[count - 1]->start == start && ITEMS(live)[count - 1]->stop == start + size;

@@ -21,7 +21,7 @@ void note_interest(int change) {
     interests += change;
 }
 
-/* So kernels get their numbers in the same order in every run, whenever the bursts come. */
+/* This gives kernels their numbers in the same order in every run, whenever the bursts come. */
 void expect_a_new_kernel(void) { launches_to_look_at = LAUNCHES_AFTER_A_LOOKUP; }
 
 void watch_for(word count) {
@@ -29,7 +29,7 @@ void watch_for(word count) {
     still_to_show = count, still_to_pass = 0, is_showing = false, is_midway = true, bursts++;
 }
 
-/* Nothing has been launched since the last submission, so this burst has the start of its block. */
+/* Nothing has been launched since the last submission, so this burst has the start of its excerpt. */
 void watch_afresh(void) {
     static double last;
     if (last && now() - last < SECONDS_BETWEEN_FRESH_BURSTS) return;

@@ -50,7 +50,7 @@ static inline word stream_of(const call *called, word given) {
 }
 
 /* Whether this thread is in the forwarder already, as it can be in a signal's handler. */
-bool is_interrupted(void);
+bool is_reentered(void);
 
 /* What answers a call. `variant` tells the functions apart that share one. */
 typedef int handler(const call *, int variant);

@@ -59,12 +59,12 @@ context *context_with_id(word id) { return get(&all_contexts, id, 0); }
 
 bool has_several_contexts(void) { return live && live->next; }
 
-bool enter(const context *wanted) {
+bool push_context(const context *wanted) {
     return current_handle() != wanted->handle && !DRIVER(cuCtxPushCurrent_v2, wanted->handle);
 }
 
-void leave(bool has_entered) {
-    if (has_entered) DRIVER(cuCtxPopCurrent_v2, &(word){0});
+void pop_context(bool is_pushed) {
+    if (is_pushed) DRIVER(cuCtxPopCurrent_v2, &(word){0});
 }
 
 /* Forgetting a context that lives on costs only the chance to fuse on its memory. */

@@ -19,13 +19,19 @@
 
 struct lane;
 
+/* The driver's constants that several files need. */
+enum { DEVICE = 2, UNIFIED = 4 };       /* CUmemorytype */
+enum { IS_MANAGED = 8 };                /* CUpointer_attribute */
+enum { MOST_DYNAMIC_SHARED_BYTES = 8 }; /* CUfunction_attribute */
+enum { WITHOUT_TIMING = 2 };            /* CUevent_flags */
+enum { RELAXED = 2 };                   /* CUstreamCaptureMode */
+
 /* process.c */
 
-enum { FUSES = 1, WAITS = 2, SKIPS_SYNCS = 4, REPORTS = 8, DEFERS_ALL = 16, LOGS = 32, WATCHES = 64 };
-enum {
-    OPENING = 128,
-    IDLE = 256
-}; /* the latter outside regions, in a program that has attached the forwarder itself */
+enum { FUSES = 1, WAITS = 2, SKIPS_SYNCS = 4, REPORTS = 8, DEFERS_ALL = 16, LOGS = 32 }; /* as in settings.py */
+enum { STARTED = 64 };  /* so that `settings` is not 0 where no other applies */
+enum { OPENING = 128 }; /* a region's first launches are being put off */
+enum { IDLE = 256 };    /* outside regions, in a program that has attached the forwarder itself */
 /* None is set until the driver is initialised, or once the session is gone. */
 extern atomic_uint settings;
 
@@ -58,9 +64,9 @@ extern atomic_uint newest_capability;
 
 context *current_context(void);
 bool has_several_contexts(void);
-/* Make a context current, and return what `leave` needs to undo that. */
-bool enter(const context *);
-void leave(bool has_entered);
+/* Make a context current, and return what `pop_context` needs to undo that. */
+bool push_context(const context *);
+void pop_context(bool is_pushed);
 context *context_with_id(word id);
 enum { DESTRUCTION, RESET, RELEASE };
 handler on_context_end;
@@ -88,7 +94,7 @@ allocation *take_out(buffer *, size_t index);
 
 enum memory_kind { DEVICE_MEMORY, PITCHED_MEMORY, POOL_MEMORY, OTHER_POOL_MEMORY, SHARED_MEMORY, REGISTERED_MEMORY };
 
-/* Whether there has been any. */
+/* Whether any allocation has ever been shared. */
 extern bool has_shared_memory;
 /* How often device memory was opened to another process or a network card. */
 extern word exports;
@@ -138,7 +144,7 @@ enum { MAY_STRAY = 64 }; /* it has a pointer into the midst of an allocation, wh
 enum { BORDERS_SHARED = 128 }; /* it writes through a pointer that may be meant for shared memory next door */
 enum { VISIBLE = PRINTS | READS_SHARED | WRITES_SHARED | BORDERS_SHARED };
 
-/* `hold` is left in each allocation that it uses. */
+/* `hold` becomes the `last_hold` of each allocation that the entry uses. */
 unsigned reach_of(const entry *, const context *, word hold);
 bool may_hold(unsigned reach);
 int run_as_written(const entry *, word stream);
@@ -149,7 +155,7 @@ int run_as_written(const entry *, word stream);
 word stamp(void);
 allocation *block_at(word address, word time);
 void forget_blocks(word start, word stop);
-/* Have the pool tell of them just while that is of use. */
+/* Have the pool tell of its blocks just while that is of use. */
 void consider_the_pool(void);
 /* As the session reads an entry: with a count, and the serial number and the ends of each block that it may mean. */
 void append_with_blocks(buffer *, const entry *);
@@ -264,7 +270,7 @@ typedef struct lane {
     struct lane *next, *next_active;
     bool is_active;
     bool has_paused; /* since its last entry */
-    bool is_finite; /* all that it has unfinished is known to end by itself */
+    bool is_finite;  /* all that it has unfinished is known to end by itself */
 } lane;
 
 /* Return NULL if nothing can be held on a stream now. */
@@ -280,10 +286,10 @@ void interrupt_all(enum gap, const char *cause);
 void interrupt_stream(lane *, enum gap, const char *cause);
 /* The lane that has had work last, if that may still be fused. */
 lane *latest_lane(void);
-/* Of the entries that are held. */
+/* Of the entries that are held or early, or UINT64_MAX without any. */
 word time_of_the_oldest(void);
 void reconsider_all(void);
-/* Return whether anything is still held. */
+/* For the timer: submit the lanes whose host has paused. Return whether anything is still held. */
 bool submit_after_pauses(void);
 bool is_capturing(void);
 void forget_lanes(const context *);
@@ -292,16 +298,16 @@ word all_scratch_bytes(const context *);
 bool is_busy(const lane *);
 /* Whether no other lane may have a kernel that runs until the host, or this lane, tells it to end. */
 bool may_wait_for_the_gpu(const lane *);
-/* Find out whether its work has ended, before another lane's makes it look busy. */
+/* Find out whether the legacy stream's work has ended, before this lane's makes it look busy. */
 void look_at_legacy_stream(const lane *);
-/* It needs no lock. */
+/* Note work that has passed without a lane. It needs no lock. */
 void note_unseen_work(word stream);
-/* Launches may have passed unseen. */
+/* Forget which lanes' work ends by itself, since launches may have passed unseen. */
 void doubt_lanes(void);
 /* Make it safe to submit a lane from any thread. Only its own may call this. */
 bool bridge(lane *);
 extern atomic_bool has_several_threads;
-/* Those that have been noted, and may not have reached the driver. Only counted where waits are skipped. */
+/* Calls that have been noted, and may not have reached the driver. Only counted where waits are skipped. */
 extern atomic_uint calls_under_way;
 /* Let go of what was kept for work that has now been waited for. */
 void note_idle(const context *);
@@ -312,10 +318,10 @@ handler on_stream_start, on_stream_work, on_open_ended_work, on_stream_end, on_c
 
 /* scratch.c */
 
-/* Return whether the lane now has so much. */
+/* Grow a lane's scratch to `size` if need be. Return whether it now has so much. */
 bool has_scratch(lane *, word size);
 void retire_scratch(lane *);
-/* Without a context, that is all. Return whether there was any. */
+/* Free a context's retired scratch, or with NULL all. Return whether there was any. */
 bool free_retired(const context *);
 word retired_bytes(const context *);
 
@@ -337,8 +343,9 @@ void wait_for_descriptions(const word *kernels, size_t count);
 void note_schedule(const word *fields, size_t size);
 /* Tell the report of work as written. */
 void account_for(const lane *, const shape *, unsigned reach);
-/* Note that the report has been told something. Return a number for all that it has been told so far. */
+/* Note that the report is told something. */
 void note_account(void);
+/* Return a number that stands for all that it has been told so far. */
 word mark_accounts(void);
 /* Seconds spent on waiting for plans. */
 extern double planning_seconds;
@@ -352,8 +359,10 @@ void put_off_burst(void);
 bool may_fuse_soon(void);
 /* Whether a launch can pass without the lock, since nothing could be held and nobody is watching. */
 bool is_passive(void);
-/* Look at the next launches, or at all while `change` has added up to more than 0. */
-void expect_a_new_kernel(void), note_interest(int change);
+/* Keep the next few launches from passing unseen. */
+void expect_a_new_kernel(void);
+/* Count the reasons to look at every launch: a burst, a capture, or a plan. */
+void note_interest(int change);
 /* Count a launch, and show an entry if a burst is under way. One starts at a launch that no plan wanted. */
 void show_entry(lane *, const entry *, bool is_held);
 void tell_of(enum news, const word *fields, size_t field_bytes, const entry *, size_t count);
@@ -414,8 +423,7 @@ handler on_event_record, on_elapsed_time;
 
 /* waits.c */
 
-/* Note work on a lane, or with NULL anything else. A wait that was skipped is made up for now, unless it still can be.
- */
+/* Note work on a lane, or with NULL anything else. A wait that is owed is made now, unless it can still be put off. */
 void note_work(lane *, unsigned reach);
 /* Whether the host may be about to see what earlier work has done, with no other call than a wait. */
 bool has_visible_work(void);
@@ -472,7 +480,7 @@ handler on_instantiate, on_graph_launch, on_graph_change;
 
 /* Return whether an entry of a region's opening has become one of its lane's early ones. */
 bool put_off(lane *, const entry *, bool is_complete);
-/* Return whether those wait for their plan, and if so, have their kernels described. */
+/* Return whether a lane's early entries wait for their plan, and if so, have their kernels described. */
 bool starts_waiting(const lane *);
 void note_answer(const word *fields, size_t size);
 /* Return the user's file and line for a while after `want_lines`. It may run Python, so it must not have the lock. */

@@ -8,8 +8,7 @@
 
 #include <sched.h>
 
-enum { RELAXED = 2, NON_BLOCKING = 1, WITHOUT_TIMING = 2 };
-enum { TIMED_LAUNCHES = 8 };
+enum { NON_BLOCKING = 1, TIMED_LAUNCHES = 8 };
 enum verdict { UNSEEN, UNDECIDED, TRY, KEEP, DROP };
 
 typedef struct graph {
@@ -39,10 +38,12 @@ static void show(graph *shown) {
         if (!is_complete) made.entry.shape.kernel = UNKNOWN_KERNEL, made.entry.size = made.entry.time = 0;
         append_with_blocks(&entries, &made.entry);
     }
-    if (shown->verdict == DROP) discard(shown->accounts);
-    else
-        need_session(),
-            tell(GRAPH, FIELDS(shown->context->id, shown->id, settings & WAITS), entries.data, entries.size);
+    if (shown->verdict == DROP) {
+        discard(shown->accounts);
+    } else {
+        need_session();
+        tell(GRAPH, FIELDS(shown->context->id, shown->id, settings & WAITS), entries.data, entries.size);
+    }
     discard(&chains), discard(&entries);
     while (settings & WAITS && shown->verdict == UNDECIDED) await(TWIN);
 }
@@ -111,11 +112,11 @@ static bool build_twin(graph *of) {
 
 /* The driver keeps a graph until its launches are done. */
 static void drop_twin(graph *of) {
-    bool has_entered = !of->context->is_gone && enter(of->context);
+    bool is_pushed = !of->context->is_gone && push_context(of->context);
     if (of->overlay) drop_overlay(of->overlay, of->context->is_gone);
     else if (of->twin && !of->context->is_gone) DRIVER(cuGraphExecDestroy, of->twin);
     if (of->clone && !of->context->is_gone) DRIVER(cuGraphDestroy, of->clone);
-    leave(has_entered);
+    pop_context(is_pushed);
     for (lane *each; (each = of->builders); free(each)) of->builders = each->next, retire_scratch(each);
     of->twin = of->clone = 0, of->overlay = NULL, of->verdict = DROP;
 }

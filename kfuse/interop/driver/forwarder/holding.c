@@ -89,7 +89,7 @@ static void note_miss(lane *on) {
 
 /* Run what has a plan by that, and what can have none as written. Without `is_flush`, keep what may still get one. */
 static void advance(lane *on, bool is_flush) {
-    bool has_entered = enter(on->context), has_missed = false;
+    bool is_pushed = push_context(on->context), has_missed = false;
     for (on->node = NULL; on->count && settings & FUSES;) {
         size_t depth, ran = 0;
         node *end = walk(on, &depth);
@@ -114,7 +114,7 @@ static void advance(lane *on, bool is_flush) {
         }
     }
     if (!(settings & FUSES)) retire(on, on->count, false);
-    leave(has_entered);
+    pop_context(is_pushed);
 }
 
 void submit(lane *on, const char *cause) {
@@ -127,8 +127,8 @@ void submit(lane *on, const char *cause) {
     if (waits) settings &= ~(unsigned)WAITS;
 }
 
-/* One that is no habit may be the operating system's, or a garbage collection. Submitting would then spoil a whole
- * stretch, and showing the gap would have the pieces planned. */
+/* A pause that does not recur at its node may be the operating system's, or a garbage collection. Submitting would
+ * then spoil a whole stretch, and showing the gap would have the pieces planned. */
 void note_pause(lane *on, bool is_long) {
     if (on->node && !on->has_paused) on->node->pauses++;
     on->has_paused = true;
@@ -202,7 +202,7 @@ void dispatch_return(const entry *each) {
 void reconsider(lane *on) {
     if (!on->early.size) return;
     buffer early = on->early;
-    bool has_entered = enter(on->context);
+    bool is_pushed = push_context(on->context);
     on->early = (buffer){0};
     for (const entry *next = (const entry *)early.data; (const char *)next < early.data + early.size;
          next = after(next)) {
@@ -219,7 +219,7 @@ void reconsider(lane *on) {
         else if (!is_free) defer_error(run_as_written(each, on->target)), account_for(on, &each->shape, reach);
         on->is_finite &= !(reach & OPAQUE);
     }
-    leave(has_entered);
+    pop_context(is_pushed);
     discard(&early);
 }
 

@@ -86,14 +86,14 @@ void describe_kernel(const word *fields, size_t size) {
     described->reach = (unsigned)given->reach;
     memcpy(described->required_block, given->required_block, sizeof given->required_block);
     append(&described->pointers, given->pointers, given->pointer_count * sizeof(pointer));
-    bool has_entered = enter(described->context);
+    bool is_pushed = push_context(described->context);
     const char *name = (const char *)(given->pointers + given->pointer_count), *end = (const char *)fields + size;
     for (; name < end; name += strlen(name) + 1) {
         word address = find_variable(described->module, name);
         append(&described->variables, &address, sizeof address);
         if (!address || described->variables.size > MOST_VARIABLES * sizeof address) described->has_layout = false;
     }
-    leave(has_entered);
+    pop_context(is_pushed);
     described->is_described = true;
 }
 

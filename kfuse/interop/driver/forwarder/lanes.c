@@ -52,14 +52,13 @@ lane *find_lane(word stream) {
 }
 
 static void order_after(const lane *on, word earlier, word later) {
-    bool has_entered = enter(on->context);
+    bool is_pushed = push_context(on->context);
     defer_error(DRIVER(cuEventRecord, on->bridge, earlier));
     defer_error(DRIVER(cuStreamWaitEvent, later, on->bridge, 0));
-    leave(has_entered);
+    pop_context(is_pushed);
 }
 
 bool bridge(lane *on) {
-    enum { WITHOUT_TIMING = 2 };
     if (!on->thread || on->is_bridged) return true;
     if (!on->bridge && DRIVER(cuEventCreate, &on->bridge, WITHOUT_TIMING)) return false;
     if (!on->target && DRIVER(cuStreamCreate, &on->target, 0)) return false;
@@ -177,8 +176,8 @@ bool submit_after_pauses(void) {
 }
 
 bool is_busy(const lane *on) {
-    bool has_entered = enter(on->context), is_busy = DRIVER(cuStreamQuery, on->target) == NOT_READY;
-    leave(has_entered);
+    bool is_pushed = push_context(on->context), is_busy = DRIVER(cuStreamQuery, on->target) == NOT_READY;
+    pop_context(is_pushed);
     return is_busy;
 }
 
@@ -304,8 +303,7 @@ int on_stream_end(const call *called, int variant) {
     return with_deferred_error(pass_and_unlock(called));
 }
 
-/* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, and -1 at its end.
- */
+/* Nothing is held during a capture, which the timer's calls could break. `change` is 1 at its start, else -1. */
 int on_capture(const call *called, int change) {
     enum { INVALIDATED = 901, UNJOINED = 904 };
     lock();

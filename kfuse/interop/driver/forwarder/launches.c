@@ -1,7 +1,7 @@
 /* Launches become entries, if they are certain to be valid. Any other gets the driver's own answer, at the call. */
 #include "forwarder.h"
 
-enum { MOST_DYNAMIC_SHARED_BYTES = 8, BUFFER_POINTER = 1, BUFFER_SIZE = 2 };
+enum { BUFFER_POINTER = 1, BUFFER_SIZE = 2 }; /* the keys in `extra` */
 
 /* The driver's CUlaunchConfig. */
 typedef struct {

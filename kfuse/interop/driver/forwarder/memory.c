@@ -95,7 +95,7 @@ void forget_allocations(const context *in, const module *of) {
 
 /* A pool may be on the host, or managed. */
 static bool is_private(word address) {
-    enum { MEMORY_TYPE = 2, IS_MANAGED = 8, DEVICE = 2 };
+    enum { MEMORY_TYPE = 2 };
     word type = 0, is_managed = 0;
     return !DRIVER(cuPointerGetAttribute, &type, MEMORY_TYPE, address) && type == DEVICE &&
            !DRIVER(cuPointerGetAttribute, &is_managed, IS_MANAGED, address) && !is_managed;

@@ -84,7 +84,6 @@ int on_get_module(const call *called, int variant) {
 }
 
 word find_variable(const module *in, const char *name) {
-    enum { IS_MANAGED = 8 };
     word start = 0, size = 0, is_managed = 0;
     if (in->is_library ? DRIVER(cuLibraryGetGlobal, &start, &size, in->handle, name)
                        : DRIVER(cuModuleGetGlobal_v2, &start, &size, in->handle, name))

@@ -1,8 +1,6 @@
 /* Reads a CUDA graph: its chains of nodes, and each node as an entry. */
 #include "forwarder.h"
 
-enum { DEVICE = 2, UNIFIED = 4 };
-
 /* The driver's CUDA_MEMSET_NODE_PARAMS and CUDA_MEMCPY3D. */
 typedef struct {
     word target, pitch;
@@ -26,7 +24,8 @@ bool list(buffer *items, int index, word of) {
     return !count || !pass(&(call){index, {of, (word)extend(items, count * sizeof(word)), (word)&count}, {0}});
 }
 
-static word only(int index, word node) {
+/* Return the node that a call lists, or 0 unless it lists exactly one. */
+static word sole_neighbour(int index, word node) {
     buffer found = {0};
     word result = list(&found, index, node) && found.size == sizeof(word) ? *(word *)found.data : 0;
     discard(&found);
@@ -34,15 +33,15 @@ static word only(int index, word node) {
 }
 
 static word next_in_chain(word node) {
-    word next = only(INDEX_cuGraphNodeGetDependentNodes, node);
-    return next && only(INDEX_cuGraphNodeGetDependencies, next) ? next : 0;
+    word next = sole_neighbour(INDEX_cuGraphNodeGetDependentNodes, node);
+    return next && sole_neighbour(INDEX_cuGraphNodeGetDependencies, next) ? next : 0;
 }
 
 buffer chains_of(word graph) {
     buffer nodes = {0}, chains = {0};
     if (!list(&nodes, INDEX_cuGraphGetNodes, graph)) nodes.size = 0;
     for (size_t k = 0; k < nodes.size / sizeof(word); k++) {
-        word node = ((word *)nodes.data)[k], before = only(INDEX_cuGraphNodeGetDependencies, node);
+        word node = ((word *)nodes.data)[k], before = sole_neighbour(INDEX_cuGraphNodeGetDependencies, node);
         if (before && next_in_chain(before)) continue;
         for (; node; node = next_in_chain(node)) append(&chains, &node, sizeof node);
         append(&chains, &node, sizeof node);

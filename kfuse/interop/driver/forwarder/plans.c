@@ -1,7 +1,7 @@
 /* The session's plans: a trie of their shapes, and for each the executor's tables that match and run it. */
 #include "forwarder.h"
 
-enum { MOST_DYNAMIC_SHARED_BYTES = 8, SHARED_BYTES = 1 };
+enum { SHARED_BYTES = 1 };
 enum { FUSED, AS_WRITTEN, MARK, SAVE, UNDO, COMPARE };
 
 /* A fused kernel, which is loaded when it first runs. */
@@ -115,7 +115,7 @@ static void set_usual(plan *of, const way *usual) {
     for (node *above = of->node->parent; above; above = above->parent) above->live_below += change;
 }
 
-/* Without a usual way, nothing is held for a plan. The turns come last first. */
+/* Without a usual way, nothing is held for a plan. The turns come in reverse order. */
 void set_turns(const word *fields, size_t size) {
     plan *of = plan_with_id(fields[0]);
     set_usual(of, get(&ways, fields[1], 0));
@@ -232,7 +232,7 @@ static const way *next_way(const lane *on, const plan *of) {
     return get(&ways, id, 0);
 }
 
-/* With no block of a pool among them, none counts. */
+/* Return how many of a plan's buffers tenants.c must keep apart: all, or none if no block of a pool is among them. */
 static size_t list_tenants(const plan *of, const way *chosen, const char *tape, buffer *tenants) {
     const tenancy *times = (const tenancy *)(chosen->items + chosen->item_count);
     bool has_blocks = false;
@@ -244,10 +244,7 @@ static size_t list_tenants(const plan *of, const way *chosen, const char *tape, 
                         address + (word)each->stop,
                         times->first,
                         times->last,
-                        each->is_unbounded,
-                        false,
-                        false,
-                        0};
+                        .is_unbounded = each->is_unbounded};
         has_blocks |= added.of->serial;
         append(tenants, &added, sizeof added);
     }

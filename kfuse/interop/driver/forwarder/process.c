@@ -31,7 +31,7 @@ void unlock(void) {
     is_inside = false;
 }
 
-bool is_interrupted(void) { return is_inside; }
+bool is_reentered(void) { return is_inside; }
 
 double now(void) {
     struct timespec time;
@@ -62,7 +62,7 @@ static void *keep_ticking(void *none) {
     for (int idle = TICKS_BEFORE_SLEEP;;) {
         if (idle == TICKS_BEFORE_SLEEP) {
             while (sem_wait(&alarm_bell)) {}
-            DRIVER(cuThreadExchangeStreamCaptureMode, &(int){2}); /* relaxed, so that it breaks nobody's capture */
+            DRIVER(cuThreadExchangeStreamCaptureMode, &(int){RELAXED}); /* so that it breaks nobody's capture */
             idle = 0;
         }
         nanosleep(&(struct timespec){0, TICK_NANOSECONDS}, NULL);
@@ -120,7 +120,7 @@ void switch_to(unsigned flags) {
     if (flags & OPENING && usual & WAITS) flags ^= OPENING | WAITS;
     if (!(usual & (FUSES | IDLE))) flags &= REPORTS;
     if (settings & IDLE) doubt_lanes();
-    if (settings) settings = flags ? flags | (usual & (SKIPS_SYNCS | DEFERS_ALL | LOGS | WATCHES)) : usual;
+    if (settings) settings = flags ? flags | (usual & (SKIPS_SYNCS | DEFERS_ALL | LOGS | STARTED)) : usual;
 }
 
 static void start(void) {
@@ -131,7 +131,7 @@ static void start(void) {
     if (name && !connect_to(name)) return;
     pthread_atfork(before_fork, unlock, in_the_child);
     lock();
-    settings = usual = flags | WATCHES;
+    settings = usual = flags | STARTED;
     if (!(flags & (WAITS | IDLE))) watch_afresh();
     if (is_eager) expect_kernels();
     unlock();
@@ -145,7 +145,7 @@ int on_init(const call *called, int variant) {
 }
 
 static void stop_holding(void) {
-    if (is_interrupted() || is_forked) return;
+    if (is_reentered() || is_forked) return;
     lock();
     interrupt_all(INTERRUPTED, NULL);
     end_timings();
@@ -165,7 +165,7 @@ __attribute__((destructor)) static void say_farewell(void) {
     int command;
     if (read_settings(&flags, &command) && flags & DEFERS_ALL && command == getpid())
         start_once(); /* its caller takes a missing report for a crash */
-    if (is_interrupted() || !settings || !is_started()) return;
+    if (is_reentered() || !settings || !is_started()) return;
     lock();
     tell(EXIT, NULL, 0, NULL, 0);
     if (usual & (REPORTS | LOGS)) await(FAREWELL);

@@ -39,7 +39,8 @@ bool put_off(lane *on, const entry *each, bool is_complete) {
     return false;
 }
 
-static size_t describe_all(const buffer *entries, buffer *numbers) {
+/* Collect the numbers of the kernels that are not described yet. Return how many entries are launches. */
+static size_t list_undescribed(const buffer *entries, buffer *numbers) {
     size_t launches = 0;
     for (const entry *each = (const entry *)entries->data; (const char *)each < entries->data + entries->size;
          each = after(each)) {
@@ -52,14 +53,13 @@ static size_t describe_all(const buffer *entries, buffer *numbers) {
 
 bool starts_waiting(const lane *on) {
     buffer numbers = {0};
-    bool waits = is_awaited && settings & FUSES && describe_all(&on->early, &numbers) > 1;
+    bool waits = is_awaited && settings & FUSES && list_undescribed(&on->early, &numbers) > 1;
     if (waits && numbers.size) wait_for_descriptions((const word *)numbers.data, numbers.size / sizeof(word));
     discard(&numbers);
     return waits;
 }
 
-/* A process's earlier plans come a few milliseconds after its kernels, in which the host could launch a hundred steps.
- */
+/* Plans from earlier runs come a few milliseconds after their kernels, when the host could be a hundred steps on. */
 static void wait_for_old_plans(void) {
     static word recalled;
     if (recalled == kernel_count() || !is_started()) return;
@@ -71,7 +71,7 @@ static void wait_for_old_plans(void) {
 /* Submit, and go on with other `flags`, or with the usual ones if there are none. Return a mark for `kfuse_report`. */
 EXPORTED word kfuse_switch(unsigned flags, bool is_an_end) {
     start_once();
-    if (is_interrupted()) return 0;
+    if (is_reentered()) return 0;
     lock();
     is_awaited |= is_an_end;
     interrupt_all(INTERRUPTED, is_an_end ? NULL : "an inner region");

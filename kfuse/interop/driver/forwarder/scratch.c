@@ -34,9 +34,9 @@ bool free_retired(const context *in) {
             link = &each->next;
             continue;
         }
-        bool has_entered = !each->context->is_gone && enter(each->context);
+        bool is_pushed = !each->context->is_gone && push_context(each->context);
         has_freed |= !each->context->is_gone && !DRIVER(cuMemFree_v2, each->address);
-        leave(has_entered);
+        pop_context(is_pushed);
         *link = each->next, free(each);
     }
     return has_freed;

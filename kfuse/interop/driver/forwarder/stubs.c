@@ -51,7 +51,7 @@ __attribute__((noinline)) static int enter(const call *called) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (!is_loaded) pthread_once(&once, load);
     rule its = called->index < EXPORTS ? RULES[called->index] : (rule){0};
-    if (is_interrupted() && its.handle != on_get_address) return pass(called); /* as when it has called `exit` */
+    if (is_reentered() && its.handle != on_get_address) return pass(called); /* as when it has called `exit` */
     return (its.handle ? its.handle : on_unknown)(called, its.variant);
 }
 

@@ -35,7 +35,7 @@ void end_timing(timing *ended) {
 static bool conclude(timing *of, bool may_wait) {
     const word *events = (const word *)of->events.data;
     size_t count = of->context->is_gone ? 0 : of->events.size / sizeof *events;
-    bool has_entered = count && enter(of->context);
+    bool is_pushed = count && push_context(of->context);
     int result = count ? DRIVER(cuEventQuery, events[count - 1]) : SUCCESS;
     if (result != NOT_READY || !may_wait) {
         buffer spans = {0};
@@ -45,7 +45,7 @@ static bool conclude(timing *of, bool may_wait) {
         discard(&spans);
         while (count) DRIVER(cuEventDestroy_v2, events[--count]);
     }
-    leave(has_entered);
+    pop_context(is_pushed);
     return result != NOT_READY || !may_wait;
 }
 

@@ -5,7 +5,7 @@
  */
 #include "forwarder.h"
 
-enum { DEVICE = 2, UNIFIED = 4, LARGEST_UPLOAD = 256 << 20 };
+enum { LARGEST_UPLOAD = 256 << 20 };
 
 /* The driver's CUDA_MEMCPY2D. */
 typedef struct {

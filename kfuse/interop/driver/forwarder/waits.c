@@ -23,9 +23,9 @@ static void make_up_for_skipped(void) {
     if (!is_owed) return;
     is_owed = false;
     submit(known.lane, "a wait that was put off");
-    bool has_entered = enter(known.lane->context);
+    bool is_pushed = push_context(known.lane->context);
     defer_error(DRIVER(cuStreamSynchronize, known.lane->stream));
-    leave(has_entered);
+    pop_context(is_pushed);
 }
 
 void note_work(lane *on, unsigned reach) {
