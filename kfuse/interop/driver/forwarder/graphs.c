@@ -168,29 +168,38 @@ int on_instantiate(const call *called, int position) {
     return result;
 }
 
-int on_graph_launch(const call *called, int variant) {
-    (void)variant;
-    if (!settings) return on_graph_change(called, false);
-    lock();
-    graph *of = get(&by_handle, called->at[0], 0);
-    lane *on = find_lane(stream_of(called, called->at[1]));
-    interrupt_stream(on, INTERRUPTED, name_of(called));
-    if (on) on->is_finite = false;
-    else note_unseen_work(stream_of(called, called->at[1]));
-    if (!of) return with_deferred_error(pass_and_unlock(called));
-    if (of->verdict == UNSEEN && settings & IDLE) return with_deferred_error(pass_and_unlock(called));
+/* A twin serves only the lane on which its graph was shown. */
+static bool is_its_lane(const graph *of, const lane *on) { return on && on->id == of->stream; }
+
+/* Show a graph at its first launch, and build or drop its twin. Return whether this launch may use one. */
+static bool update_twin(graph *of, const lane *on) {
     if (on && of->verdict == UNSEEN && on->context == of->context)
         of->stream = on->id, look_at_legacy_stream(on), show(of);
-    bool is_wanted = on && on->id == of->stream && settings & FUSES && (of->verdict == TRY || of->verdict == KEEP);
+    bool is_wanted = is_its_lane(of, on) && settings & FUSES && (of->verdict == TRY || of->verdict == KEEP);
     if (is_wanted && !of->twin && may_wait_for_the_gpu(on) && !build_twin(of)) of->verdict = DROP;
-    if (of->verdict == DROP || !on || on->id != of->stream || (of->twin && of->exports != exports)) drop_twin(of);
-    bool is_timed = is_wanted && of->verdict == TRY && of->twin && of->launches < TIMED_LAUNCHES;
-    bool uses_twin = is_wanted && of->twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
-    if (of->overlay && !switch_overlay(of->overlay, uses_twin)) drop_twin(of), uses_twin = is_timed = false;
-    timing *timed = is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;
+    if (of->verdict == DROP || !is_its_lane(of, on) || (of->twin && of->exports != exports)) drop_twin(of);
+    return is_wanted && of->twin;
+}
+
+typedef struct {
+    bool uses_twin, is_timed;
+} choice;
+
+/* During a trial, the original and the twin take turns. */
+static choice choose(graph *of, bool may_use_twin) {
+    bool is_timed = may_use_twin && of->verdict == TRY && of->launches < TIMED_LAUNCHES;
+    bool uses_twin = may_use_twin && (is_timed ? of->launches++ % 2 : of->verdict == KEEP);
+    if (of->overlay && !switch_overlay(of->overlay, uses_twin)) return drop_twin(of), (choice){false, false};
+    return (choice){uses_twin, is_timed};
+}
+
+/* Another thread may destroy the graph once the lock is gone, so nothing of it is read after that. */
+static int launch_and_unlock(const call *called, const graph *of, const lane *on, word stream, choice chosen) {
+    bool uses_twin = chosen.uses_twin;
+    timing *timed = chosen.is_timed ? start_timing(of->context, on->stream, TIMED_GRAPH, of->id, uses_twin) : NULL;
     call made = *called;
-    word last_launch = of->last_launch, stream = stream_of(called, called->at[1]);
-    if (last_launch && (!on || on->id != of->stream)) /* CUDA keeps one graph's launches in order on any streams */
+    word last_launch = of->last_launch;
+    if (last_launch && !is_its_lane(of, on)) /* CUDA keeps one graph's launches in order on any streams */
         DRIVER(cuStreamWaitEvent, stream, last_launch, 0);
     if (uses_twin) made.at[0] = of->twin;
     if (settings & REPORTS && of->accounts[uses_twin].size) note_account(), tell_all(&of->accounts[uses_twin]);
@@ -199,7 +208,22 @@ int on_graph_launch(const call *called, int variant) {
     launches_under_way -= uses_twin;
     if (uses_twin) DRIVER(cuEventRecord, last_launch, stream);
     if (timed) lock(), mark(timed), end_timing(timed), unlock();
-    return with_deferred_error(result);
+    return result;
+}
+
+int on_graph_launch(const call *called, int variant) {
+    (void)variant;
+    if (!settings) return on_graph_change(called, false);
+    word stream = stream_of(called, called->at[1]);
+    lock();
+    graph *of = get(&by_handle, called->at[0], 0);
+    lane *on = find_lane(stream);
+    interrupt_stream(on, INTERRUPTED, name_of(called));
+    if (on) on->is_finite = false;
+    else note_unseen_work(stream);
+    if (!of || (of->verdict == UNSEEN && settings & IDLE)) return with_deferred_error(pass_and_unlock(called));
+    choice chosen = choose(of, update_twin(of, on));
+    return with_deferred_error(launch_and_unlock(called, of, on, stream, chosen));
 }
 
 /* The variant is true if the graph is destroyed. */

@@ -61,11 +61,15 @@ int kind_of(word node) {
     return kind;
 }
 
-bool read_kernel_node(kernel_node *found, word node) {
+static bool read_launch(kernel_node *found, word node) {
     *found = (kernel_node){0};
-    if (kind_of(node) != KERNEL_NODE || DRIVER(cuGraphKernelNodeGetParams_v2, node, found)) return false;
+    if (DRIVER(cuGraphKernelNodeGetParams_v2, node, found)) return false;
     if (found->launch.parameters) found->launch.extra = NULL;
     return true;
+}
+
+bool read_kernel_node(kernel_node *found, word node) {
+    return kind_of(node) == KERNEL_NODE && read_launch(found, node);
 }
 
 bool enter_node(any_entry *made, word node, context *in) {
@@ -74,11 +78,10 @@ bool enter_node(any_entry *made, word node, context *in) {
     fill_node fill;
     copy_node copy;
     made->entry.shape = (shape){.kernel = FREE};
-    if (read_kernel_node(&launched, node)) {
+    if (kind == KERNEL_NODE && read_launch(&launched, node)) {
         bool is_ours = !launched.context || launched.context == in->handle;
         if (!launched.launch.handle) launched.launch.handle = launched.kernel;
-        if (is_own_kernel(launched.launch.handle)) made->entry.shape.kernel = WHOLE_GRAPH;
-        if (made->entry.shape.kernel == WHOLE_GRAPH) return false;
+        if (is_own_kernel(launched.launch.handle)) return made->entry.shape.kernel = WHOLE_GRAPH, false;
         return enter_launch(made, &launched.launch, is_ours ? find_kernel(launched.launch.handle, in) : NULL);
     }
     if (kind == FILL_NODE && !DRIVER(cuGraphMemsetNodeGetParams, node, &fill))
