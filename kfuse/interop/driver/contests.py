@@ -1,5 +1,7 @@
 """Makes offers of plans, and concludes their contests from what the forwarder has timed."""
 
+from dataclasses import replace
+
 from kfuse.backends.device import Call, Executable
 from kfuse.cache import Shelf, digest
 from kfuse.fusion.refusal import Reason, Refusal
@@ -51,13 +53,19 @@ class Entrant:
         has_all_steps = {len(each) for each in seconds} == {len(self.plan.answer.plan.steps)}
         if has_all_steps and len(seconds) in (contest.fused_rivals, len(contest.rivals)):
             contest.conclude(seconds)
+            for loaded, number in self._ways.items():  # the runs of the trial get their times
+                self._contests.ways[number][1].kernels = loaded.submission.kernels
             best = self._way(contest.best) if contest.gains or self._waits else 0
             orders = dict.fromkeys([*self.offer.orders, *self._all_orders(but=Order.PLAN)])
             offers.replace(self.offer._replace(orders=tuple(orders), best=best, rivals=()))
 
     @property
     def refusals(self) -> tuple[Refusal, ...]:
-        return with_lines(self.contest.best.submission.refusals, self._piece.launches)
+        return self._submission(self.contest.best).refusals
+
+    def _submission(self, loaded: LoadedPlan) -> Submission:
+        """Return a copy with the user's lines, since entrants from other lines may have the same plan."""
+        return replace(loaded.submission, refusals=with_lines(loaded.submission.refusals, self._piece.launches))
 
     def _all_orders(self, but: Order | None = None) -> tuple[tuple[int, bytes], ...]:
         return tuple((int(kind), body) for body, kind in self._orders.items() if kind != but)
@@ -65,10 +73,10 @@ class Entrant:
     def _way(self, loaded: LoadedPlan) -> int:
         if loaded not in self._ways:
             self._ways[loaded] = number = new_number()
-            self._contests.ways[number] = self, loaded.submission
-            loaded.submission.refusals = with_lines(loaded.submission.refusals, self._piece.launches)
+            submission = self._submission(loaded)
+            self._contests.ways[number] = self, submission
             if not self._waits:
-                _SUBMISSIONS.put(number, loaded.submission)
+                _SUBMISSIONS.put(number, submission)
             self._orders[words(number) + way_tables(self._piece, loaded, self._function, self._spans)] = Order.WAY
         return self._ways[loaded]
 

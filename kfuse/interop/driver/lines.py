@@ -36,6 +36,6 @@ def with_lines(refusals: Iterable[Refusal], launches: Sequence[Seen]) -> tuple[R
 
 
 def at_lines(refusal: Refusal, lines: Iterable[str]) -> Refusal:
-    """Put them in front of its detail, unless that has been done."""
+    """Put the lines in front of a refusal's detail."""
     where = " and ".join(dict.fromkeys(filter(None, lines)))
-    return replace(refusal, detail=f"{where}: {refusal.detail.removeprefix(f'{where}: ')}") if where else refusal
+    return replace(refusal, detail=f"{where}: {refusal.detail}") if where else refusal

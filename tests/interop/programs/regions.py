@@ -91,6 +91,19 @@ def a_long_region_fuses_once_its_plan_is_there():
         pass
 
 
+def a_plan_that_two_regions_share_names_the_lines_of_each():
+    def elsewhere(u, new):
+        for _ in range(3):
+            new[MID] = u[MID] + 0.2 * (u[EAST] + u[WEST] - 2 * u[MID])
+            u, new = new, u
+        return u, new
+
+    same_in_a_region(lambda *arrays: heat(*arrays, 3), 2, wait=True)
+    reports = iter(lambda: same_in_a_region(elsewhere, 2, wait=False), None)
+    report = next(each for each in reports if len(each.kernels) < each.launches)
+    assert {each.detail.count("regions.py:") for each in report.refusals} == {1}, report
+
+
 def is_pool_heard():
     return "kfuse" in cp.cuda.memory_hook.get_memory_hooks()
 
