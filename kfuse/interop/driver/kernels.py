@@ -28,13 +28,23 @@ _OF_CLUSTERS = re.compile(r"%(?:n?cluster|is_explicit_cluster)")
 
 
 class Module:
-    """`origin` is the file that it came from, if that is known."""
+    """A module that the program has loaded. `origin` is the file that it came from, if that is known."""
 
     def __init__(
         self, number: int, origin: str, code_on: Callable[[Driver], LoadedModule], declaration_of: DeclarationOf
     ):
         self.number, self.origin, self.code_on = number, origin, functools.cache(code_on)
         self._declaration_of, self.program_of = declaration_of, functools.cache(self._program_of)
+        self._parse = functools.cache(parse_ptx)
+
+    def driver_dependence(self, ptx: str, launcher: Launcher) -> str:
+        """Name what a kernel has that is lifted for kfuse's own launches, and may mean more in the program's."""
+        symbol = launcher.kernel.symbol
+        if _OF_CLUSTERS.search(ptx) and any(map(_OF_CLUSTERS.match, names_reached(self._parse(ptx), symbol))):
+            return "a read of its place in a cluster"  # an attribute of its function or its graph node can give it one
+        if any(each.pointers for each in launcher.variables.values()) and holds_constant_addresses(self._parse(ptx)):
+            return "a table that may hold addresses in the .const space"
+        return ""
 
     def _program_of(self, ptx: str) -> Program:
         return Program(Recipe("ptx", ptx, declaration_of=functools.partial(self._declaration, ptx)))
@@ -90,7 +100,8 @@ class NativeKernel:
         if self._layout != [(at, each.size) for at, each in zip(launcher.offsets, kernel.parameters, strict=True)]:
             return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has parameters too large, or too aligned, to be held")
         self.launcher = launcher
-        if obstacle := launcher.traits.constraint if launcher.traits.is_opaque else _only_for_its_driver(launcher):
+        traits = launcher.traits
+        if obstacle := traits.constraint if traits.is_opaque else self.module.driver_dependence(code.ptx, launcher):
             return Objection(Reason.OPAQUE_KERNEL, f"{self.name} has {obstacle}")
         if isinstance(ptx, Unproved):
             return Objection(Reason.ARITHMETIC, f"the FMAs of {self.name} are not proved: {ptx.why}")
@@ -120,13 +131,3 @@ class NativeKernel:
         names = [f"{each.name}\0".encode() for each in launcher.variables.values()] if launcher else []
         pointers = (words(*each) for each in self.pointers)
         return b"".join([words(self.reach, *block, len(self.pointers)), *pointers, *names])
-
-
-def _only_for_its_driver(launcher: Launcher) -> str:
-    """Name what is lifted for a launch of kfuse's own, and may mean something else in the program's."""
-    ptx, symbol = launcher.kernel.original_ptx or "", launcher.kernel.symbol
-    if _OF_CLUSTERS.search(ptx) and any(map(_OF_CLUSTERS.match, names_reached(parse_ptx(ptx), symbol))):
-        return "a read of its place in a cluster"  # an attribute of its function or its graph node can give it one
-    if any(each.pointers for each in launcher.variables.values()) and holds_constant_addresses(parse_ptx(ptx)):
-        return "a table that may hold addresses in the .const space"
-    return ""
