@@ -1,6 +1,6 @@
 """The report of one process: what its forwarder has run, and why that was not less."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from kfuse.fusion.refusal import Objection, Reason, Refusal
@@ -25,7 +25,7 @@ _CAUSES = {
     "cuMemFree_v2": "cudaFree",
     "cuEventRecord": "an event",
 }
-"""The driver's commonest calls, as those know them who use the runtime."""
+"""The driver's commonest calls, in the words of the runtime's users."""
 
 
 class Accounts:
@@ -35,7 +35,7 @@ class Accounts:
         )
         self.history, self._kernels, self._lines = History(why_unfused), kernels, lines
         self._marks = {0: (0, 0)}
-        """How many submissions each comes after, and the forwarder's position then."""
+        """For each mark: how many submissions it comes after, and the forwarder's position then."""
         self._causes: dict[Submission, str] = {}
         self._blames: dict[str, Submission] = {}
         """An early submission stands in the history as an empty one, so that it can be told where it was."""
@@ -72,7 +72,7 @@ class Accounts:
 
     def object_to(self, piece: Piece, objection: Objection) -> None:
         refusal = Refusal(0, piece.part.key.length - 1, *objection)
-        self._remarks.setdefault(objection, (self._position_of(piece), with_lines([refusal], piece.launches)))
+        self._remarks.setdefault(objection, (piece.position, with_lines([refusal], piece.launches)))
 
     def doubt(self, piece: Piece) -> None:
         name = piece.part.key.configs[0].launcher.kernel.name
@@ -83,12 +83,10 @@ class Accounts:
 
     def explain(self, piece: Piece, entrant: Entrant) -> None:
         """Keep a plan's refusals, in case it never runs."""
-        self._remarks.setdefault(entrant, (self._position_of(piece), ()))
+        self._remarks.setdefault(entrant, (piece.position, ()))
 
     def suggest_fusing(self, piece: Piece, plan: ReadyPlan) -> None:
-        self._remarks.setdefault(
-            plan, (self._position_of(piece), with_lines(plan.answer.plan.refusals, piece.launches))
-        )
+        self._remarks.setdefault(plan, (piece.position, with_lines(plan.answer.plan.refusals, piece.launches)))
         self._suggest("with fusion on", plan)
 
     def suggest_skipping(self, piece: Piece, plan: ReadyPlan) -> None:
@@ -108,21 +106,20 @@ class Accounts:
                 history.blame(cause, times)
         for (shape, reach), submission in self._written.items():
             if submission in tallies:
-                submission.kernels, objection = (self._as_written(shape),), self._objection_to(shape, reach)
-                submission.refusals = (
-                    (at_lines(Refusal(0, 0, *objection), [self._lines.of_any(shape)]),) if objection else ()
-                )
+                submission.kernels, submission.refusals = (self._as_written(shape),), self._refusals_of(shape, reach)
         launches = sum(submission.launches * times for submission, (_, times) in tallies.items())
+        for remark in self._remarks_on(origin, launches):
+            history.add(remark)
+        return history
+
+    def _remarks_on(self, origin: int, launches: int) -> Iterator[Submission]:
+        """Yield the remarks on so many launches from a position on, as empty submissions that come after them."""
         for source, (position, refusals) in self._remarks.items():
             if isinstance(source, Entrant) and (source not in self._has_run or not source.contest.gains):
                 refusals = source.refusals
             if refusals and 0 <= position - origin < launches - max(each.second for each in refusals):
                 moved = Submission(0, refusals=refusals).refusals_from(position - origin - launches)
-                history.add(Submission(0, refusals=tuple(moved)))
-        return history
-
-    def _position_of(self, piece: Piece) -> int:
-        return piece.entries[0].seen.position
+                yield Submission(0, refusals=tuple(moved))
 
     def _suggest(self, condition: str, plan: ReadyPlan) -> None:
         launches, steps = plan.key.length, plan.answer.plan.steps
@@ -148,6 +145,10 @@ class Accounts:
             )
         samples = sorted(self._seconds.get(shape.kernel, ()))
         return replace(report, seconds=samples[len(samples) // 2]) if samples else report
+
+    def _refusals_of(self, shape: Shape, reach: int) -> tuple[Refusal, ...]:
+        objection = self._objection_to(shape, reach)
+        return (at_lines(Refusal(0, 0, *objection), [self._lines.of_any(shape)]),) if objection else ()
 
     def _objection_to(self, shape: Shape, reach: int) -> Objection | None:
         if shape.kernel == WHOLE_GRAPH:

@@ -1,4 +1,4 @@
-"""The entries that a forwarder shows now and then, gathered into blocks: those between two submissions of a lane."""
+"""The bursts of entries that a forwarder shows now and then: how they are cut up, and when to ask for the next."""
 
 import enum
 import math
@@ -22,7 +22,9 @@ class Gap(enum.IntEnum):
 
 
 @dataclass
-class Block:
+class Excerpt:
+    """What a burst has shown of a lane's entries between two submissions."""
+
     context: int
     has_start: bool
     has_end: bool = False
@@ -37,36 +39,36 @@ class Block:
         return self.entries[kernels.index(min(kernels)) :]
 
 
-class Blocks:
-    """They end at a gap of `least_gap` or more."""
+class Excerpts:
+    """Gathers each lane's entries into excerpts, which end at a gap of `least_gap` or more."""
 
     def __init__(self, least_gap: Gap) -> None:
         self._least_gap = least_gap
-        self._open: dict[int, Block] = {}
-        self._finished: list[Block] = []
+        self._open: dict[int, Excerpt] = {}
+        self._finished: list[Excerpt] = []
 
     def add(self, context: int, lane: int, gap: int, seen: Seen) -> None:
         if (is_a_cut := gap >= self._least_gap) and lane in self._open:
-            self._finished.append(block := self._open.pop(lane))
-            block.has_end = True
+            self._finished.append(excerpt := self._open.pop(lane))
+            excerpt.has_end = True
         if lane not in self._open:
-            self._open[lane] = Block(context, is_a_cut)
+            self._open[lane] = Excerpt(context, is_a_cut)
         self._open[lane].entries.append(seen)
 
     def finish(self, *, has_end: bool) -> None:
-        for block in self._open.values():
-            block.has_end = has_end
+        for excerpt in self._open.values():
+            excerpt.has_end = has_end
         self._finished += self._open.values()
         self._open.clear()
 
-    def due(self) -> Iterator[Block]:
+    def due(self) -> Iterator[Excerpt]:
         """Yield those that are finished, and those that have grown much: a slow program takes long for a burst."""
         finished, self._finished = self._finished, []
         yield from finished
-        for block in self._open.values():
-            if len(block.entries) >= block.next_look:
-                block.next_look = 2 * len(block.entries)
-                yield block
+        for excerpt in self._open.values():
+            if len(excerpt.entries) >= excerpt.next_look:
+                excerpt.next_look = 2 * len(excerpt.entries)
+                yield excerpt
 
 
 class Pace:

@@ -22,13 +22,15 @@ from kfuse.scheduler.plans.trace import Trace
 
 
 class Seen(NamedTuple):
+    """An entry, with the allocations that there were when it was shown."""
+
     entry: Entry
     memory: Memory
     position: int = 0
     """Among all of the program's launches."""
     follows_a_wait: bool = False
     line: str = ""
-    """The user's own that made it, if that is known."""
+    """The user's file and line that made it, if they are known."""
 
     @property
     def is_a_free(self) -> bool:
@@ -62,20 +64,24 @@ class Piece(NamedTuple):
     """How many of them it runs."""
 
     @property
+    def position(self) -> int:
+        return self.entries[0].seen.position
+
+    @property
     def launches(self) -> list[Seen]:
         return [held.seen for held in self.entries if not held.seen.is_a_free]
 
 
 class Translator:
-    """For one context. `defers_all` is as in `Settings`."""
+    """Makes commands of one context's entries. `defers_all` is as in `Settings`."""
 
     def __init__(self, number: int, device: RemoteDevice, kernels: Mapping[int, NativeKernel], defers_all: bool):
         self._number, self._kernels, self._defers_all = number, kernels, defers_all
         self._owner = cast(Owner, SimpleNamespace(device=device))  # a transfer needs no more of it
 
-    def runs_in(self, block: Iterable[Seen]) -> Iterator[list[Held]]:
+    def runs_in(self, entries: Iterable[Seen]) -> Iterator[list[Held]]:
         """Yield what lies before, between and after the entries that cannot be held."""
-        launches = [(seen, self._launch(seen)) for seen in block]
+        launches = [(seen, self._launch(seen)) for seen in entries]
         wide = {each for _, held in launches if held for each in _arrays_of_double_words(held)}
         run: list[Held] = []
         for seen, launch in launches:
@@ -156,7 +162,7 @@ def pieces_of(run: list[Held]) -> list[Piece]:
 
 
 def _without_idle_discards(part: Part) -> Part:
-    """It makes no difference that a buffer is freed which nothing here has written, so it must not to the key."""
+    """Drop from the key the frees of buffers that no launch writes, since they make no difference to the plan."""
     key = part.key
     inputs = ((config.launcher.traits, k) for config in key.configs for k in config.signature.addresses)
     pairs = zip(inputs, key.buffers, strict=True)

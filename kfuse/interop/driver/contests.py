@@ -36,8 +36,8 @@ class Entrant:
         shapes = [held.seen.entry.shape for held in self._piece.entries]
         self._orders[words(number, context, self._waits) + plan_tables(self._piece, plan)] = Order.PLAN
         self._contests.pieces[number] = self._piece
-        is_timed = contest.is_open and not self._spans
-        rivals = tuple(self._way(contest.timed(rival)) for rival in range(len(contest.rivals) * is_timed))
+        timed = range(len(contest.rivals)) if contest.is_open and not self._spans else ()
+        rivals = tuple(self._way(contest.timed(rival)) for rival in timed)
         needs_scratch = any(step.scratch_bytes for step in plan.answer.plan.steps)
         ways = self._way(contest.best), self._way(plan.without_scratch if needs_scratch else contest.best)
         name = digest(plan.name or number, context, shapes, self._waits)
@@ -91,6 +91,8 @@ class Entrant:
 
 
 class Contests:
+    """All of a session's entrants, and what the numbers in the forwarder's news stand for."""
+
     def __init__(self, offers: Offers, checks: Checks | None) -> None:
         self.offers, self.checks = offers, checks
         self.pieces: dict[int, Piece] = {}
@@ -109,11 +111,12 @@ class Contests:
             if entrant.contest.gains or waits:
                 self._entries += len(piece.entries)
                 entrant.enter(context)
-                self._open += [entrant] * entrant.contest.is_open
+                if entrant.contest.is_open:
+                    self._open.append(entrant)
         return self._entrants.get(key)
 
     def way(self, number: int) -> tuple[Entrant | None, Submission]:
-        """An earlier process may have made it."""
+        """Return a way's entrant, which is None if an earlier process has made it, and its submission."""
         if number not in self.ways:
             self.ways[number] = None, _SUBMISSIONS.get(number) or Submission(self.offers.launches_of(number))
         return self.ways[number]

@@ -13,7 +13,7 @@ _MOST = 4096
 
 
 class Lines:
-    """The forwarder looks them up for the launches of a step or so. Later ones get the last of their shape."""
+    """The line of each entry. The forwarder looks up a step's or so, and later entries get the last of their shape."""
 
     def __init__(self) -> None:
         self._by_time: cachetools.FIFOCache[int, str] = cachetools.FIFOCache(_MOST)

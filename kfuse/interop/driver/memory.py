@@ -10,7 +10,7 @@ from kfuse.scheduler.memory.allocation import Allocation, Owner, Pointer
 
 
 class Remote(Allocation):
-    """The program may hide an address anywhere, so all its memory is exposed."""
+    """An allocation of the program's. It is exposed, since the program may hide an address anywhere."""
 
     __slots__ = ("is_shared", "start", "stop")
 
@@ -25,7 +25,7 @@ class Remote(Allocation):
 
 
 _BLOCKS: weakref.WeakValueDictionary[int, Remote] = weakref.WeakValueDictionary()
-"""By their serial numbers."""
+"""The lives of a pool's blocks, by their serial numbers."""
 
 
 class Memory:

@@ -128,7 +128,10 @@ def padded(data: bytes) -> bytes:
 
 
 class Channel(io.TextIOBase):
-    """A thread takes the forwarder's bytes at once, so that none stays behind at exit. As a file, it is its stderr."""
+    """The session's end of the socket. As a file, it is the program's stderr.
+
+    A thread takes the forwarder's bytes at once, so that none stays behind at exit.
+    """
 
     def __init__(self, connection: socket.socket, has_terminal: bool) -> None:
         self._connection, self._has_terminal, self._lock = connection, has_terminal, threading.Lock()

@@ -54,7 +54,7 @@ def new_number() -> int:
 
 
 class Offers:
-    """The channel's thread calls `note` and `recall`."""
+    """Sends a forwarder its plans, new or from the disk. The channel's thread calls `note` and `recall`."""
 
     def __init__(self, channel: Channel, settings: Settings) -> None:
         self.channel, self._waits = channel, settings.waits
@@ -62,9 +62,8 @@ class Offers:
         self.results: dict[str, list[list[float]]] = {}
         """Of the trials that are over: each rival's time for each step."""
         self._lock, self._sent = threading.RLock(), set[bytes]()
-        self.recalls = settings.fuses and not (
-            settings.waits or settings.reports
-        )  # a report needs the plans themselves
+        self.recalls = settings.fuses and not (settings.waits or settings.reports)
+        """Whether offers come from the disk. A report needs the plans themselves."""
         self._history = hashlib.sha256(ascii((settings.device, os.environ.get("CUDA_FORCE_PTX_JIT"))).encode())
         self._keys: dict[int, str] = {}
         self._unrecalled: dict[int, float] = {}
@@ -128,20 +127,20 @@ class Offers:
             for kind, body in offer.orders:
                 self._send_once(Order(kind), body)
             self._send_turns(offer)
-            if (
-                remembers
-                and not offer.waits
-                and (key := self._keys.get(offer.last_kernel))
-                and (kept := _KEPT.get(key))
-            ):
-                others = [each for each in kept.offers if each.name != offer.name][1 - _MOST_REMEMBERED :]
-                _KEPT.put(key, kept._replace(offers=(*others, offer) if offer.best else tuple(others)))
+            if remembers and not offer.waits:
+                self._remember(offer)
 
     def launches_of(self, way: int) -> int:
         with self._lock:
             return next(
                 each.launches for each in self.by_name.values() if any(x[:WORD] == words(way) for _, x in each.orders)
             )
+
+    def _remember(self, offer: Offer) -> None:
+        """Keep it on disk with its newest kernel, or take it off if no way gains."""
+        if (key := self._keys.get(offer.last_kernel)) and (kept := _KEPT.get(key)):
+            others = [each for each in kept.offers if each.name != offer.name][1 - _MOST_REMEMBERED :]
+            _KEPT.put(key, kept._replace(offers=(*others, offer) if offer.best else tuple(others)))
 
     def _send_kept(self, kept: _Kept | None) -> None:
         if kept:

@@ -2,11 +2,11 @@
 
 import contextlib
 import ctypes
-import enum
 import pickle
 import threading
 import warnings
 
+from kfuse.interop.driver.settings import Flag
 from kfuse.interop.guests import forwarder, lines
 from kfuse.report.history import History
 from kfuse.settings import is_on
@@ -17,25 +17,14 @@ _OPEN: list["ForwardedRegion"] = []
 """The last decides."""
 
 
-class _Flag(enum.IntFlag):
-    """As in forwarder.h."""
-
-    FUSES = 1
-    WAITS = 2
-    SKIPS_SYNCS = 4
-    REPORTS = 8
-    OPENING = 128
-    IDLE = 256
-
-
 class ForwardedRegion:
     """A `hooks.Forwarded`. It is open once it is made."""
 
     def __init__(self, fuses: bool, wait: bool | None, skips_syncs: bool) -> None:
-        self._flags = _Flag.REPORTS | _Flag.IDLE
+        self._flags = Flag.REPORTS | Flag.IDLE
         if fuses:
-            waiting = _Flag.WAITS if wait or is_on("KFUSE_VERIFY") else _Flag.OPENING * (wait is None)
-            self._flags = _Flag(_Flag.REPORTS | _Flag.FUSES | waiting | _Flag.SKIPS_SYNCS * skips_syncs)
+            waiting = Flag.WAITS if wait or is_on("KFUSE_VERIFY") else Flag.OPENING * (wait is None)
+            self._flags = Flag(Flag.REPORTS | Flag.FUSES | waiting | Flag.SKIPS_SYNCS * skips_syncs)
         self._hooks, self._thread = contextlib.ExitStack(), threading.get_ident()
         self._last: int | None = None
         self._known: tuple[int, History] | None = None

@@ -20,7 +20,7 @@ _JOB_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 class Reporter:
-    """The daemon makes one, which its sessions inherit."""
+    """Prints and saves a command's reports. The daemon makes one, which its sessions inherit."""
 
     def __init__(self, settings: Settings, command_id: int) -> None:
         self._settings, self._command_id = settings, command_id

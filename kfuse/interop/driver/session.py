@@ -20,7 +20,7 @@ from kfuse.frontends.binaries.recompiling import Source
 from kfuse.frontends.cuda.declarations import Declarations
 from kfuse.interop.driver import bursts
 from kfuse.interop.driver.accounts import Accounts
-from kfuse.interop.driver.bursts import Block, Blocks, Gap, Pace
+from kfuse.interop.driver.bursts import Excerpt, Excerpts, Gap, Pace
 from kfuse.interop.driver.checks import Checks
 from kfuse.interop.driver.commands import Seen
 from kfuse.interop.driver.contests import Contests
@@ -52,9 +52,9 @@ class Session:
         self._verdicts, self._twins = verdicts, list[Twin]()
         self._memory, self._pace, self._lines = Memory(), Pace(), Lines()
         self._offers, self._contests = offers, Contests(offers, Checks() if settings.verifies else None)
-        cause = why_unfused(settings.fuses or is_on("KFUSE_DISABLE"))
+        cause = why_unfused(settings.fuses or is_on("KFUSE_DISABLE"))  # that variable has cleared `fuses`
         self._accounts = Accounts(self._kernels, self._lines, cause, settings.waits)
-        self._blocks, self._blocks_without_waits = Blocks(Gap.WAIT), Blocks(Gap.OTHER)
+        self._excerpts, self._excerpts_across_waits = Excerpts(Gap.WAIT), Excerpts(Gap.OTHER)
         self._failure: VerificationError | None = None
         """For the end of its region to raise."""
         self._has_skippable_waits = self._is_between_bursts = self._has_exited = False
@@ -98,10 +98,9 @@ class Session:
         data: bytes,
     ) -> None:
         symbol, _, layout = data.partition(b"\0")
-        place, usage = (self._modules[module], self._contexts[context].device), Resources("", registers, shared, local)
-        self._kernels[number] = NativeKernel(
-            symbol.decode(errors="replace"), *place, layout if has_layout else None, usage
-        )
+        name, usage = symbol.decode(errors="replace"), Resources("", registers, shared, local)
+        device = self._contexts[context].device
+        self._kernels[number] = NativeKernel(name, self._modules[module], device, layout if has_layout else None, usage)
 
     def on_allocation(self, start: int, stop: int, is_shared: int, context: int, module: int, symbol: bytes) -> None:
         self._memory = self._memory.with_change(start, Remote(start, stop, bool(is_shared)))
@@ -119,10 +118,10 @@ class Session:
             kernel.sightings += 1
         self._has_skippable_waits |= gap == Gap.WAIT and self._settings.reports and not self._settings.skips_syncs
         self._is_between_bursts = not still_to_come
-        for blocks in (self._blocks, self._blocks_without_waits):
-            blocks.add(context, lane, gap, seen)
+        for excerpts in (self._excerpts, self._excerpts_across_waits):
+            excerpts.add(context, lane, gap, seen)
             if not still_to_come:
-                blocks.finish(has_end=False)
+                excerpts.finish(has_end=False)
 
     def on_line(self, time: int, text: bytes) -> None:
         self._lines.note(time, os.fsdecode(text))
@@ -214,12 +213,12 @@ class Session:
         least = 2 if self._settings.fuses else 1
         self._describe(number for number, kernel in self._kernels.items() if kernel.sightings >= least)
         begun = time.monotonic()
-        for block in self._blocks.due():
-            context = self._contexts[block.context]
-            self._study(block, context.offer if self._settings.fuses else self._accounts.suggest_fusing)
-        for block in self._blocks_without_waits.due():
+        for excerpt in self._excerpts.due():
+            context = self._contexts[excerpt.context]
+            self._study(excerpt, context.offer if self._settings.fuses else self._accounts.suggest_fusing)
+        for excerpt in self._excerpts_across_waits.due():
             if self._has_skippable_waits:
-                self._study(block, self._accounts.suggest_skipping)
+                self._study(excerpt, self._accounts.suggest_skipping)
         if self._is_between_bursts:
             self._pace.rest(time.monotonic() - begun)
             self._is_between_bursts = False
@@ -230,11 +229,11 @@ class Session:
         if self._pace.take():
             self._channel.send(Order.WATCH, words(bursts.LENGTH))
 
-    def _study(self, block: Block, use: Use) -> None:
-        context = self._contexts[block.context]
-        runs = list(context.translator.runs_in(block.from_a_step()))
+    def _study(self, excerpt: Excerpt, use: Use) -> None:
+        context = self._contexts[excerpt.context]
+        runs = list(context.translator.runs_in(excerpt.from_a_step()))
         for k, run in enumerate(runs):
-            has_start, has_end = k > 0 or block.has_start, k + 1 < len(runs) or block.has_end
+            has_start, has_end = k > 0 or excerpt.has_start, k + 1 < len(runs) or excerpt.has_end
             context.study(run, use, has_start=has_start, has_end=has_end, at_first_sight=not self._settings.fuses)
 
     def _conclude(self) -> None:
@@ -250,8 +249,8 @@ class Session:
             self._finish_planning()
 
     def _finish_planning(self) -> None:
-        for blocks in (self._blocks, self._blocks_without_waits):
-            blocks.finish(has_end=True)
+        for excerpts in (self._excerpts, self._excerpts_across_waits):
+            excerpts.finish(has_end=True)
         self._advance()
         answers = [order.answer for each in self._contexts.values() for order, _ in each.orders.values()]
         with contextlib.suppress(TimeoutError):

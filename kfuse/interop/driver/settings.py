@@ -1,7 +1,21 @@
 """How a command is to be run."""
 
+import enum
 from pathlib import Path
 from typing import NamedTuple
+
+
+class Flag(enum.IntFlag):
+    """The forwarder's `settings`, as in forwarder.h."""
+
+    FUSES = 1
+    WAITS = 2
+    SKIPS_SYNCS = 4
+    REPORTS = 8
+    DEFERS_ALL = 16
+    LOGS = 32
+    OPENING = 128
+    IDLE = 256
 
 
 class Settings(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NoReturn
 from kfuse.errors import DeviceError
 from kfuse.interop.driver import daemon
 from kfuse.interop.driver.attaching import FORWARDER, find_driver
-from kfuse.interop.driver.settings import Settings
+from kfuse.interop.driver.settings import Flag, Settings
 from kfuse.settings import is_on
 
 _INTEROP = Path(__file__).absolute().parents[1]
@@ -55,9 +55,15 @@ def _emulator(settings: Settings) -> daemon.Serve:
 
 
 def _flags(settings: Settings) -> int:
-    """As in forwarder.h."""
-    flags = settings.fuses, settings.waits, settings.skips_syncs, settings.reports, settings.defers_all
-    return sum(flag << bit for bit, flag in enumerate((*flags, is_on("KFUSE_LOG"))))
+    flags = {
+        Flag.FUSES: settings.fuses,
+        Flag.WAITS: settings.waits,
+        Flag.SKIPS_SYNCS: settings.skips_syncs,
+        Flag.REPORTS: settings.reports,
+        Flag.DEFERS_ALL: settings.defers_all,
+        Flag.LOGS: is_on("KFUSE_LOG"),
+    }
+    return sum(flag for flag, is_set in flags.items() if is_set)
 
 
 def _preloading(libraries: Sequence[Path], environment: dict[str, str]) -> dict[str, str]:

@@ -17,8 +17,10 @@ _EXACT_SECONDS = 5e-3  # one run of this length is as good as three
 
 
 class Trial:
-    """`rivals` are the numbers of ways. With `compares`, the last is the launches as written, which take at least
-    `least` seconds."""
+    """A trial among `rivals`, which are the numbers of ways.
+
+    With `compares`, the last is the launches as written, which take at least `least` seconds.
+    """
 
     def __init__(self, rivals: Sequence[int], launches: int, *, compares: bool, least: float = 0) -> None:
         self._rivals, self._launches, self._compares = list(rivals), launches, compares

@@ -34,7 +34,7 @@ class _Graph:
 
 
 class Verdicts:
-    """The channel's thread calls `note` and `recall`."""
+    """Sends a forwarder its verdicts, new or from the disk. The channel's thread calls `note` and `recall`."""
 
     def __init__(self, offers: Offers) -> None:
         self._offers, self._lock = offers, threading.Lock()
