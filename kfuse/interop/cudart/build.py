@@ -17,7 +17,7 @@ from kfuse.interop.driver import start
 
 
 class Build:
-    """All files are made in `folder`."""
+    """The building of one program. All files are made in `folder`."""
 
     def __init__(self, options: Sequence[str], target: Target, folder: Path) -> None:
         self._options, self._target, self._folder = parse_options(options), target, folder

@@ -8,7 +8,7 @@ from kfuse.interop.emulator.streams import Capture, Place, Stream
 
 
 class Captures:
-    """Every capture is in the relaxed mode: it forbids calls only on its own streams and events."""
+    """Answers the calls about captures. Each is relaxed: it forbids calls only on its own streams and events."""
 
     def __init__(self, host: Host) -> None:
         self._host = host

@@ -16,7 +16,7 @@ _LIMITS = {
 
 
 class Context(Resource):
-    """It owns memory, modules, streams and events."""
+    """A CUcontext. It owns memory, modules, streams and events."""
 
     if_unknown = Status.CUDA_ERROR_INVALID_CONTEXT
 

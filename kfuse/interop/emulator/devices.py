@@ -34,7 +34,7 @@ _LIMITS = {
 
 
 class Devices:
-    """They are all alike, and each can use the others' memory."""
+    """Answers the calls about devices. They are all alike, and each can use the others' memory."""
 
     def __init__(self, engine: Engine) -> None:
         self._host, device, target = engine.host, engine.device, engine.device.target

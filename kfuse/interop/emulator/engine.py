@@ -28,7 +28,7 @@ class Step(Protocol):
 
 
 class Engine:
-    """All streams of all devices are this one. The order of the calls is one of the orders that CUDA allows."""
+    """The one stream behind all streams of all devices. The order of the calls is one that CUDA allows."""
 
     def __init__(self, device: Device, host: Host) -> None:
         stream = device.stream()

@@ -36,7 +36,7 @@ class Instance(Resource):
 
 
 class Graphs:
-    """Every edge is of the default kind, whose data are zeros."""
+    """Answers the calls about graphs. Every edge is of the default kind, whose data are zeros."""
 
     def __init__(self, host: Host, streams: Streams, copies: Copies, modules: Modules, kernels: Kernels) -> None:
         self._host, self._streams, self._copies, self._modules, self._kernels = host, streams, copies, modules, kernels

@@ -17,7 +17,7 @@ S = TypeVar("S", bound=ctypes.Structure)
 
 
 class Host:
-    """An address that the program cannot use makes the call fail."""
+    """Reads and writes the program's memory. An address that the program cannot use makes the call fail."""
 
     def __init__(self, link: Link) -> None:
         self.link, self.arena = link, Arena(link)

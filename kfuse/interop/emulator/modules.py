@@ -22,7 +22,7 @@ from kfuse.interop.emulator.memory import Memory
 
 
 class Modules:
-    """`files` are the program's sources, which have the names of parameters."""
+    """Answers the calls about modules. `files` are the program's sources, which have the names of parameters."""
 
     def __init__(
         self, engine: Engine, devices: Devices, contexts: Contexts, memory: Memory, files: Sequence[Path], process: int

@@ -18,7 +18,7 @@ class Allocation:
 
 
 class Node(Resource):
-    """An empty one has no work."""
+    """A CUgraphNode. An empty one has no work."""
 
     if_unknown = Status.CUDA_ERROR_INVALID_VALUE
 
@@ -37,7 +37,7 @@ class Node(Resource):
 
 
 class Graph(Resource):
-    """It is work itself, and so can be a node of another."""
+    """A CUgraph. It is work itself, and so can be a node of another."""
 
     if_unknown = Status.CUDA_ERROR_INVALID_VALUE
 

@@ -57,19 +57,8 @@ class Driver:
         streams, memory = Streams(engine, contexts), Memory(engine, devices, contexts)
         copies, kernels = Copies(engine, memory, streams), Kernels(engine, devices, streams)
         modules = Modules(engine, devices, contexts, memory, settings.sources, process)
-        graphs = Graphs(host, streams, copies, modules, kernels)
-        parts = (
-            devices,
-            contexts,
-            streams,
-            memory,
-            copies,
-            kernels,
-            modules,
-            graphs,
-            Captures(host),
-            Pools(host, memory),
-        )
+        graphs, captures, pools = Graphs(host, streams, copies, modules, kernels), Captures(host), Pools(host, memory)
+        parts = devices, contexts, streams, memory, copies, kernels, modules, graphs, captures, pools
         self._methods = {name: getattr(part, name) for part in parts for name in dir(part) if _CALL.match(name)}
         self._decoders: dict[Any, Decoder] = {
             int: int,
