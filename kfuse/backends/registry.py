@@ -67,7 +67,7 @@ def _opener(name: str) -> tuple[Callable[..., Device], tuple[str | None, ...]]:
 
 
 def _open_cuda(ordinal: str | None) -> Device:
-    return _only(CudaDevice, _checked_ordinal(ordinal))
+    return _only(CudaDevice, checked_ordinal(ordinal))
 
 
 def _open_cpu() -> Device:
@@ -86,7 +86,7 @@ OPENERS: dict[str, Callable[..., Device]] = {
 """The names of each kind of device, and the function that opens one, given the pattern's groups."""
 
 
-def _checked_ordinal(given: str | None) -> int:
+def checked_ordinal(given: str | None) -> int:
     count = driver.gpu_count()
     if not count:
         raise DeviceError("no NVIDIA GPU was found: use 'cpu', or 'sim' to try the GPU's code without one")

@@ -50,7 +50,7 @@ def has_room() -> bool:
 def submit(request: Request, future: Future[Answer], *, is_general: bool) -> None:
     """Have a future get its answer. Raise `RuntimeError` if no thread can start, as at exit.
 
-    A general plan goes ahead of those that wait, since they are for values that have passed.
+    A general plan goes ahead of all that wait, or it would come after several for values that have passed.
     """
     _line.add(request, future, is_next=is_general)
 

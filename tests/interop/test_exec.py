@@ -506,6 +506,20 @@ def test_a_program_still_finds_libraries_on_its_own_paths(tmp_path):
     assert run("--device=cpu", "--", tmp_path / "a.out").returncode == 42
 
 
+def test_a_launch_that_the_driver_refuses_is_not_reported(tmp_path):
+    script = """if True:
+        import ctypes as c
+        cu, (context, module, kernel) = c.CDLL("libcuda.so.1"), (c.c_void_p() for _ in range(3))
+        cu.cuInit(0), cu.cuDevicePrimaryCtxRetain(c.byref(context), 0), cu.cuCtxSetCurrent(context)
+        ptx = b".version 8.0\\n.target sm_90\\n.address_size 64\\n.visible .entry k() .reqntid 64 { ret; }"
+        cu.cuModuleLoadData(c.byref(module), ptx), cu.cuModuleGetFunction(c.byref(kernel), module, b"k")
+        print(*(cu.cuLaunchKernel(kernel, 1, 1, 1, block, 1, 1, 0, None, None, None) for block in (32, 32, 32, 64)))
+    """
+    words = [*EXEC, "--device=sim", "--json", tmp_path / "r.json", "--", sys.executable, "-c", script]
+    assert subprocess.check_output(words, env=environment_with_kfuse(), text=True) == "1 1 1 0\n"
+    assert json.loads((tmp_path / "r.json").read_text())["launches"] == 1
+
+
 def test_a_damaged_image_gets_the_drivers_own_answer():
     """Each ends where the memory does, and claims to go on."""
     script = """if True:

@@ -130,7 +130,7 @@ class _Partitioner:
             if objection := why_unplaceable(self._launches[position], self._target):
                 return Refusal(*pair, *objection)
         if old.passes or new.passes:
-            return Refusal(*pair, Reason.NO_PLACEMENT, "one of them runs in the tiles of a time loop")
+            return Refusal(*pair, Reason.NO_PLACEMENT, "one of them runs in a fused loop")
         if between := self._graph.node_between((old, new)):
             detail = f"a launch of {self._launches[between.positions[0]].kernel.name} must run between them"
             return Refusal(*pair, Reason.CYCLE, detail)

@@ -36,7 +36,7 @@ def _named(given: str) -> Target:
     name = registry.checked_name(given)
     kind, _, detail = name.partition(":")
     if kind == "cuda":
-        ordinal = registry._checked_ordinal(detail or "0")
+        ordinal = registry.checked_ordinal(detail or "0")
         return Target(None, _capability_of(ordinal), _as_listed(ordinal) if detail else None)
     return Target(name, int(detail.removeprefix("sm_")) if kind == "sim" else _CPU_CAPABILITY)
 

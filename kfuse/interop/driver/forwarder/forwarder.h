@@ -474,6 +474,8 @@ word scratch_of_twins(const context *);
 void drop_twins_with_scratch(void);
 /* Restore the program's instances, before a call that may take their kernels or their context away. */
 void switch_overlays_off(void);
+/* In a forked child, which does not have the threads that were making them. */
+void forget_graph_launches(void);
 handler on_instantiate, on_graph_launch, on_graph_change;
 
 /* regions.c */

@@ -133,8 +133,10 @@ void drop_twins_with_scratch(void) {
         if (scratch_of(each)) drop_twin(each);
 }
 
+void forget_graph_launches(void) { launches_under_way = 0; }
+
 void switch_overlays_off(void) {
-    while (settings && launches_under_way) unlock(), sched_yield(), lock(); /* a forked child has no such thread */
+    while (launches_under_way) unlock(), sched_yield(), lock();
     for (graph *each = all; each; each = each->next)
         if (each->overlay && !each->context->is_gone) switch_overlay(each->overlay, false);
 }

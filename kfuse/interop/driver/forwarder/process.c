@@ -84,6 +84,7 @@ static void before_fork(void) {
 static void in_the_child(void) {
     settings = 0;
     is_forked = true;
+    forget_graph_launches();
     disown_channel();
     unlock();
 }
