@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kfuse.backends.nvptx.resources import Resources
-from kfuse.frontends.binaries import ptxas
+from kfuse.frontends.binaries import ptxas, recompiling
 from kfuse.frontends.binaries.contraction import may_contract, with_rounded_products
 from kfuse.frontends.binaries.fmas import Unproved
 from kfuse.frontends.binaries.modules import modules_in, newest_for
@@ -146,6 +146,18 @@ def test_a_power_whose_constants_the_option_against_contraction_would_fold_is_pr
 def test_which_products_get_a_rounding(code, expected):
     wanted = expected and f".entry k() {{ {code if expected == 'same' else expected} }}"
     assert with_rounded_products(f".entry k() {{ {code} }}", "k") == wanted
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_90a"])
+def test_the_fmas_of_loose_ptx_are_proved_for_its_own_target(target):
+    """Numba's names `sm_90a`, and goes to the driver as it is or linked."""
+    code = "ld.param.u64 p, [x]; ld.f64 a, [p]; ld.f64 b, [p+8]; mul.f64 c, a, b; add.f64 a, c, a; st.f64 [p], a;"
+    head = f".version 8.0\n.target {target}\n.address_size 64\n.visible .entry k(.param .u64 x)"
+    ptx = f"{head} {{ .reg .b64 p; .reg .f64 a, b, c; {code} ret; }}"
+    release = ptxas.version_of(Path(build.find_nvcc()).with_name("ptxas"))
+    assert "fma.rn.f64" in LoadedModule(ptx.encode(), Driver(90, release)).with_native_fmas("k")
+    linked = recompiling._link(f"{ptx}\0".encode(), "PTX", [f"-arch={max(target, 'sm_90')}"], "cubin")
+    assert LoadedModule(linked, Driver(90, release), source=recompiling.Source(ptx.encode(), "ptx", ())).ptx == ptx
 
 
 def test_what_an_unknown_assembler_makes_is_not_taken_on_trust(fatbin):

@@ -53,6 +53,14 @@ def text_of(ptx: Image) -> str:
     return ptx.data.rstrip(b"\0").decode(errors="replace")
 
 
+def images_of(ptx: bytes, options: str = "", cubin: bytes = b"") -> DeviceModule:
+    """Return loose PTX, and any cubin that was made of it, as images for the target that the PTX names."""
+    target = _TARGET.search(ptx)
+    capability, suffix = (int(target[1]), target[2].decode()) if target else (0, "")
+    texts = [Image(Kind.PTX, capability, suffix, options, memoryview(ptx))] if target else []
+    return DeviceModule(texts, [Image(Kind.CUBIN, capability, suffix, "", memoryview(cubin))] if cubin else [])
+
+
 def _fatbins_in(data: bytes) -> list[list[Image]]:
     is_elf = data.startswith(elf.MAGIC)
     rows = elf.sections_of(data, {_LINKED, _RELOCATABLE}.__contains__).values() if is_elf else [data]
@@ -62,7 +70,4 @@ def _fatbins_in(data: bytes) -> list[list[Image]]:
 def _module_of_a_cubin(data: bytes) -> DeviceModule:
     """With `-lineinfo`, the assembler keeps its input, with zeros for line ends and without its options."""
     listed = b"".join(elf.sections_of(data, _LISTED_PTX.__eq__).values()).replace(b"\0", b"\n")
-    target = _TARGET.search(listed)
-    capability, suffix = (int(target[1]), target[2].decode()) if target else (0, "")
-    ptx = [Image(Kind.PTX, capability, suffix, "", memoryview(listed))] if target else []
-    return DeviceModule(ptx, [Image(Kind.CUBIN, capability, suffix, "", memoryview(data))])
+    return images_of(listed, cubin=data)

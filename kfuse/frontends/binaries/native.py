@@ -9,7 +9,7 @@ from kfuse.frontends.binaries import elf, ptxas, recompiling
 from kfuse.frontends.binaries.contraction import may_contract
 from kfuse.frontends.binaries.fatbin import DamagedError, Image, Kind
 from kfuse.frontends.binaries.fmas import NativeCode, Unproved
-from kfuse.frontends.binaries.modules import DeviceModule, is_binary, modules_in, newest_for, text_of
+from kfuse.frontends.binaries.modules import DeviceModule, images_of, is_binary, modules_in, newest_for, text_of
 from kfuse.frontends.binaries.recompiling import Source
 
 _PROOFS: Shelf[str | Unproved] = Shelf("fmas", Unproved)
@@ -54,7 +54,7 @@ class LoadedModule:
         if is_binary(self._data):
             module = next(iter(modules_in(self._data)), DeviceModule([], []))
         else:
-            module = DeviceModule([Image(Kind.PTX, 0, "", "", memoryview(self._data))], [])
+            module = images_of(self._data)
         cubin = None if os.environ.get("CUDA_FORCE_PTX_JIT") == "1" else newest_for(module.cubins, capability)
         return cubin, newest_for(module.ptx, cubin.capability if cubin else capability)
 
@@ -66,7 +66,7 @@ class LoadedModule:
     def _prove(self, symbol: str) -> str | Unproved:
         if self._native is None:
             release = f"{self._driver.version // 1000}.{self._driver.version % 1000 // 10}"
-            return Unproved(f"the driver assembles its PTX, and there is no ptxas of the driver's CUDA {release} here")
+            return Unproved(f"the driver assembles its PTX, and no ptxas of the driver's CUDA {release} here does")
         try:
             return self._native.with_its_fmas(symbol)
         except DamagedError as error:

@@ -12,6 +12,7 @@ from kfuse.cache import Shelf, digest
 from kfuse.errors import CompileError
 from kfuse.frontends.binaries.fatbin import Image, Kind
 from kfuse.frontends.binaries.fmas import code_of
+from kfuse.frontends.binaries.modules import images_of
 from kfuse.frontends.cuda import nvrtc
 
 _PTX: Shelf[str] = Shelf("recompiled")
@@ -37,17 +38,16 @@ def recompile(source: Source, cubin: bytes, capability: int) -> tuple[Image, Ima
     """Return the images of a cubin and of its PTX, or None unless the source compiles to that cubin's code."""
     key = digest(source, cubin)
     if (ptx := _PTX.get(key)) is None:
+        suffix = "".join(each.suffix for each in images_of(source.code).ptx) if source.language == "ptx" else ""
         try:
-            ptx, again = _compile(source, f"-arch=sm_{capability}")
+            ptx, again = _compile(source, f"-arch=sm_{capability}{suffix}")
         except CompileError:
             return None
         if not again or code_of(again, set()) != code_of(cubin, set()):
             return None
         _PTX.put(key, ptx)
-    options = " ".join(source.options)
-    parts = (Kind.CUBIN, "", cubin), (Kind.PTX, options, ptx.encode())
-    made, text = (Image(kind, capability, "", own, memoryview(data)) for kind, own, data in parts)
-    return made, text
+    (text,) = images_of(ptx.encode(), " ".join(source.options)).ptx
+    return Image(Kind.CUBIN, capability, text.suffix, "", memoryview(cubin)), text
 
 
 def _compile(source: Source, architecture: str) -> tuple[str, bytes]:
