@@ -15,7 +15,7 @@ from kfuse.scheduler.graphs.param import defaults
 from kfuse.scheduler.graphs.recording import Build, Recording
 from kfuse.scheduler.launch.commands import Command, allocations_of
 from kfuse.scheduler.memory.allocation import Allocation, Owner
-from kfuse.scheduler.memory.foreign_arrays import ForeignArrays
+from kfuse.scheduler.memory.foreign_arrays import ForeignArrays, why_at_once
 from kfuse.scheduler.memory.views import View
 
 NO_EVENTS: Iterable[Event] = ()
@@ -170,5 +170,4 @@ class Scheduler:
 
 @functools.lru_cache(maxsize=64)
 def _not_deferred(kind: str) -> Submission:
-    detail = f"it ran at once for the sake of a {kind}; to let it fuse, pass queue.array(x), and flush before using x"
-    return Submission(0, refusals=(Refusal(0, 0, Reason.FOREIGN_ARRAY, detail),))
+    return Submission(0, refusals=(Refusal(0, 0, Reason.FOREIGN_ARRAY, why_at_once(kind)),))

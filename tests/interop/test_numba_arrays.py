@@ -224,6 +224,17 @@ def test_a_cupy_operation_between_two_launches_sees_the_right_values(queue, wrap
         assert_array_equal(x.get(), 6)
 
 
+def test_a_launch_on_a_cupy_array_is_left_to_numba_and_comes_after_what_is_pending(queue):
+    y, x = pytest.importorskip("cupy").zeros(N, np.float32), ones()
+    with queue.fusion() as region:
+        dawdle(queue)
+        double(x)
+        scale[BLOCKS, 256](x, np.float32(3), y)
+        assert_array_equal(y.get(), 6)
+    last = region.report.refusals[-1]
+    assert (last.reason, "cupy.ndarray" in last.detail) == (kfuse.Reason.FOREIGN_ARRAY, True)
+
+
 @pytest.mark.parametrize("make", [cuda.managed_array, cuda.mapped_array])
 def test_memory_that_the_host_can_read_runs_at_once(queue, make):
     x = make(1024, np.float32)

@@ -11,7 +11,7 @@ from kfuse.interop.guests import forwarder
 from kfuse.interop.guests import numba as guest
 from kfuse.interop.numba import launches, private, streams
 from kfuse.interop.numba.arrays import NOTE
-from kfuse.interop.numba.fallback import run_through_numba, without_a_gpu
+from kfuse.interop.numba.fallback import run_for_a_foreign_array, run_through_numba, without_a_gpu
 from kfuse.interop.numba.host_arrays import HostArrays
 from kfuse.scheduler import regions
 from kfuse.scheduler.array import Array
@@ -86,6 +86,8 @@ def _for_all(original: Any, tasks: Any, *args: Any) -> None:
 def _launch(scheduler: Scheduler, dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> None:
     """Give a launch to the queue, or else to Numba. Its host arrays are copied in and out."""
     plain, is_everyday = _as_noted(args)
+    if not is_everyday and run_for_a_foreign_array(scheduler, configuration, args):
+        return
     if host := None if is_everyday else HostArrays(scheduler):
         plain = list(map(host.take, plain))
     try:

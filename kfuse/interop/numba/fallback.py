@@ -8,16 +8,18 @@ from typing import Any
 
 from numba import cuda
 
-from kfuse.backends.cuda.driver import current_gpu
+from kfuse.backends.cuda.driver import LEGACY_DEFAULT_STREAM, current_gpu
 from kfuse.frontends.numba import Untakeable, name_of
 from kfuse.frontends.numba.internals import supply_row_stack
+from kfuse.fusion.refusal import Reason
 from kfuse.interop.numba import launches, private, streams
+from kfuse.scheduler import hooks
 from kfuse.scheduler.array import Array
 from kfuse.scheduler.event import Event
 from kfuse.scheduler.graphs.param import Param
 from kfuse.scheduler.launch.foreign import ForeignKernel, run_foreign
 from kfuse.scheduler.launch.launcher import dimensions
-from kfuse.scheduler.memory.foreign_arrays import order_streams
+from kfuse.scheduler.memory.foreign_arrays import kind_of, order_streams, why_at_once
 from kfuse.scheduler.scheduler import Scheduler
 
 
@@ -43,6 +45,31 @@ def launch(
     shared_bytes = dimensions(shared_bytes, "shared_bytes", 1)[0]
     configuration = private.configuration(dispatcher, grid, block, scheduler.stream.handle or 0, shared_bytes)
     return run_through_numba(scheduler, configuration, why, tuple(args), tuple(args), after)
+
+
+def run_for_a_foreign_array(scheduler: Scheduler, configuration: Any, args: tuple[Any, ...]) -> bool:
+    """Leave to Numba a launch that could not wait anyway, if all is on one stream. Return whether it has run.
+
+    Taking in another library's arrays would cost several times Numba's own launch.
+    """
+    ordinal, streams_used, kind = scheduler.device.ordinal, {scheduler.stream.handle, configuration.stream_handle}, ""
+    if ordinal is None or scheduler.recorder or any(isinstance(each, Array | Param | tuple) for each in args):
+        return False
+    for each in args:
+        if current_stream := hooks.find(hooks.CURRENT_STREAMS, each):
+            streams_used.add(current_stream(ordinal))
+            kind = kind_of(each)
+    if not kind or len({each or LEGACY_DEFAULT_STREAM for each in streams_used}) > 1 or current_gpu() != ordinal:
+        return False
+
+    def run(*_: object) -> None:
+        with streams.unwatched():
+            private.launch(configuration, args)
+
+    supply_row_stack()
+    shape, name = (configuration.griddim, configuration.blockdim), name_of(configuration.dispatcher)
+    run_foreign(scheduler, ForeignKernel(name, *shape, why_at_once(kind), run, Reason.FOREIGN_ARRAY), (), ())
+    return True
 
 
 def without_a_gpu(scheduler: Scheduler, refusal: Untakeable) -> Untakeable:

@@ -115,7 +115,12 @@ def launch_on(stream: int, model: Any, args: tuple[Any, ...]) -> None:
     dispatcher = model.dispatcher
     made = configuration(dispatcher, model.griddim, model.blockdim, stream, model.sharedmem)
     made.pre_launch_callbacks = model.pre_launch_callbacks
-    _call(dispatcher, args, made)
+    launch(made, args)
+
+
+def launch(configuration: Any, args: tuple[Any, ...]) -> None:
+    """Have Numba launch, without offering the launch to a queue."""
+    _call(configuration.dispatcher, args, configuration)
 
 
 def for_any_types(dispatcher: Any) -> Any:

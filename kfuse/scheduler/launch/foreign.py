@@ -31,6 +31,7 @@ class ForeignKernel(NamedTuple):
     """A sentence that names the kernel and its library."""
     launch: Callable[[int, Sequence[Any]], object]
     """Takes a CUDA stream, and the arguments with every GPU array as a kfuse array."""
+    reason: Reason = Reason.FOREIGN_KERNEL
 
 
 def run_foreign(
@@ -61,7 +62,7 @@ def run_foreign(
         foreign.launch(stream.handle or 0, taken)
         COUNTERS.device_launches += 1
         kernel = KernelReport(foreign.name, (0,), (foreign.name,), foreign.grid, foreign.block, None)
-        scheduler.dispatcher.report(_submission(kernel, foreign.why))
+        scheduler.dispatcher.report(_submission(kernel, foreign.reason, foreign.why))
         arrays.hand_back()
         return scheduler.count_one()
 
@@ -72,8 +73,8 @@ def as_captured(scheduler: Owner, graph: capture.Graph, name: str, why: str, gri
 
 
 @functools.lru_cache(maxsize=256)
-def _submission(kernel: KernelReport, why: str) -> Submission:
-    return Submission(1, (kernel,), refusals=(Refusal(0, 0, Reason.FOREIGN_KERNEL, why),))
+def _submission(kernel: KernelReport, reason: Reason, why: str) -> Submission:
+    return Submission(1, (kernel,), refusals=(Refusal(0, 0, reason, why),))
 
 
 def _arrays_in(arguments: Sequence[Any]) -> Iterable[Array]:

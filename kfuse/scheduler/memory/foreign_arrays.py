@@ -62,8 +62,7 @@ class ForeignArrays:
                 order_streams(self._scheduler, self._scheduler.stream.handle, stream)
 
     def _import(self, foreign: Any, description: Description) -> Array:
-        scheduler, kind = self._scheduler, type(foreign)
-        self.kind = f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+        scheduler, self.kind = self._scheduler, kind_of(foreign)
         address, shape, strides, dtype, keeper, stream, is_read_only = description
         require_reachable(scheduler, address, self.kind)
         ordinal = scheduler.device.ordinal
@@ -75,6 +74,14 @@ class ForeignArrays:
             if stream is not None:
                 order_streams(scheduler, stream, scheduler.stream.handle)
         return imports.wrap(scheduler, address, shape, strides, dtype, keeper, is_read_only=is_read_only)
+
+
+def kind_of(foreign: object) -> str:
+    return f"{type(foreign).__module__.partition('.')[0]}.{type(foreign).__name__}"
+
+
+def why_at_once(kind: str) -> str:
+    return f"it ran at once for the sake of a {kind}; to let it fuse, pass queue.array(x), and flush before using x"
 
 
 def require_reachable(scheduler: Owner, address: int, kind: str) -> None:
