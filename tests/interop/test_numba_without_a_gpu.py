@@ -225,10 +225,13 @@ def test_a_script_runs_whichever_is_imported_first(first, name):
 
 
 UNTOUCHED = """
-import sys, kfuse
+import kfuse
 from numba import cuda
 from kfuse.backends.cuda.driver import gpu_count
-print("kfuse.interop.numba.private" in sys.modules, gpu_count.cache_info().currsize)
+from kfuse.interop.numba import private
+places = private.FOR_ALL, private.SYNCHRONIZE, *private.LAUNCHES, *private.READS
+hooked = [each for each in places if getattr(*each).__code__.co_name == "hooked"]
+print(getattr(*private.CALL) is not private._call or bool(hooked), gpu_count.cache_info().currsize)
 """
 
 

@@ -96,7 +96,7 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
     """Return the driver's answer, or None if the launch is left to Numba."""
     if configuration.pre_launch_callbacks or dispatcher._launch_config_sensitive:
         return None
-    library, arguments = forwarder.library(), Arguments(int(configuration.stream.handle))
+    library, arguments = forwarder.library(), Arguments(stream := int(configuration.stream.handle))
     try:
         forms = tuple(map(arguments.add, args))
         if (known := _find(dispatcher, forms, args, arguments, configuration)) is None:
@@ -111,9 +111,9 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
     if _NOT_KNOWN_YET not in uses:
         if arguments.only_numba:
             library.kfuse_await_opening()
-        return _call_driver(known.handle, configuration, data)
+        return _call_driver(known.handle, configuration, stream, data)
     status = library.kfuse_read_back(None, 0, 0, arguments.stream)  # or the copy would wait for a plan
-    if (status := status or _call_driver(known.handle, configuration, data)) != 0:
+    if (status := status or _call_driver(known.handle, configuration, stream, data)) != 0:
         return status
     status, is_changed = arguments.download_tables(library.kfuse_read_back)
     if is_changed:
@@ -121,15 +121,20 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
     return status
 
 
-def _call_driver(handle: int, configuration: Any, data: bytes) -> int | None:
-    room = ctypes.create_string_buffer(_LIST.size + len(data))  # the driver's list, the size, and the arguments
+def _call_driver(handle: int, configuration: Any, stream: int, data: bytes) -> int | None:
+    room = _room_for(len(data))()  # the driver's list, the size, and the arguments
     start = ctypes.addressof(room)
     room.raw = _LIST.pack(_BUFFER, start + _LIST.size, _BUFFER_SIZE, start + _LIST.size - 8, _END, len(data)) + data
     shape = *configuration.griddim, *configuration.blockdim, configuration.sharedmem
     if not 0 <= min(shape) <= max(shape) < 1 << 31:
         return None
-    stream = int(configuration.stream.handle)
     return int(forwarder.library().cuLaunchKernel(handle, *shape, stream, 0, room if data else None))
+
+
+@functools.cache
+def _room_for(argument_bytes: int) -> Any:
+    """ctypes would make the type anew after each garbage collection."""
+    return ctypes.c_char * (_LIST.size + argument_bytes)
 
 
 def _find(
@@ -150,7 +155,7 @@ def _find(
         handle = int(kernel._codelibrary.get_cufunc().handle)
     except Exception:  # Numba's own launch will meet it again
         return None
-    layout = "".join(arguments.codes)
+    layout = arguments.codes
     offsets = [struct.calcsize(f"{layout[:index]}0Q") for index, _ in arguments.tables]
     kernels[forms] = _Known(kernel, handle, struct.Struct(layout).pack, offsets)
     return kernels[forms]

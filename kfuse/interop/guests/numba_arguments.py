@@ -23,7 +23,7 @@ class Arguments:
 
     def __init__(self, stream: int) -> None:
         self.values: list[Any] = []
-        self.codes: list[str] = []
+        self.codes = ""
         """Of the values, as `struct` has them."""
         self.tables: list[tuple[int, Any]] = []
         """The host arrays, each with the place of its address among the values."""
@@ -67,7 +67,7 @@ class Arguments:
         if type(number) is int and number >= 1 << 63:  # Numba types it as unsigned
             raise UnusualError
         self.values.append(number)
-        self.codes.append(code)
+        self.codes += code
         return type(number)
 
     def _tuple(self, parts: tuple[Any, ...]) -> object:

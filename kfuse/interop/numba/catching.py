@@ -44,14 +44,17 @@ def catch_outside_regions(find: Callable[[], Scheduler | None]) -> None:
 def _catcher(args: tuple[Any, ...]) -> Scheduler | None:
     """Launches are left to the forwarder until a queue has to do with Numba, as by an array of its own."""
     if (scheduler := regions.innermost() or (_OUTSIDE[0]() if _OUTSIDE else None)) and guest.is_launching:
-        if forwarder.THREAD.regions and not any(map(_has_kfuse_array, args)):
+        if forwarder.THREAD.regions and not _has_kfuse_array(args):
             return None
         _WATCH_ARRAYS[0]()
     return scheduler
 
 
-def _has_kfuse_array(argument: Any) -> bool:
-    return any(map(_has_kfuse_array, argument)) if isinstance(argument, tuple) else isinstance(argument, Array)
+def _has_kfuse_array(args: tuple[Any, ...]) -> bool:
+    for each in args:
+        if isinstance(each, (Array, tuple)) and (isinstance(each, Array) or _has_kfuse_array(each)):
+            return True
+    return False
 
 
 def _catch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> bool:
