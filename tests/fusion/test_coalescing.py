@@ -5,7 +5,9 @@ import re
 import numpy as np
 import pytest
 
+from fusion.batches import plan_of
 from harness import cuda, each, fused, groups, ints, plane, run
+from kfuse.fusion.launch import Address, Batch, Buffer, Launch
 
 SOURCE = """
 KERNEL bump(const int* a, int* b, int n) { ID; if (i < n) b[i] = a[i] + 1; }
@@ -85,3 +87,12 @@ def test_the_authors_shape_stays_with_fusion_off_or_where_no_order_suits(queue, 
     (kernel,) = result.report.kernels
     assert (kernel.grid, kernel.block) == ((5, 23, 1), (16, 4, 1))
     assert device == "cpu" or not wide_accesses(kernel)
+
+
+@pytest.mark.parametrize(("n", "cells_in_a_thread"), [(4096, 4), (None, 1)])
+def test_accesses_behind_an_unknown_guard_are_not_coarsened(k, n, cells_in_a_thread):
+    a, b, c = (Address(Buffer(number), 0) for number in range(3))
+    launches = (Launch(k["bump"], (32, 1, 1), (128, 1, 1), 0, (a, out, n)) for out in (b, c))
+    (step,) = plan_of(Batch(tuple(launches))).steps
+    (call,) = step.rivals[0]
+    assert call.blocks * call.block_threads * cells_in_a_thread == 4096

@@ -20,6 +20,8 @@ class Coarsening(NamedTuple):
 
 def choose_coarsening(traffic: Sequence[Use], cells: tuple[int, int], most_cells: int, vector_bytes: int) -> Coarsening:
     """Choose from one cell's accesses that reach memory. `cells` are the first and the last."""
+    if all(use.must.is_empty() for use in traffic):  # only certain accesses join, so these would have gaps
+        return Coarsening(1, cells[0])
     streams = _streams(traffic)
     widest = max((abs(stride) for stride, _, _ in streams), default=vector_bytes)
     factor = vector_bytes // math.gcd(vector_bytes, widest)
