@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import functools
 import heapq
 from collections.abc import Collection, Iterator
 
@@ -31,7 +32,7 @@ class Liveness:
         for discard in batch.discards:
             bisect.insort(self._events[discard.start.buffer], (discard.position - 0.5, discard), key=_time)
 
-    @property
+    @functools.cached_property
     def dying(self) -> frozenset[Buffer]:
         """The buffers that are abandoned, or of which anything is discarded."""
         return self._batch.abandoned.union(discard.start.buffer for discard in self._batch.discards)
@@ -40,6 +41,8 @@ class Liveness:
     def is_dead(self, position: int, write: BufferAccess, group: Collection[int]) -> bool:
         """Whether what a launch writes is read, if at all, only by the launches at the positions `group`."""
         if write.buffer is None or write.offset is None:
+            return False
+        if write.buffer not in self.dying and not self._may_lose_its_ends(position, write.buffer, write.span):
             return False
         remaining = write.possible_bytes  # the bytes that may still hold what was written
         wanted = write.possible_bytes  # those that have not been discarded
@@ -59,6 +62,15 @@ class Liveness:
         ):
             return False
         return write.buffer in self._batch.abandoned or remaining.is_disjoint(wanted)
+
+    def _may_lose_its_ends(self, position: int, buffer: Buffer, span: tuple[int, int]) -> bool:
+        """A quick test, by spans. Following each of many columns of one array through all the others is quadratic."""
+
+        def later_spans() -> Iterator[tuple[int, int]]:
+            events = (event for _, event in self._after(position, buffer))
+            return (event.span for event in events if isinstance(event, BufferAccess) and event.writes)
+
+        return all(any(first <= end <= last for first, last in later_spans()) for end in span)
 
     def _after(self, position: int, buffer: Buffer) -> Iterator[Event]:
         """Yield what happens to a buffer next. Of one launch, the reads come first."""

@@ -5,12 +5,15 @@ import pytest
 from fusion.batches import launch_of, plan_of
 from harness import cuda, each, floats, fused, groups, reasons
 from kfuse import Reason, memos
-from kfuse.fusion.launch import Batch
+from kfuse.fusion.accesses import BufferAccess, accesses_of
+from kfuse.fusion.launch import Address, Batch, Buffer, Launch
+from kfuse.fusion.liveness import Liveness
 from kfuse.fusion.schedule import candidates, growth, work
 
 SOURCE = """
 KERNEL relax(float* x, float b, int n) { ID; if (i < n) x[i] = powf(x[i], b) / (1 - b) + sqrtf(sinf(x[i]) + 2); }
 KERNEL twice(const float* a, float* b, int n) { ID; if (i < n) b[i] = 2 * a[i]; }
+KERNEL column(float* x, int width) { x[threadIdx.x * width] = 1; }
 KERNEL rotate(const float* a, float* b, int n) { ID; if (i < n) b[i] = a[(i + 7) % n]; }
 """
 
@@ -83,3 +86,12 @@ def test_launches_on_other_arrays_are_not_proved_or_written_again(k):
         return growth._extend.cache_info().misses, candidates._emit.cache_info().misses
 
     assert misses(20) == misses(1)
+
+
+def test_the_columns_of_a_kept_array_are_not_followed_through_each_other(monkeypatch, k):
+    out = Buffer(0)
+    columns = tuple(Launch(k["column"], (1, 1, 1), (2, 1, 1), 0, (Address(out, 4 * x), 40)) for x in range(40))
+    liveness, (first,) = Liveness(Batch(columns)), accesses_of(columns[0])
+    assert Liveness(Batch(columns + columns[:1])).is_dead(0, first, ())
+    monkeypatch.setattr(BufferAccess, "overwritten", None)
+    assert not any(liveness.is_dead(x, *accesses_of(launch), ()) for x, launch in enumerate(columns))
