@@ -9,7 +9,9 @@ C_FILES := $(shell find kfuse -name '*.[ch]' -not -path '*/include/*')
 demo: $(READY)
 	$(BIN)/kfuse demo
 
+# The tests start thousands of processes, which would each compile kfuse's modules if Python may not store them.
 test: $(READY)
+	$(BIN)/python -m compileall -q kfuse
 	$(BIN)/pytest -q -n auto
 
 golden: $(READY)
