@@ -148,7 +148,7 @@ def test_which_products_get_a_rounding(code, expected):
     assert with_rounded_products(f".entry k() {{ {code} }}", "k") == wanted
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_90a"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "compute_90", "/* .target sm_100a */ sm_90"])
 def test_the_fmas_of_loose_ptx_are_proved_for_its_own_target(target):
     """Numba's names `sm_90a`, and goes to the driver as it is or linked."""
     code = "ld.param.u64 p, [x]; ld.f64 a, [p]; ld.f64 b, [p+8]; mul.f64 c, a, b; add.f64 a, c, a; st.f64 [p], a;"
@@ -156,7 +156,7 @@ def test_the_fmas_of_loose_ptx_are_proved_for_its_own_target(target):
     ptx = f"{head} {{ .reg .b64 p; .reg .f64 a, b, c; {code} ret; }}"
     release = ptxas.version_of(Path(build.find_nvcc()).with_name("ptxas"))
     assert "fma.rn.f64" in LoadedModule(ptx.encode(), Driver(90, release)).with_native_fmas("k")
-    linked = recompiling._link(f"{ptx}\0".encode(), "PTX", [f"-arch={max(target, 'sm_90')}"], "cubin")
+    linked = recompiling._link(f"{ptx}\0".encode(), "PTX", [f"-arch=sm_90{'a' * (target == 'sm_90a')}"], "cubin")
     assert LoadedModule(linked, Driver(90, release), source=recompiling.Source(ptx.encode(), "ptx", ())).ptx == ptx
 
 

@@ -229,12 +229,25 @@ import kfuse
 from numba import cuda
 from kfuse.backends.cuda.driver import gpu_count
 from kfuse.interop.numba import private
-places = private.FOR_ALL, private.SYNCHRONIZE, *private.LAUNCHES, *private.READS
-hooked = [each for each in places if getattr(*each).__code__.co_name == "hooked"]
-print(getattr(*private.CALL) is not private._call or bool(hooked), gpu_count.cache_info().currsize)
+places = private.CALL, private.FOR_ALL, private.SYNCHRONIZE, *private.LAUNCHES, *private.READS
+print(any(getattr(*each).__code__.co_filename == private.__file__ for each in places), gpu_count.cache_info().currsize)
 """
 
 
 @pytest.mark.parametrize("settings", [{"KFUSE_DEVICE": "cuda"}, pytest.param({}, marks=pytest.mark.gpu)])
 def test_where_the_default_is_a_gpu_importing_neither_hooks_numba_nor_starts_the_driver(settings):
     assert run_python(UNTOUCHED, **settings) == "False 0\n"
+
+
+WRAPPED = """
+import kfuse
+from numba import cuda
+from kfuse.interop.numba import entries, private
+setattr(*private.CALL, lambda *_: print("wrapped"))
+entries.on_opening(is_forwarded=True)
+getattr(*private.CALL)(None, (), None)
+"""
+
+
+def test_a_wrapper_of_numbas_launch_from_before_the_first_region_stays():
+    assert run_python(WRAPPED, KFUSE_DEVICE="cuda") == "wrapped\n"

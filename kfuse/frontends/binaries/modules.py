@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from kfuse.frontends.binaries import elf, fatbin
 from kfuse.frontends.binaries.fatbin import Image, Kind
+from kfuse.frontends.binaries.scanning import without_comments
 
 _LINKED, _RELOCATABLE, _LISTED_PTX = ".nv_fatbin", "__nv_relfatbin", ".nv_debug_ptx_txt"
-_TARGET = re.compile(rb"\.target\s+sm_(\d{1,4})([af]?)")
+_TARGET = re.compile(r"\.target\s+(?:sm|compute)_(\d{1,4})([af]?)")
 _PARAMETERS = re.compile(r"\A\.nv\.constant0\.")  # only kernels have such a section
 
 
@@ -53,12 +54,11 @@ def text_of(ptx: Image) -> str:
     return ptx.data.rstrip(b"\0").decode(errors="replace")
 
 
-def images_of(ptx: bytes, options: str = "", cubin: bytes = b"") -> DeviceModule:
-    """Return loose PTX, and any cubin that was made of it, as images for the target that the PTX names."""
-    target = _TARGET.search(ptx)
-    capability, suffix = (int(target[1]), target[2].decode()) if target else (0, "")
-    texts = [Image(Kind.PTX, capability, suffix, options, memoryview(ptx))] if target else []
-    return DeviceModule(texts, [Image(Kind.CUBIN, capability, suffix, "", memoryview(cubin))] if cubin else [])
+def loose_ptx(ptx: bytes, options: str = "") -> Image:
+    """Return PTX from outside a fatbin as an image for the target that it names. With none, its capability is 0."""
+    target = _TARGET.search(without_comments(ptx.decode(errors="replace")))
+    capability, suffix = (int(target[1]), target[2]) if target else (0, "")
+    return Image(Kind.PTX, capability, suffix, options, memoryview(ptx))
 
 
 def _fatbins_in(data: bytes) -> list[list[Image]]:
@@ -70,4 +70,6 @@ def _fatbins_in(data: bytes) -> list[list[Image]]:
 def _module_of_a_cubin(data: bytes) -> DeviceModule:
     """With `-lineinfo`, the assembler keeps its input, with zeros for line ends and without its options."""
     listed = b"".join(elf.sections_of(data, _LISTED_PTX.__eq__).values()).replace(b"\0", b"\n")
-    return images_of(listed, cubin=data)
+    ptx = loose_ptx(listed)
+    cubin = Image(Kind.CUBIN, ptx.capability, ptx.suffix, "", memoryview(data))
+    return DeviceModule([ptx] if ptx.capability else [], [cubin])

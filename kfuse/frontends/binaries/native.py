@@ -9,7 +9,7 @@ from kfuse.frontends.binaries import elf, ptxas, recompiling
 from kfuse.frontends.binaries.contraction import may_contract
 from kfuse.frontends.binaries.fatbin import DamagedError, Image, Kind
 from kfuse.frontends.binaries.fmas import NativeCode, Unproved
-from kfuse.frontends.binaries.modules import DeviceModule, images_of, is_binary, modules_in, newest_for, text_of
+from kfuse.frontends.binaries.modules import DeviceModule, is_binary, loose_ptx, modules_in, newest_for, text_of
 from kfuse.frontends.binaries.recompiling import Source
 
 _PROOFS: Shelf[str | Unproved] = Shelf("fmas", Unproved)
@@ -50,11 +50,9 @@ class LoadedModule:
 
     def _choose(self) -> tuple[Image | None, Image | None]:
         """Return the machine code that the driver takes, if any, and the PTX that stands for what will run."""
-        capability = self._driver.capability
-        if is_binary(self._data):
-            module = next(iter(modules_in(self._data)), DeviceModule([], []))
-        else:
-            module = images_of(self._data)
+        if not is_binary(self._data):
+            return None, loose_ptx(self._data)
+        module, capability = next(iter(modules_in(self._data)), DeviceModule([], [])), self._driver.capability
         cubin = None if os.environ.get("CUDA_FORCE_PTX_JIT") == "1" else newest_for(module.cubins, capability)
         return cubin, newest_for(module.ptx, cubin.capability if cubin else capability)
 

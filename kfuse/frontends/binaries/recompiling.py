@@ -12,7 +12,7 @@ from kfuse.cache import Shelf, digest
 from kfuse.errors import CompileError
 from kfuse.frontends.binaries.fatbin import Image, Kind
 from kfuse.frontends.binaries.fmas import code_of
-from kfuse.frontends.binaries.modules import images_of
+from kfuse.frontends.binaries.modules import loose_ptx
 from kfuse.frontends.cuda import nvrtc
 
 _PTX: Shelf[str] = Shelf("recompiled")
@@ -38,7 +38,7 @@ def recompile(source: Source, cubin: bytes, capability: int) -> tuple[Image, Ima
     """Return the images of a cubin and of its PTX, or None unless the source compiles to that cubin's code."""
     key = digest(source, cubin)
     if (ptx := _PTX.get(key)) is None:
-        suffix = "".join(each.suffix for each in images_of(source.code).ptx) if source.language == "ptx" else ""
+        suffix = loose_ptx(source.code).suffix if source.language == "ptx" else ""
         try:
             ptx, again = _compile(source, f"-arch=sm_{capability}{suffix}")
         except CompileError:
@@ -46,7 +46,7 @@ def recompile(source: Source, cubin: bytes, capability: int) -> tuple[Image, Ima
         if not again or code_of(again, set()) != code_of(cubin, set()):
             return None
         _PTX.put(key, ptx)
-    (text,) = images_of(ptx.encode(), " ".join(source.options)).ptx
+    text = loose_ptx(ptx.encode(), " ".join(source.options))
     return Image(Kind.CUBIN, capability, text.suffix, "", memoryview(cubin)), text
 
 

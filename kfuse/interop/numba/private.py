@@ -57,6 +57,7 @@ _MemoryPointer, _AutoFreePointer = find(_DRIVER, "MemoryPointer"), find(_DRIVER,
 _Dispatcher, _Configuration = CALL[0], find("dispatcher", "_LaunchConfiguration")
 _PerformanceWarning = find("core.errors", "NumbaPerformanceWarning")
 _call = getattr(*CALL)
+"""Numba's own launch, with whatever has wrapped it before `intercept_launches`."""
 
 
 def intercept(place: Place, hook: Callable[..., Any]) -> None:
@@ -74,6 +75,8 @@ def intercept(place: Place, hook: Callable[..., Any]) -> None:
 
 def intercept_launches(catch: Callable[[Any, tuple[Any, ...], Any], bool]) -> None:
     """Offer each launch, as a dispatcher, arguments and a configuration, to `catch`. It says whether it took it."""
+    global _call
+    _call = getattr(*CALL)
 
     @functools.wraps(_call)
     def call(self: Any, args: tuple[Any, ...], launch_config: Any) -> None:
