@@ -15,6 +15,7 @@ from kfuse.fusion.schedule import loops
 from kfuse.fusion.tile_cost import TileCost, shapes_for
 from kfuse.planner import client, work
 
+_HOPELESS = 5  # times the overlap of a last resort: sim would take minutes over each pass
 _BLOCKS = {1: (96,), 2: (16, 4), 3: (8, 4, 2)}
 _FLAT_BLOCK, _STRIDING_BLOCKS = 128, 3
 _LOGIC = {"cuda": ("&&", "/"), "numba": ("and", "//")}
@@ -67,6 +68,8 @@ def forcing(tiles):
         if modelled(tile, periods) == math.inf:
             return math.inf
         overlap = math.prod(tile.shape.extents) / math.prod(axis.core for axis in tile.cover(periods))
+        if overlap > _HOPELESS * tiles.overlap:
+            return math.inf
         penalty = abs(periods - tiles.depth) + ranks[tile] / len(ranks) + max(overlap - tiles.overlap, 0)
         return 1e-15 * periods * (1 + penalty)
 
