@@ -6,7 +6,6 @@ python tests/fuzz_coverage.py [the fuzzer's options]
 import collections
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import coverage
 
-from planted_faults import FORWARDER, REBUILD, ROOT
+from planted_faults import FORWARDER, copy_project, rebuild
 
 MEASURING = """
 import os, threading, time, coverage
@@ -50,10 +49,8 @@ def c_lines(folder):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for part in ("kfuse", "tests", "benchmarks", "build_support"):
-            shutil.copytree(ROOT / part, folder / part)
-        rebuild = [sys.executable, "-c", REBUILD, f"kfuse/{FORWARDER}/plans.c"]
-        subprocess.run(rebuild, cwd=folder, env=os.environ | {"CFLAGS": "--coverage"}, check=True, capture_output=True)
+        copy_project(name)
+        rebuild(name, f"{FORWARDER}/plans.c", CFLAGS="--coverage")
         (folder / "sitecustomize.py").write_text(MEASURING.format(folder=name))
         environment = os.environ | {"PYTHONPATH": f"{folder}:{folder}/tests"}
         subprocess.run([sys.executable, "-m", "fuzz", *sys.argv[1:]], cwd=folder, env=environment, check=True)

@@ -158,17 +158,25 @@ FAULTS = [
 # fmt: on
 
 
+def copy_project(folder: str) -> None:
+    for part in ("kfuse", "tests", "benchmarks", "build_support"):
+        shutil.copytree(ROOT / part, Path(folder, part))
+    shutil.copy(ROOT / "pyproject.toml", folder)
+
+
+def rebuild(folder: str, file: str, **variables: str) -> None:
+    """Compile again each library of a copy that has one of kfuse's C files."""
+    command = [sys.executable, "-c", REBUILD, f"kfuse/{file}"]
+    subprocess.run(command, cwd=folder, env=os.environ | variables, check=True, capture_output=True)
+
+
 def first_failure(fault: Fault) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
-        for part in ("kfuse", "tests", "benchmarks", "build_support"):
-            shutil.copytree(ROOT / part, Path(folder, part))
-        shutil.copy(ROOT / "pyproject.toml", folder)
+        copy_project(folder)
         source = Path(folder, "kfuse", fault.file)
         source.write_text(source.read_text().replace(fault.right, fault.wrong))
         if source.suffix == ".c":
-            subprocess.run(
-                [sys.executable, "-c", REBUILD, f"kfuse/{fault.file}"], cwd=folder, check=True, capture_output=True
-            )
+            rebuild(folder, fault.file)
         tests = [f"tests/{name}" for name in fault.tests.split()]
         run = pytest_in(folder, *tests)
     failure = re.search(r"^FAILED (.+?)( - .*)?$", run.stdout, re.MULTILINE)
