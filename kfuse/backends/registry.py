@@ -49,7 +49,7 @@ def _default() -> Device:
 
 
 def checked_name(name: str) -> str:
-    """Return a name, or raise what is wrong with it. It opens no device, so the caller may fork."""
+    """Return a name, or raise what is wrong with it. It starts no worker, so the caller may fork."""
     open_device, groups = _opener(name)
     return SimDevice(groups[0] or DEFAULT.name).name if open_device is _open_sim else name
 
