@@ -1,8 +1,10 @@
 """Times what `kfuse exec` costs a program that it cannot speed up: at its start, and in each call. It needs a GPU.
 
 A host's speed can change by more than that within a second, so the program runs with and without kfuse in short turns.
+Two processes of one script can differ by a tenth, so each way has several.
 """
 
+import contextlib
 import importlib.util
 import statistics
 import subprocess
@@ -12,7 +14,7 @@ import time
 from pathlib import Path
 
 CALLS = {"cuCtxGetDevice": "a getter", "cuCtxGetCacheConfig": "a call that submits first", "cuLaunchKernel": "a launch"}
-STARTS, SCRIPT_TURNS, STEPS = 5, 60, "500"
+STARTS, PROCESSES, SCRIPT_TURNS, STEPS = 5, 5, 30, "500"
 EXEC = [sys.executable, "-m", "kfuse", "exec", "--"]
 
 
@@ -42,11 +44,16 @@ def time_script(library: str) -> None:
 
     script = [sys.executable, str(Path(__file__).with_name("foreign_scripts.py")), library, STEPS]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(script, **pipes) as plain, subprocess.Popen(EXEC + script, **pipes) as forwarded:
-        turns = [(turn(plain), turn(forwarded)) for _ in range(SCRIPT_TURNS)]
-    alone, under = (sum(seconds for seconds, _ in way) for way in zip(*turns, strict=True))
-    differs = "" if all(one[1] == other[1] for one, other in turns) else ", and ITS RESULTS DIFFER"
-    print(f"a {library} loop: {alone:.3f} s alone, {under:.3f} s under kfuse, {alone / under:.2f} x{differs}")
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(subprocess.Popen(way, **pipes)) for way in [script, EXEC + script] * PROCESSES]
+        turns = [list(map(turn, processes)) for _ in range(1 + SCRIPT_TURNS)]
+    totals = [sum(seconds for seconds, _ in own[1:]) for own in zip(*turns, strict=True)]  # at first, others still load
+    alone, under = totals[::2], totals[1::2]
+    differs = "" if all(len({checksum for _, checksum in each}) == 1 for each in turns) else ", and ITS RESULTS DIFFER"
+    print(
+        f"a {library} loop: {min(alone):.3f} to {max(alone):.3f} s alone, {min(under):.3f} to {max(under):.3f} s under "
+        f"kfuse, {sum(alone) / sum(under):.2f} x{differs}"
+    )
 
 
 def main() -> None:
