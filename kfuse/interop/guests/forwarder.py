@@ -28,7 +28,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kfuse_wants_blocks": (ctypes.c_bool,),
     "kfuse_use_of": (ctypes.c_int, _WORD, _WORD),
     "kfuse_read_back": (ctypes.c_int, ctypes.c_void_p, _WORD, _WORD, _WORD),
-    "cuLaunchKernel": (ctypes.c_int, _WORD, *[ctypes.c_uint] * 7, _WORD, _WORD, ctypes.c_void_p),
+    "kfuse_launch_packed": (ctypes.c_int, _TEXT),
 }
 
 IS_PRELOADED = "KFUSE_FORWARDER" in os.environ

@@ -4,25 +4,21 @@ Numba's launch takes longer than most kernels do, orders streams with events, an
 Where none of that can make a difference, this calls the driver without it. Any other launch is Numba's.
 """
 
-import ctypes
 import functools
 import importlib.metadata
 import struct
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kfuse.interop.guests import forwarder
-from kfuse.interop.guests.numba_arguments import Arguments, UnusualError
+from kfuse.interop.guests.numba_arguments import Arguments, Form, Layout, UnusualError
 
 SUPPORTED_SERIES = "0.30"
 _MOST_FORMS = 256
 _MISSES_BETWEEN_TRIES = 32
 _NO_CONTEXT = 201
 _ANY, _ONLY_READS, _NOT_KNOWN_YET = range(3)
-_END, _BUFFER, _BUFFER_SIZE = range(3)
-_LIST = struct.Struct("6Q")
 
 is_launching = True
 """Off once a queue watches Numba's arrays, since it must then see each of Numba's launches."""
@@ -31,11 +27,11 @@ is_launching = True
 class _Known(NamedTuple):
     kernel: Any
     handle: int
-    pack: Callable[..., bytes]
+    layout: Layout
     table_offsets: list[int]
 
 
-_KNOWN: weakref.WeakKeyDictionary[Any, dict[tuple[object, ...], _Known | None]] = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[Any, dict[Form, _Known | None]] = weakref.WeakKeyDictionary()
 _MISSES: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 """How many of a dispatcher's launches in a row were left to Numba."""
 
@@ -96,57 +92,42 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
     """Return the driver's answer, or None if the launch is left to Numba."""
     if configuration.pre_launch_callbacks or dispatcher._launch_config_sensitive:
         return None
-    library, arguments = forwarder.library(), Arguments(stream := int(configuration.stream.handle))
+    library, stream = forwarder.library(), int(configuration.stream.handle)
     try:
-        forms = tuple(map(arguments.add, args))
-        if (known := _find(dispatcher, forms, args, arguments, configuration)) is None:
+        arguments = Arguments(stream, args)
+        if (known := _find(dispatcher, args, arguments, configuration)) is None:
             return None
         uses = [library.kfuse_use_of(known.handle, offset) for offset in known.table_offsets]
         if uses and (_ANY in uses or not arguments.only_numba):  # another library may count on Numba's wait
             return None
         arguments.upload_tables(known.kernel)
-        data = known.pack(*arguments.values)
+        packed = known.layout.pack(known.handle, configuration, stream, arguments.values)
     except (UnusualError, struct.error):
         return None
     if _NOT_KNOWN_YET not in uses:
         if arguments.only_numba:
             library.kfuse_await_opening()
-        return _call_driver(known.handle, configuration, stream, data)
+        return int(library.kfuse_launch_packed(packed))
     status = library.kfuse_read_back(None, 0, 0, arguments.stream)  # or the copy would wait for a plan
-    if (status := status or _call_driver(known.handle, configuration, stream, data)) != 0:
-        return status
+    if status := status or library.kfuse_launch_packed(packed):
+        return int(status)
     status, is_changed = arguments.download_tables(library.kfuse_read_back)
     if is_changed:
-        _KNOWN[dispatcher][forms] = None
+        _KNOWN[dispatcher][arguments.form] = None
     return status
 
 
-def _call_driver(handle: int, configuration: Any, stream: int, data: bytes) -> int | None:
-    room = _room_for(len(data))()  # the driver's list, the size, and the arguments
-    start = ctypes.addressof(room)
-    room.raw = _LIST.pack(_BUFFER, start + _LIST.size, _BUFFER_SIZE, start + _LIST.size - 8, _END, len(data)) + data
-    shape = *configuration.griddim, *configuration.blockdim, configuration.sharedmem
-    if not 0 <= min(shape) <= max(shape) < 1 << 31:
-        return None
-    return int(forwarder.library().cuLaunchKernel(handle, *shape, stream, 0, room if data else None))
-
-
-@functools.cache
-def _room_for(argument_bytes: int) -> Any:
-    """ctypes would make the type anew after each garbage collection."""
-    return ctypes.c_char * (_LIST.size + argument_bytes)
-
-
-def _find(
-    dispatcher: Any, forms: tuple[object, ...], args: tuple[Any, ...], arguments: Arguments, configuration: Any
-) -> _Known | None:
-    kernels = _KNOWN.get(dispatcher) or _KNOWN.setdefault(dispatcher, {})
+def _find(dispatcher: Any, args: tuple[Any, ...], arguments: Arguments, configuration: Any) -> _Known | None:
+    kernels, form = _KNOWN.get(dispatcher) or _KNOWN.setdefault(dispatcher, {}), arguments.form
     compiled = dict.values(dispatcher.overloads)  # an OrderedDict's own would hash each signature
-    if forms in kernels and ((known := kernels[forms]) is None or known.kernel in compiled):
+    if (known := kernels.get(form)) and known.kernel in compiled:
         return known
+    if known is None and form in kernels:
+        return None
     if len(kernels) == _MOST_FORMS:
         kernels.clear()
-    kernels[forms] = None
+    kernels[form] = None
+    layout = Layout(form)
     try:
         if (kernel := _kernel_for(dispatcher, args, configuration)) is None:
             return None
@@ -155,10 +136,8 @@ def _find(
         handle = int(kernel._codelibrary.get_cufunc().handle)
     except Exception:  # Numba's own launch will meet it again
         return None
-    layout = arguments.codes
-    offsets = [struct.calcsize(f"{layout[:index]}0Q") for index, _ in arguments.tables]
-    kernels[forms] = _Known(kernel, handle, struct.Struct(layout).pack, offsets)
-    return kernels[forms]
+    kernels[form] = _Known(kernel, handle, layout, [layout.offsets[index] for index, _ in arguments.tables])
+    return kernels[form]
 
 
 def _kernel_for(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> Any:

@@ -10,6 +10,7 @@ static bool is_showing, is_midway;
 word launch_count(void) { return launches; }
 
 bool is_passive(void) {
+    if (!settings) return true;
     return (!interests || settings & IDLE) && !launches_to_look_at && !has_mail() &&
            !(settings & (WAITS | SKIPS_SYNCS | REPORTS));
 }

@@ -13,7 +13,7 @@
 
 #include "sockets.h"
 
-enum { MOST_UNSENT = 512 << 20, GATHERING_MICROSECONDS = 2000, DRAINING_MICROSECONDS = 50000 };
+enum { MOST_UNSENT = 512 << 20, MOST_SPARE = 1 << 20, GATHERING_MICROSECONDS = 2000, DRAINING_MICROSECONDS = 50000 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t to_send = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
@@ -54,24 +54,30 @@ static struct timespec in_microseconds(long count) {
     return (struct timespec){now.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
 }
 
+/* A program that keeps telling has neither to wake this thread, nor to grow the outbox. */
 static void *keep_sending(void *none) {
+    buffer spare = {0};
     pthread_mutex_lock(&mutex);
     while (is_open) {
-        for (is_idle = true; is_open && !outbox.size;) pthread_cond_wait(&to_send, &mutex);
-        is_idle = false;
-        struct timespec until = in_microseconds(GATHERING_MICROSECONDS); /* so that few messages have to wake us */
+        struct timespec until = in_microseconds(GATHERING_MICROSECONDS);
         while (is_open && !is_urgent && !pthread_cond_timedwait(&to_send, &mutex, &until)) {}
+        if (!outbox.size) {
+            for (is_idle = true; is_open && !outbox.size;) pthread_cond_wait(&to_send, &mutex);
+            continue;
+        }
         buffer taken = outbox;
-        outbox = (buffer){0}, is_urgent = false, is_sending = true;
+        outbox = spare, is_urgent = false, is_sending = true;
         pthread_mutex_unlock(&mutex);
         bool is_sent = transfer(taken.data, taken.size, true);
-        discard(&taken);
+        spare = taken, spare.size = 0;
+        if (spare.room > MOST_SPARE) discard(&spare);
         pthread_mutex_lock(&mutex);
         is_sending = false;
         pthread_cond_broadcast(&progress);
         if (!is_sent) cut();
     }
     pthread_mutex_unlock(&mutex);
+    discard(&spare);
     return none;
 }
 
@@ -144,11 +150,10 @@ void disown_channel(void) {
 bool is_cut(void) { return !is_open; }
 
 void compose(buffer *to, enum news kind, const word *fields, size_t field_bytes, const void *data, size_t size) {
-    char *start = extend(to, sizeof(header) + field_bytes + padded(size)), *body = start + sizeof(header);
-    memset(to->data + to->size - sizeof(word), 0, sizeof(word)); /* the padding, if there is any */
-    memcpy(start, &(header){kind, (uint32_t)(field_bytes + size)}, sizeof(header));
-    if (field_bytes) memcpy(body, fields, field_bytes);
-    if (size) memcpy(body + field_bytes, data, size);
+    append(to, &(header){kind, (uint32_t)(field_bytes + size)}, sizeof(header));
+    append(to, fields, field_bytes);
+    append(to, data, size);
+    append(to, &(word){0}, padded(size) - size);
 }
 
 static void send_soon(void) {

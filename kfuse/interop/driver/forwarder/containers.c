@@ -19,7 +19,7 @@ static void *checked(void *memory) {
 
 void *zeroed(size_t size) { return checked(calloc(1, size ? size : 1)); }
 
-void *duplicate(const void *data, size_t size) { return size ? memcpy(zeroed(size), data, size) : zeroed(0); }
+void *duplicate(const void *data, size_t size) { return size ? memcpy(checked(malloc(size)), data, size) : zeroed(0); }
 
 void *extend(buffer *bytes, size_t size) {
     if (!bytes->data || bytes->size + size > bytes->room) {

@@ -313,6 +313,8 @@ extern atomic_uint calls_under_way;
 void note_idle(const context *);
 /* Pass a call on, with the lock held until then. If the GPU is full, give back what kfuse has, and try again. */
 int pass_and_unlock(const call *);
+/* Pass on work that becomes no entry. As a rule, this takes no lock. */
+int pass_unseen(const call *, word stream);
 enum { IS_A_CALLBACK = -1 };
 handler on_stream_start, on_stream_work, on_open_ended_work, on_stream_end, on_capture;
 

@@ -173,10 +173,11 @@ static timing *sample(lane *on, const entry *each) {
     return count > 1 && !(count & (count - 1)) ? start_timing(on->context, on->stream, TIMED_KERNEL, of->id, 0) : NULL;
 }
 
-/* Only the driver's answer says whether a launch belongs in the report. */
-static int pass_on_account(const call *called, lane *on, const entry *each, unsigned reach) {
+/* Unless a launch is known to be valid, only the driver's answer says whether it belongs in the report. */
+static int pass_on_account(const call *called, lane *on, const entry *each, bool is_valid, unsigned reach) {
     if (!(settings & REPORTS)) return pass_and_unlock(called);
     timing *timed = sample(on, each);
+    if (is_valid && !timed) return account_for(on, &each->shape, reach), pass_and_unlock(called);
     lane copy = {.context = on->context}; /* another thread may destroy the stream meanwhile */
     int result = pass_and_unlock(called);
     lock();
@@ -243,5 +244,5 @@ int dispatch(const call *called, lane *on, entry *each, bool is_complete, const 
     interrupt(on, NO_GAP, reach & OPAQUE ? "a launch that cannot fuse" : "a launch on memory that the host shares");
     if (is_complete) show_entry(on, each, false);
     else show_entry(on, &(entry){each->shape, 0, each->time}, false), on->gap = INTERRUPTED;
-    return with_deferred_error(pass_on_account(called, on, each, reach));
+    return with_deferred_error(pass_on_account(called, on, each, is_complete, reach));
 }

@@ -245,6 +245,14 @@ int on_unknown(const call *called, int variant) {
     return with_deferred_error(pass_and_unlock(called));
 }
 
+/* It is noted twice, since another thread may look at the stream in between. */
+int pass_unseen(const call *called, word stream) {
+    note_unseen_work(stream = stream_of(called, stream));
+    int result = on_unknown(called, 0);
+    note_unseen_work(stream);
+    return result;
+}
+
 /* `position` is that of the argument with the stream. */
 int on_stream_work(const call *called, int position) {
     if (!atomic_load_explicit(&needs_attention, memory_order_acquire)) return on_unknown(called, 0);

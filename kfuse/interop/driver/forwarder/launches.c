@@ -62,17 +62,8 @@ void add_variables(any_entry *made, const kernel *of) {
     made->entry.size = size + of->variables.size;
 }
 
-/* It is noted twice, since another thread may look at the stream in between. */
-static int pass_unseen(const call *called, word stream) {
-    note_unseen_work(stream = stream_of(called, stream));
-    int result = on_unknown(called, 0);
-    note_unseen_work(stream);
-    return result;
-}
-
 static int take(const call *called, const launch *given, word stream, bool is_plain) {
     any_entry made;
-    if (!settings || is_passive()) return pass_unseen(called, stream);
     const char *line = find_line();
     lock();
     lane *on = is_own_kernel(given->handle) ? NULL : find_lane(stream_of(called, stream));
@@ -91,6 +82,7 @@ static int take(const call *called, const launch *given, word stream, bool is_pl
 /* The variant is true for a cooperative launch, which has no `extra`. */
 int on_launch(const call *called, int is_cooperative) {
     const word *at = called->at;
+    if (is_passive()) return pass_unseen(called, at[8]);
     launch given = {at[0],
                     {(uint32_t)at[1], (uint32_t)at[2], (uint32_t)at[3]},
                     {(uint32_t)at[4], (uint32_t)at[5], (uint32_t)at[6]},
@@ -103,8 +95,25 @@ int on_launch(const call *called, int is_cooperative) {
 int on_launch_ex(const call *called, int variant) {
     const configuration *its = (const configuration *)called->at[0];
     if (!its) return on_unknown(called, variant);
+    if (is_passive()) return pass_unseen(called, its->stream);
     launch given = {called->at[1], {0}, {0}, its->shared_bytes, (void **)called->at[2], (void **)called->at[3]};
     memcpy(given.grid, its->grid, sizeof given.grid);
     memcpy(given.block, its->block, sizeof given.block);
     return take(called, &given, its->stream, !its->attribute_count);
+}
+
+/* `cuLaunchKernel` for Python, which would take longer to pass its eleven arguments than the driver to launch. */
+EXPORTED int kfuse_launch_packed(const char *packed) {
+    struct {
+        word handle;
+        uint32_t grid[3], block[3], shared_bytes;
+        word stream, size;
+    } its;
+    memcpy(&its, packed, sizeof its);
+    word extra[] = {BUFFER_POINTER, (word)(packed + sizeof its), BUFFER_SIZE, (word)&its.size, 0};
+    call made = {INDEX_cuLaunchKernel,
+                 WORDS(its.handle, its.grid[0], its.grid[1], its.grid[2], its.block[0], its.block[1], its.block[2],
+                       its.shared_bytes, its.stream, 0, its.size ? extra : NULL, 0),
+                 {0}};
+    return on_launch(&made, false);
 }
