@@ -152,6 +152,12 @@ FAULTS = [
           "fusion/test_array_loops.py"),
     Fault("time loops", "a moving pointer reads anything", "fusion/repeat_legality.py",
           "if access.buffer in written or not is_certain:", "if False:", "fusion/test_array_loops.py"),
+    Fault("time loops", "a mask spares no site", "fusion/time_loop.py",
+          "if not sites.is_subset(written[field])}", "if False}", "fusion/test_masked_loops.py"),
+    Fault("time loops", "a spared site may be stored", "fusion/emission/tiles/memory.py",
+          "row, values, wanted)", "row, values, owned)", "fusion/test_masked_loops.py"),
+    Fault("time loops", "a masked array is long enough", "fusion/repeat_legality.py",
+          "if not is_tested and not lies_within(access.span, same):", "if False:", "fusion/test_masked_loops.py"),
     Fault("recurrences", "threads keep to their columns", "fusion/recurrence_legality.py",
           "if first.may_conflict(second):", "if False:", "fusion/test_recurrences.py"),
 ]

@@ -1,5 +1,6 @@
-"""What a batch is proved to write, as extents that any run can compare with the sizes of its allocations."""
+"""What a batch is proved to write, and what it may access, as extents that any run can compare with its allocations."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import summary_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
-from kfuse.fusion.launch import Launch
+from kfuse.fusion.launch import Address, Launch
 
 _UNNAMED: tuple[str, int | None] = ("a thread", None)
 
@@ -30,6 +31,20 @@ def written_extents(launches: Iterable[Launch]) -> tuple[Written, ...]:
             known = extents.get(own.buffer, own)
             extents[own.buffer] = Written(own.buffer, min(known.start, own.start), max(known.stop, own.stop))
     return tuple(extents.values())
+
+
+def reach_in_guessed(launches: Iterable[Launch]) -> tuple[tuple[Written, ...], frozenset[int]]:
+    """Return how far the accesses at known offsets reach in each guessed buffer, and which have other accesses."""
+    spans, unbounded = collections.defaultdict(list), set()
+    guessing = (each for each in launches if any(isinstance(x, Address) and x.buffer.guessed for x in each.inputs))
+    for access in (access for launch in guessing for access in accesses_of(launch)):
+        if access.buffer and access.buffer.guessed:
+            if access.offset is None:
+                unbounded.add(access.buffer.number)
+            else:
+                spans[access.buffer.number].append(access.span)
+    reached = (Written(buffer, min(own)[0], max(last for _, last in own) + 1) for buffer, own in spans.items())
+    return tuple(reached), frozenset(unbounded)
 
 
 def explain_overrun(launch: Launch, room: dict[int, range]) -> str | None:

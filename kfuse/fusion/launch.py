@@ -14,6 +14,9 @@ class Buffer(NamedTuple):
     number: int
     exposed: bool = False
     """Whether its address has been let out, so that a pointer of unknown origin may lead here."""
+    guessed: bool = False
+    """Whether some address is only taken to belong to it, because it points there. A plan then runs only if all that
+    its launches may access there at known offsets lies within the allocation."""
 
 
 class Address(NamedTuple):

@@ -9,8 +9,7 @@ import itertools
 
 import islpy as isl
 
-from kfuse.fusion.accesses import BufferAccess, lies_within
-from kfuse.fusion.isl import sets
+from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.time_loop import Field, Stage, Sweep, TimeLoop
 from kfuse.fusion.tolerance import check_steering
@@ -26,7 +25,7 @@ def check_loop(loop: TimeLoop) -> Objection | None:
     for stage in loop.stages:
         if objection := _check_stores(stage, loop) or _check_reads(stage, loop) or check_steering(stage):
             return objection
-    return _check_conflicts(loop) or _check_speculation(loop)
+    return _check_conflicts(loop)
 
 
 def _is_one_to_one(field: Field) -> bool:
@@ -49,7 +48,7 @@ def _is_at(sweep: Sweep, access: BufferAccess, field: Field, sites: isl.Map) -> 
 
 
 def _check_stores(stage: Stage, loop: TimeLoop) -> Objection | None:
-    """Each store happens once, on its own site, and whether it does is known beforehand."""
+    """Each store happens at most once, on its own site."""
     member, own_site = stage.member, loop.shifted((0,) * loop.rank)
     for access in (each for each in member.accesses if each.writes):
         sweeps = [sweep for sweep in stage.sweeps if access in sweep.writes or access in sweep.in_memory]
@@ -63,11 +62,6 @@ def _check_stores(stage: Stage, loop: TimeLoop) -> Objection | None:
         ):
             return Objection(
                 Reason.NO_PLACEMENT, f"{member.name} does not write {member.array_of(access)} site by site"
-            )
-        certain = (member.reach[each].must for each, other in sweeps[0].writes.items() if other is field)
-        if field and not member.reach[access].may.is_subset(sets.union(certain, member.rank)):
-            return Objection(
-                Reason.NO_PLACEMENT, f"whether {member.name} writes {member.array_of(access)} depends on data"
             )
     for first, second in itertools.combinations(stage.sweeps, 2):
         for (one, field), (other, same) in itertools.product(first.writes.items(), second.writes.items()):
@@ -109,16 +103,4 @@ def _check_conflicts(loop: TimeLoop) -> Objection | None:
             return Objection(
                 Reason.NO_PLACEMENT, f"the accesses of {names} to {sweep.turn.member.array_of(one)} fit no grid"
             )
-    return None
-
-
-def _check_speculation(loop: TimeLoop) -> Objection | None:
-    """A read that depends on data may happen in any case, so it must lie between bytes that are certainly touched."""
-    accesses = [access for member in loop.members for access in member.accesses]
-    for sweep, access, _ in loop.uses:
-        member, same = sweep.turn.member, (each for each in accesses if each.buffer == access.buffer)
-        is_speculated = access.reads and member.offset(access) is not None
-        if is_speculated and not lies_within(access.span, same):
-            detail = f"whether {member.name} reads {member.array_of(access)} depends on data"
-            return Objection(Reason.NO_PLACEMENT, detail)
     return None

@@ -1,12 +1,13 @@
 """Whether a repeat's launches may all be taken for its last period, which is what tiles run again and again.
 
 They differ from that in three ways: each period has its own temporaries, it may make a new array for the next period,
-and some pointers move along a series.
+and some pointers move along a series. They also show which bytes exist for a tile to load.
 """
 
 from collections.abc import Sequence
 
 from kfuse.fusion.accesses import accesses_of, lies_within
+from kfuse.fusion.bounds import reach_in_guessed
 from kfuse.fusion.launch import Address, Batch, Buffer, Launch
 from kfuse.fusion.liveness import Liveness, reads_from_before
 from kfuse.fusion.refusal import Objection, Reason
@@ -30,7 +31,7 @@ def check_repeat(loop: TimeLoop, repeat: Repeat, launches: Sequence[Launch], liv
         )
         if not all(liveness.is_dead(position, each, repeat.positions) for each in writes):
             return Objection(Reason.NO_PLACEMENT, f"each step's result of {launches[position].kernel.name} is kept")
-    return _check_moving(loop)
+    return _check_moving(loop) or _check_speculation(loop, [launches[each] for each in repeat.positions])
 
 
 def _lives(repeat: Repeat, launches: Sequence[Launch]) -> Lives | None:
@@ -66,7 +67,8 @@ def _hands_on_whole_arrays(loop: TimeLoop, repeat: Repeat, launches: Sequence[La
     if not (entering := dict(repeat.entering)):
         return True
     for _, access, field in loop.uses:
-        if access.buffer in entering and (field is None or not loop.live_in[field].is_equal(loop.written[field])):
+        is_whole = field and field not in loop.masked and loop.live_in[field].is_equal(loop.written[field])
+        if access.buffer in entering and not is_whole:
             return False
     own = tuple(launches[position] for position in repeat.positions)
     for field in (each for each in loop.fields if each.buffer in entering):
@@ -90,4 +92,23 @@ def _check_moving(loop: TimeLoop) -> Objection | None:
             if access.buffer in written or not is_certain:
                 detail = f"{member.name} takes another part of {member.array_of(access)} in each step"
                 return Objection(Reason.NO_PLACEMENT, detail)
+    return None
+
+
+def _check_speculation(loop: TimeLoop, launches: Sequence[Launch]) -> Objection | None:
+    """A tile loads what may be read or masked in any case, so those bytes must exist.
+
+    They do between two that are certainly touched, and wherever each run of the plan tests its allocations.
+    """
+    accesses = [access for member in loop.members for access in member.accesses]
+    tested = {buffer: range(start, stop) for buffer, start, stop in reach_in_guessed(dict.fromkeys(launches))[0]}
+    for sweep, access, field in loop.uses:
+        member, same = sweep.turn.member, (each for each in accesses if each.buffer == access.buffer)
+        if access.buffer is None or member.offset(access) is None or not (access.reads or field in sweep.masked):
+            continue
+        is_tested = all(end in tested.get(access.buffer.number, ()) for end in access.span)
+        if not is_tested and not lies_within(access.span, same):
+            verb = "reads" if access.reads else "writes"
+            detail = f"whether {member.name} {verb} {member.array_of(access)} depends on data"
+            return Objection(Reason.NO_PLACEMENT, detail)
     return None

@@ -109,7 +109,8 @@ class TileCost:
         computing = turns * work * self.target.multiprocessors / (rates.instructions_per_second * busy)
         own, renamed = sets.volume(self.loop.box), self.loop.renamed
         state, loaded = sum(field.type.size for field in renamed), own + _HALO_MISSES * (blocks * sites - own)
-        moving = (state * own + (state + sum(_coefficient_sizes(self.loop))) * loaded) / rates.bytes_per_second
+        stored = state + sum(field.type.size for field in self.loop.masked)  # a snapshot is stored, or else loaded
+        moving = (stored * own + (state + sum(_coefficient_sizes(self.loop))) * loaded) / rates.bytes_per_second
         if self.shape.planes:
             waiting = turns / together * self.shape.planes * _PLANE_SECONDS
             return _PASS_SECONDS + max(computing, moving, waiting) + computing / (together + 1)

@@ -85,6 +85,18 @@ class Sweep:
         """Return the sites that may make an access."""
         return self.turn.cells_of(self.turn.member.reach[access].may)
 
+    @functools.cached_property
+    def masked(self) -> dict[Field, isl.Set]:
+        """The sites at which it depends on data, or on an unknown integer, whether a field is written at all."""
+        member, found = self.turn.member, {}
+        for field in self.written:
+            stores = [member.reach[access] for access, each in self.writes.items() if each is field]
+            must = sets.union((each.must for each in stores), member.rank)
+            if not all(each.may.is_subset(must) for each in stores):
+                may = sets.union((each.may for each in stores), member.rank)
+                found[field] = sets.tidy(self.turn.cells_of(may.subtract(must)))
+        return found
+
 
 @dataclass(frozen=True, eq=False)
 class Stage:
@@ -175,28 +187,35 @@ class TimeLoop:
         return sets.stack(axes).as_map().intersect_domain(self.sites)
 
     @functools.cached_property
-    def _traffic(self) -> tuple[dict[Field, isl.Set], dict[Field, isl.Set]]:
+    def _traffic(self) -> tuple[dict[Field, isl.Set], dict[Field, isl.Set], tuple[Field, ...]]:
         written = dict.fromkeys(self.fields, sets.empty(self.rank))
-        live = dict(written)
+        live, masked = dict(written), set[Field]()
         for stage in self.stages:
             for read in (read for sweep in stage.sweeps for read in sweep.reads.values()):
                 for shift, sites in read.shifts.items():
                     unwritten = sites.apply(self.shifted(shift)).subtract(written[read.field])
                     live[read.field] = sets.tidy(live[read.field].union(unwritten))
             for sweep in stage.sweeps:
+                masked |= {field for field, sites in sweep.masked.items() if not sites.is_subset(written[field])}
                 for access, field in sweep.writes.items():
                     written[field] = sets.tidy(written[field].union(sweep.sites_of(access)))
-        return written, live
+        live |= {field: sets.tidy(live[field].union(written[field])) for field in masked}
+        return written, live, tuple(filter(masked.__contains__, self.fields))
 
     @property
     def written(self) -> Mapping[Field, isl.Set]:
-        """The sites that every period writes."""
+        """The sites that a period may write."""
         return self._traffic[0]
 
     @property
     def live_in(self) -> Mapping[Field, isl.Set]:
-        """The sites that a period may read before it has written them."""
+        """The sites that a period may read before it has written them, and all that it may write of a masked field."""
         return self._traffic[1]
+
+    @property
+    def masked(self) -> tuple[Field, ...]:
+        """The fields with a site whose first store in a period is masked, so that it may keep its value."""
+        return self._traffic[2]
 
     @functools.cached_property
     def renamed(self) -> tuple[Field, ...]:

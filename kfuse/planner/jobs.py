@@ -49,15 +49,13 @@ class Job(NamedTuple):
     kernels: tuple[KernelImage, ...]
     batch: Batch
     """Its launches have positions in `kernels` in place of kernels, which would bring their programs along."""
-    guessed: frozenset[int]
-    """The buffers that some address is only taken to belong to, because it points there."""
     fuses: bool
     target: Target
     architecture: str | None
 
     def name(self, toolchain: object) -> str:
         """Return the job's key in the disk cache. Kernels that are alike but not the same are told apart."""
-        batch = self.batch._replace(abandoned=frozenset()), sorted(self.batch.abandoned), sorted(self.guessed)
+        batch = self.batch._replace(abandoned=frozenset()), sorted(self.batch.abandoned)
         return digest([each.digest for each in self.kernels], batch, self.fuses, self.target, toolchain)
 
 

@@ -15,7 +15,7 @@ from kfuse.frontends.kernel import Kernel
 from kfuse.frontends.listing import Listing
 from kfuse.fusion.accesses import accesses_of
 from kfuse.fusion.allowances import Allowances, allowances_for
-from kfuse.fusion.bounds import Written, explain_overrun
+from kfuse.fusion.bounds import explain_overrun, reach_in_guessed
 from kfuse.fusion.isl import sets
 from kfuse.fusion.launch import Batch
 from kfuse.fusion.liveness import reads_from_before
@@ -47,7 +47,7 @@ def plan(job: Job, name: str) -> tuple[Answer, list[codegen.Cubin]]:
         else:
             made = pipeline.plan_as_written(batch)
         traffic = _traffic(batch) if batch.repeats else None
-        reached, unbounded = _reach(batch, job.guessed)
+        reached, unbounded = reach_in_guessed(batch.launches + batch.following)
         answer = Answer(made, reached, traffic, unbounded, cost.least_seconds(batch.launches, job.target))
     cubins = []
     if architecture := job.architecture:
@@ -83,20 +83,6 @@ def _assess(architecture: str | None, module: Module) -> Resources | None:
         return None
     found = codegen.build(Listing.of(module), architecture).resources
     return replace(found, spilled_bytes=found.local_bytes) if found.local_bytes > MAX_LOCAL_BYTES else found
-
-
-def _reach(batch: Batch, buffers: frozenset[int]) -> tuple[tuple[Written, ...], frozenset[int]]:
-    """Return how far the accesses at known offsets reach in some buffers, and which of those have other accesses."""
-    spans, unbounded = collections.defaultdict(list), set()
-    for launch in batch.launches + batch.following if buffers else ():
-        for access in accesses_of(launch):
-            if access.buffer and access.buffer.number in buffers:
-                if access.offset is None:
-                    unbounded.add(access.buffer.number)
-                else:
-                    spans[access.buffer.number].append(access.span)
-    reached = (Written(buffer, min(own)[0], max(last for _, last in own) + 1) for buffer, own in spans.items())
-    return tuple(reached), frozenset(unbounded)
 
 
 def _traffic(batch: Batch) -> Traffic:

@@ -3,7 +3,6 @@
 The values are integers, in which a wrong one never fades. No test depends on how deep the planner's passes are.
 """
 
-import ctypes
 import itertools
 import json
 import re
@@ -17,11 +16,10 @@ import kfuse
 from harness import cuda, each, floats, fused, gpu_fixture, ints, plane
 from kfuse import Param
 from kfuse.backends.device import Stream
-from kfuse.backends.host.records import TracedAccess
-from kfuse.backends.sim import SimStream
 from kfuse.fusion.emission import writer
 from kfuse.fusion.schedule import loops
 from kfuse.report.wording import size
+from stores import tracing_stores
 
 W, H, STEPS = 152, 75, 12  # several tiles along each axis
 SOURCE = """
@@ -218,27 +216,14 @@ def test_a_numba_loop_whose_first_index_is_the_threads_x(queue):
 
 
 @pytest.mark.parametrize("device", ["sim"])
-def test_tiles_write_no_byte_that_the_launches_leave_alone(queue, k, monkeypatch):
+def test_tiles_write_no_byte_that_the_launches_leave_alone(queue, k):
     """Another stream may be filling the rest, so storing the old value would be wrong too."""
-    written, work, trace = set(), SimStream.work, (TracedAccess * 400_000)()
-
-    def traced(stream, executable, launch):
-        launch.trace, launch.trace_capacity = ctypes.addressof(trace), len(trace)
-        work(stream, executable, launch)
-        assert launch.trace_length <= len(trace)
-        accesses = np.ctypeslib.as_array(trace)[: launch.trace_length]
-        for start, nbytes in accesses[accesses["writes"] > 0][["address", "size"]].tolist():
-            written.update(range(start, start + nbytes, 4))
-
     arrays = {name: queue.array(data) for name, data in grids(["a", "work"]).items()}
-    starts = [array._view.start.allocation.address() for array in arrays.values()]
-    monkeypatch.setattr(SimStream, "work", traced)
-    with queue.fusion() as region:
+    with tracing_stores() as was_stored, queue.fusion() as region:
         copying_back(queue, k)(**arrays)
     assert steps_in_tiles(region.report) == STEPS
-    for start in starts:
-        is_written = np.isin(start + 4 * np.arange(H * W), list(written)).reshape(H, W)
-        assert_array_equal(is_written, np.pad(np.ones((H - 2, W - 2), bool), 1))
+    for array in arrays.values():
+        assert_array_equal(was_stored(array), np.pad(np.ones((H - 2, W - 2), bool), 1))
 
 
 # Reports
@@ -267,7 +252,7 @@ def test_without_tiles_a_kernel_is_one_step_and_nothing_is_borrowed(queue, k, st
     [
         ("by_table", "in by_table, an index depends on an array that the loop writes"),
         ("counting", "counting has an atomic on other"),
-        ("where_odd", "whether where_odd writes b depends on data"),
+        ("where_odd", "whether where_odd reads a depends on data"),
         ("far", r"far reads a more than \d+ sites from its own"),
         ("trapping", "trapping can print or abort"),
         ("shuffling", "shuffling has .*shfl"),
@@ -409,7 +394,7 @@ def test_a_refusal_says_why_replays_are_not_tiled(queue, k, steps):
     for _ in range(2):  # the second graph finds the plans of the first
         report = replays(queue, record, grids(["a", "b", "other"]), 12)
         (detail,) = {refusal.detail for refusal in report.refusals if NOT_TILED in refusal.detail}
-        assert detail.partition(NOT_TILED)[2] == "whether where_odd writes b depends on data"
+        assert detail.partition(NOT_TILED)[2] == "whether where_odd reads a depends on data"
 
 
 def test_replays_on_other_arrays_are_right(queue, k):

@@ -14,6 +14,7 @@ from fuzz.time_loops import C_TYPES
 from kfuse.fusion.schedule import loops
 from kfuse.fusion.tile_cost import TileCost, shapes_for
 from kfuse.planner import client, work
+from kfuse.scheduler.plans.keys import PlanKey
 
 _HOPELESS = 5  # times the overlap of a last resort: sim would take minutes over each pass
 _BLOCKS = {1: (96,), 2: (16, 4), 3: (8, 4, 2)}
@@ -36,12 +37,22 @@ _FORCINGS = {  # outside a kernel's box `within` may be negative, and some then 
         "sine": "f = T(2 + math.sin(np.float32(within + 100000 * step)))",
     },
 }
+_MASKS = {
+    None: "1",
+    "site": "table[{sites} % 7] > 30",
+    "step": "c0 >= step % 5 * 3",
+    "site and step": "table[({sites} + step) % 7] > 70",
+    "value": "{tap} > T(40)",
+}
 
 
 def check_loop(queue, loop):
     """Return the report of the fused run, which must leave the same bits."""
     kernels = _compile(loop)
-    with forcing(loop.tiles) if loop.tiles else contextlib.nullcontext():
+    with (
+        forcing(loop.tiles) if loop.tiles else contextlib.nullcontext(),
+        guessing() if any(kernel.mask for kernel in loop.kernels) else contextlib.nullcontext(),
+    ):
         (plain, _), (fused, report) = (_run(queue, loop, kernels, fuse) for fuse in (False, True))
     for name, data in plain.items():
         assert data.tobytes() == fused[name].tobytes(), f"{name} changes with fusion in the loop of seed {loop.seed}"
@@ -83,6 +94,11 @@ def forcing(tiles):
         mock.patch.object(TileCost, "seconds", seconds),
     ):
         yield
+
+
+def guessing():
+    """Have each run of a plan test all of its allocations, as it does under the forwarder."""
+    return mock.patch.object(PlanKey, "guessed_buffers", lambda key: frozenset(key.buffers))
 
 
 def _resized(shape, tiles):
@@ -218,10 +234,10 @@ def _statements(kernel, loop):
         yield f"p{target}[{place}] = {' + '.join(terms + ['s'] * kernel.has_scalar + ['f'] * bool(kernel.forcing))}"
 
 
-def _parity(kernel):
-    if kernel.parity is None:
-        return "1"
-    return f"({' + '.join(f'c{axis}' for axis in range(len(kernel.box)))}) % 2 == {kernel.parity}"
+def _condition(kernel, loop):
+    sites, (source, shift) = f"({' + '.join(f'c{axis}' for axis in range(len(kernel.box)))})", kernel.stores[0][2][0]
+    mask = _MASKS[kernel.mask].format(sites=sites, tap=f"p{source}[{_index(kernel, loop, shift)}]")
+    return mask if kernel.parity is None else f"{sites} % 2 == {kernel.parity} {_LOGIC[loop.language][0]} {mask}"
 
 
 def _cuda_kernel(name, kernel, loop):
@@ -233,7 +249,7 @@ def _cuda_kernel(name, kernel, loop):
     parameters = "".join(f"T* p{k}, " for k in range(kernel.arrays))
     body = "".join(f"int c{axis} = {each}; " for axis, each in enumerate(coordinates))
     body += f"T f = 0; int within = c0 - {kernel.box[0][0]}; {_FORCINGS['cuda'][kernel.forcing]} "
-    body += f"if ({_parity(kernel)}) {{ {'; '.join(_statements(kernel, loop))}; }}"
+    body += f"if ({_condition(kernel, loop)}) {{ {'; '.join(_statements(kernel, loop))}; }}"
     signature = f'extern "C" __global__ void {name}({parameters}const T* table, T s, int step)'
     return f"typedef {C_TYPES[loop.dtype]} T;\n{signature} {{ {head} {{ {body} }} }}"
 
@@ -249,7 +265,7 @@ def _numba_kernel(name, kernel, loop):
             f"    x, y, z = cuda.grid(3)\n    t = x\n    {head}",
             *(f"        c{axis} = {each}" for axis, each in enumerate(coordinates)),
             f"        f, within = T(0), c0 - {kernel.box[0][0]}\n        {_FORCINGS['numba'][kernel.forcing]}",
-            f"        if {_parity(kernel)}:",
+            f"        if {_condition(kernel, loop)}:",
             *(f"            {statement}" for statement in _statements(kernel, loop)),
         ]
     )

@@ -18,10 +18,11 @@ SCHEMES = ("swap", "rotate", "copy back", "in place", "red-black", "work array")
 EDGES = ("fixed", "periodic", "clamped", "mirrored", "ghosts", "periodic ghosts")
 ORDERS = ("rows", "transposed", "reversed", "flat", "grid-stride")
 FORCINGS = ("loop", "local array", "look-up", "sine")
+MASKS = ("site", "step", "site and step", "value")
 _EXTENTS = {1: (40, 3000), 2: (10, 290), 3: (10, 44)}
 _ROOMY = {1: (1500,), 2: (60, 180), 3: (36, 36, 80)}  # some small tiles lie far from every edge
 _CRAMPED = (14, 14, 30)  # all its tiles are at an edge, and sim is done ten times sooner
-_FIRST_FORCED_SEED, _FIRST_LATER_SEED = 100, 200
+_FIRST_FORCED_SEED, _FIRST_LATER_SEED, _FIRST_MASKED_SEED = 100, 200, 1000
 
 
 class Kernel(NamedTuple):
@@ -39,6 +40,8 @@ class Kernel(NamedTuple):
     """Whether it stores to its last array at the step's number instead."""
     forcing: str | None = None
     """How it computes one more term, from the site and the step's number alone."""
+    mask: str | None = None
+    """What decides whether it stores at all. A value is that of its first tap."""
 
     @property
     def arrays(self):
@@ -84,6 +87,7 @@ class Loop:
     def features(self):
         extras = {("extra", kernel.name) for kernel in self.kernels if kernel.name in ("source", "probe")}
         extras |= {("forcing", kernel.forcing) for kernel in self.kernels if kernel.forcing}
+        extras |= {("mask", kernel.mask) for kernel in self.kernels if kernel.mask}
         own = {name: getattr(self, name) for name in ("language", "dtype", "scheme", "edge", "radius", "run")}
         own |= {"rank": len(self.shape), "order": self.kernels[0].order, "padding": self.padding}
         own["tiles"] = "planned" if self.tiles is None else "streaming" if self.tiles.planes else "forced"
@@ -152,6 +156,8 @@ class _Draw:
         if self.seed >= _FIRST_LATER_SEED and chance() < 0.3:
             at = choice((0, 0 if source is None else source))
             self.kernels[at] = self.kernels[at]._replace(forcing=choice(FORCINGS))
+        if self.seed >= _FIRST_MASKED_SEED and chance() < 0.3:
+            self.kernels = [each._replace(mask=choice((None, *MASKS))) for each in self.kernels]
         return dataclasses.replace(loop, kernels=tuple(self.kernels))
 
     # Each scheme returns what gives a step's launches, and the array that the step has updated.

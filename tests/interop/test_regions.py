@@ -82,6 +82,7 @@ def test_array_expressions(attached, tmp_path, case):
     "case",
     [
         "launches_fuse_with_numbas_own_bits",
+        "a_loop_whose_window_moves_is_tiled",
         "a_read_among_the_first_launches_waits",
         "a_host_array_that_is_only_read_fuses",
         "a_host_array_is_copied_back_until_its_use_is_known",

@@ -17,7 +17,7 @@ from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.refusal import PROOF_OVER_BUDGET, Objection, Reason
 from kfuse.fusion.repeat_legality import check_repeat
 from kfuse.fusion.schedule.growth import why_unplaceable
-from kfuse.fusion.schedule.passes import Pass, depths, lay_out_scratch, passes_of
+from kfuse.fusion.schedule.passes import Pass, depths, passes_of, scratch_bytes_of
 from kfuse.fusion.schedule.recurrences import loop_in_threads
 from kfuse.fusion.schedule.unit import Node, Remark, Unit
 from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_tile, steps_to_place_on_a_lattice
@@ -128,7 +128,7 @@ def _with_rivals(options: list[_Option], repeat: Repeat, unit: Unit, work: WorkB
             else:
                 rivals += (tuple(passes_of(repeat, unit.launches, tiling, kernel, count)) for count in counts)
         if rivals:
-            return Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=lay_out_scratch(loop)[1])
+            return Node(tuple(repeat.positions), passes=tuple(rivals), scratch_bytes=scratch_bytes_of(loop))
     return objection
 
 

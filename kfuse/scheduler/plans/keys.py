@@ -45,8 +45,13 @@ class PlanKey(NamedTuple):
     def has_dropped_kernels(self) -> bool:
         return any(config.launcher.is_dropped for config in self.configs)
 
+    def guessed_buffers(self) -> frozenset[int]:
+        are_guessed = (k in each.signature.guessed for each in self.configs for k in each.signature.addresses)
+        return frozenset(itertools.compress(self.buffers, are_guessed))
+
     def to_batch(self) -> Batch:
-        buffers = [Buffer(number, fate == EXPOSED) for number, fate in enumerate(self.fates)]
+        guessed = self.guessed_buffers()
+        buffers = [Buffer(number, fate == EXPOSED, number in guessed) for number, fate in enumerate(self.fates)]
         addresses = map(Address, map(buffers.__getitem__, self.buffers), self.offsets)
 
         def launch(config: LaunchConfig, facts: Facts) -> Launch:
@@ -79,10 +84,8 @@ class PlanKey(NamedTuple):
     def to_request(self, device: Device) -> Request:
         launchers = dict.fromkeys(config.launcher for config in self.configs)
         batch = with_kernels(self.to_batch(), {launcher.kernel: k for k, launcher in enumerate(launchers)})
-        are_guessed = (k in each.signature.guessed for each in self.configs for k in each.signature.addresses)
-        guessed = frozenset(itertools.compress(self.buffers, are_guessed))
         images = tuple(launcher.image for launcher in launchers)
-        job = Job(images, batch, guessed, self.fuses, device.target, device.architecture)
+        job = Job(images, batch, self.fuses, device.target, device.architecture)
         return Request(job, device, [config.launcher.still_to_compile() for config in self.configs])
 
 

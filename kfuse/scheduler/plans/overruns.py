@@ -33,11 +33,11 @@ def _are_inside(part: Part, extents: Iterable[Written]) -> bool:
 
 def find_overruns(part: Part, plan: ReadyPlan) -> dict[int, OverrunError]:
     """Return the error of each launch that does not fit, by its position. A guess at its memory refuses none."""
-    job = plan.key.to_request(plan.loader.device).job
+    job, guessed = plan.key.to_request(plan.loader.device).job, plan.key.guessed_buffers()
     room = {
         buffer: range(-base, each.size - base)
         for buffer, (each, base) in enumerate(zip(part.allocations, part.bases, strict=True))
-        if not each.is_imported and buffer not in job.guessed
+        if not each.is_imported and buffer not in guessed
     }
     found = enumerate(client.ask(work.explain_overruns, job, room), part.stretch.start)
     advice = "It was not run: check its grid, its guard and the size of the array"

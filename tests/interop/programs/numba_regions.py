@@ -55,6 +55,22 @@ def launches_fuse_with_numbas_own_bits():
     assert len(blend.overloads) == 2
 
 
+def a_loop_whose_window_moves_is_tiled():
+    @cuda.jit(lineinfo=True)
+    def smooth(old, new, first):
+        i = cuda.grid(1)
+        if first < i < N - 1:
+            new[i] = (old[i - 1] + old[i + 1]) / 2
+
+    def work(x, y):
+        for step in range(48):
+            smooth[2, 128](x, y, step % 7)
+            x, y = y, x
+
+    report = same_in_a_region(work, wait=True)
+    assert sum(kernel.steps for kernel in report.kernels) == 48 > 4 * len(report.kernels), report
+
+
 def a_read_among_the_first_launches_waits():
     report = same_in_a_region(lambda x, y: (chain(x, y), x.copy_to_host(), chain(x, y)))
     assert len(report.kernels) == 2, report

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from kfuse.fusion.emission.scalars import ScalarTable
-from kfuse.fusion.emission.tiles.memory import FieldMemory
+from kfuse.fusion.emission.tiles.memory import SNAPSHOT, TARGET, FieldMemory, Site
 from kfuse.fusion.emission.tiles.points import PointFunction
 from kfuse.fusion.emission.tiles.positions import Sites, TilePosition, setting
 from kfuse.fusion.emission.tiles.registers import TileRegisters, shared_bytes
@@ -25,7 +25,7 @@ from kfuse.fusion.time_loop import MOST_RADIUS, Box, Field, Shift, TimeLoop
 from kfuse.ir.types import I32
 from kfuse.ir.values import TRUE, Value, integer, zero
 
-PERIODS, IS_LAST_PASS, ZERO = Blank("periods"), Blank("is_last_pass"), Blank("zero")
+PERIODS, IS_LAST_PASS, IS_OUTWARD, ZERO = map(Blank, ("periods", "is_last_pass", "is_outward", "zero"))
 _PREFETCHED_PLANES = 3
 _EDGE = 2 * MOST_RADIUS  # guards and ghost layers lie within so many sites of the lattice's ends
 
@@ -89,7 +89,7 @@ class _Body:
             for index in range(len(self._loop.phases)):
                 self._run_phase(index, period, sites)
                 self._keep(index, period, functools.partial(self._sites, period))
-        self._store(self._loop.renamed, self._sites(self._periods))
+        self._hand_on(self._loop.renamed, self._sites(self._periods))
 
     def _stream(self) -> None:
         builder, lags = self._builder, lags_of(self._loop, self._tiling.most_periods)
@@ -115,7 +115,7 @@ class _Body:
                     self._run_phase(index, period, sites_at(lag))
                     self._keep(index, period, functools.partial(sites_at, lag))
         for index, lag in enumerate(lags[-length:]):
-            self._store(self._finished_by(index, loop.renamed), sites_at(lag))
+            self._hand_on(self._finished_by(index, loop.renamed), sites_at(lag))
         registers.advance()
 
     def _sites(self, unforeseen: Value | None = None, plane: Value | None = None) -> Sites:
@@ -128,6 +128,9 @@ class _Body:
             for row in self._rows:
                 for point, value in zip(row, self._memory[field].load(list(map(sites.of, row))), strict=True):
                     self._registers.set(field, point, value)
+        if self._loop.masked:
+            with self._builder.when(self._is(IS_OUTWARD), "snapshot"):
+                self._store(self._loop.masked, sites, SNAPSHOT)
 
     def _finished_by(self, phase: int, fields: Iterable[Field]) -> list[Field]:
         """Return those of some fields that a phase is the last of its period to write."""
@@ -141,8 +144,7 @@ class _Body:
         builder = self._builder
         if fields := self._finished_by(phase, self._tiling.kept):
             is_last = builder.compare("eq", builder.binary("add", period, 1), self._periods)
-            is_last_pass = builder.compare("ne", setting(self._writer, IS_LAST_PASS), 0)
-            with builder.when(builder.binary("and", is_last, is_last_pass), "keep"):
+            with builder.when(builder.binary("and", is_last, self._is(IS_LAST_PASS)), "keep"):
                 self._store(fields, sites())
 
     def _run_phase(self, index: int, period: Value, sites: Sites) -> None:
@@ -173,8 +175,31 @@ class _Body:
             for field, shift in neighbours:
                 self._registers.read(point, field, shift)
 
-    def _store(self, fields: Iterable[Field], sites: Sites) -> None:
-        for field in fields:
-            for row in self._rows:
-                values = [self._registers.get(field, point) for point in row]
-                self._memory[field].store(list(map(sites.of, row)), values, [sites.owned[point] for point in row])
+    def _hand_on(self, fields: Collection[Field], sites: Sites) -> None:
+        """Store renamed fields for the next pass."""
+        self._store([field for field in fields if field not in self._loop.masked], sites)
+        if masked := [field for field in fields if field in self._loop.masked]:
+            with self._builder.when(self._is(IS_OUTWARD), "outward"):
+                self._store(masked, sites)
+            with self._builder.when(self._builder.binary("xor", self._is(IS_OUTWARD), TRUE), "homeward"):
+                for field in masked:
+                    self._store_changes(field, sites)
+
+    def _store_changes(self, field: Field, sites: Sites) -> None:
+        """The loads all come first, or each would wait for the store before it."""
+        memory = self._memory[field]
+        snapshot = [memory.load(list(map(sites.of, row)), SNAPSHOT) for row in self._rows]
+        for row, old in zip(self._rows, snapshot, strict=True):
+            memory.store_changes(*self._row_of(field, row, sites), old)
+
+    def _store(self, fields: Iterable[Field], sites: Sites, role: str = TARGET) -> None:
+        for field, row in itertools.product(fields, self._rows):
+            self._memory[field].store(*self._row_of(field, row, sites), role)
+
+    def _row_of(self, field: Field, row: list[Point], sites: Sites) -> tuple[list[Site], list[Value], list[Value]]:
+        """Return a row's sites, its values, and whether each is the tile's own."""
+        values = [self._registers.get(field, point) for point in row]
+        return list(map(sites.of, row)), values, [sites.owned[point] for point in row]
+
+    def _is(self, flag: Blank) -> Value:
+        return self._builder.compare("ne", setting(self._writer, flag), 0)

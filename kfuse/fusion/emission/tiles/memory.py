@@ -2,6 +2,9 @@
 
 A renamed field is read from one copy and written to the other, but only at the sites that the loop writes. Any other
 site is always read where the program keeps it, and is never stored.
+
+A site that a mask spares may be another stream's to write. So the pass that takes a masked field from the program also
+saves a *snapshot* of it, and the pass that brings it home stores only what differs from that.
 """
 
 import math
@@ -16,10 +19,10 @@ from kfuse.fusion.isl import sets
 from kfuse.fusion.time_loop import Field, TimeLoop
 from kfuse.ir.builder import Builder
 from kfuse.ir.model import Parameter
-from kfuse.ir.types import GLOBAL, I1, I32, I64, PTR, VOID, Pointer, Type
+from kfuse.ir.types import GLOBAL, I1, I32, I64, PTR, VOID, Int, Pointer, Type
 from kfuse.ir.values import FALSE, TRUE, Value, integer, zero
 
-SOURCE, TARGET = "source", "target"
+SOURCE, TARGET, SNAPSHOT = "source", "target", "snapshot"
 Site = Sequence[Value]
 
 
@@ -34,13 +37,13 @@ class FieldMemory:
         self._is_written = self._test_of(written)
         self._touched, self._reached = field.span(live.union(written)), field.span(context)
 
-    def load(self, row: Sequence[Site]) -> list[Value]:
+    def load(self, row: Sequence[Site], role: str = SOURCE) -> list[Value]:
         """Return the values at a thread's row of sites."""
         builder, field = self._builder, self._field
         if not self._is_live:
             return [zero(field.type)] * len(row)
         home = self._writer.pointer(field.buffer)
-        source = self._copy(SOURCE) if self._is_renamed else home
+        source = self._copy(role) if self._is_renamed else home
         if self._is_dense and not self._is_written:
             parts = (builder.load(of, self._address(source, row[first])) for first, of in self._chunks(len(row)))
             return [value for part in parts for value in split(builder, part)]
@@ -61,18 +64,30 @@ class FieldMemory:
             address = builder.cast("addrspacecast", self._address(self._copy(SOURCE), site), Pointer(GLOBAL))
             builder.call(VOID, "llvm.nvvm.prefetch.global.L2", address)
 
-    def store(self, row: Sequence[Site], values: list[Value], owned: Sequence[Value]) -> None:
+    def store(self, row: Sequence[Site], values: list[Value], owned: Sequence[Value], role: str = TARGET) -> None:
         """`owned` says for each site whether it is in the tile's core. Unless the row wraps, all are or none is."""
         builder = self._builder
-        target = self._copy(TARGET) if self._is_renamed else self._writer.pointer(self._field.buffer)
+        target = self._copy(role) if self._is_renamed else self._writer.pointer(self._field.buffer)
         if self._is_dense and not self._is_written:
             with builder.when(owned[0], "store"):
                 for first, of in self._chunks(len(row)):
                     builder.store(join(builder, of, values[first:]), self._address(target, row[first]))
-            return
-        for site, value, is_owned in zip(row, values, owned, strict=True):
+        else:
+            self._store_each(target, row, values, owned)
+
+    def store_changes(self, row: Sequence[Site], values: list[Value], owned: Sequence[Value], old: list[Value]) -> None:
+        """Store those values whose bits are not the `old` ones."""
+        builder, bits = self._builder, Int(8 * self._field.type.size)
+        pairs = ([builder.cast("bitcast", each, bits) for each in pair] for pair in zip(values, old, strict=True))
+        changed = (builder.compare("ne", *pair) for pair in pairs)
+        wanted = [builder.binary("and", *both) for both in zip(owned, changed, strict=True)]
+        self._store_each(self._copy(TARGET), row, values, wanted)
+
+    def _store_each(self, target: Value, row: Sequence[Site], values: list[Value], wanted: Sequence[Value]) -> None:
+        builder = self._builder
+        for site, value, is_wanted in zip(row, values, wanted, strict=True):
             is_written = self._is_written(site) if self._is_written else TRUE
-            with builder.when(builder.binary("and", is_owned, is_written), "store"):
+            with builder.when(builder.binary("and", is_wanted, is_written), "store"):
                 builder.store(value, self._address(target, site))
 
     def _copy(self, role: str) -> Value:
