@@ -4,15 +4,15 @@ BIN := .venv/bin
 READY := .venv/.ready
 C_FILES := $(shell find kfuse -name '*.[ch]' -not -path '*/include/*')
 
-.PHONY: demo test golden fuzz roundings lint bench
+.PHONY: demo test test-slow golden fuzz roundings lint bench
 
 demo: $(READY)
 	$(BIN)/kfuse demo
 
 # The tests start thousands of processes, which would each compile kfuse's modules if Python may not store them.
-test: $(READY)
+test test-slow: $(READY)
 	$(BIN)/python -m compileall -q kfuse
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "$(if $(filter test,$@),not )slow"
 
 golden: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python tests/goldens.py

@@ -29,6 +29,8 @@ from scheduler.background import TimedSim
 from time_loops import LOOPS, TIMED_LOOPS
 from workloads import WORKLOADS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -11,6 +11,8 @@ import pytest
 
 from harness import environment_with_kfuse
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

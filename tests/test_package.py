@@ -61,6 +61,7 @@ def unpacked(tmp_path_factory):
     return folder / name.removesuffix(".tar.gz")
 
 
+@pytest.mark.slow
 @needs_cc
 def test_an_sdist_builds_a_wheel_for_any_python_with_its_libraries(unpacked, tmp_path):
     name = call_backend("build_wheel", unpacked, tmp_path)

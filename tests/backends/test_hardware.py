@@ -67,6 +67,7 @@ def test_cpu_computes_the_saved_results(name):
     fail_on(mismatches("cpu", group, actual, expected, emulated=True) + unknown)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GROUPS)
 def test_cases_assemble_and_the_hosts_agree(name):
     group = GROUPS[name]

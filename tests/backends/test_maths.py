@@ -47,6 +47,7 @@ def evaluate(run, expressions, x, options=()):
     return dict(zip(expressions, out, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "options"), [(np.float32, ()), (np.float32, ("-ftz=true",)), (np.float64, ())])
 def test_precise_functions(run, dtype, options):
     x, close = X.astype(dtype), CLOSE | HUGE_ANGLE

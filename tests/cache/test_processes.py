@@ -12,6 +12,8 @@ import kfuse
 from harness import environment_with_kfuse
 from kfuse.cache import store
 
+pytestmark = pytest.mark.slow
+
 APPLICATION = Path(__file__).with_name("application.py")
 
 

@@ -239,6 +239,7 @@ def test_maths(queue, dtype, tolerance):
     assert_allclose(out, [*expected, np.cbrt(x), np.frexp(x)[0], np.cos(x)], rtol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.complex64, 1e-5), (np.complex128, 1e-13)])
 def test_complex_numbers(queue, dtype, tolerance):
     @cuda.jit

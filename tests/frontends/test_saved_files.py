@@ -68,6 +68,7 @@ def test_compile_all_and_inspect_read_them_too(save, capsys):
     assert "x: int*" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "of_headers"), [("utf-16", "cr"), ("cr", "utf-16"), ("utf-8 with a mark", "dos")])
 def test_a_whole_program_runs(save, capfd, form, of_headers):
     save(HEADERS, of_headers)

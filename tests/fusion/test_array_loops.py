@@ -549,6 +549,7 @@ def test_fluxes_that_start_before_the_first_row_and_column_and_are_kept(queue):
     assert outcome(queue, program) == "tiled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 2, 3, 4, 6, 9, 14, 20, 27, 28, 40])
 def test_a_random_loop(queue, seed):
     loop = RandomLoop(seed)

@@ -116,6 +116,7 @@ def test_a_copy_back_waits_for_the_stencil(queue, parallel_for):
     assert (result.u == np.r_[-1, u[2:] - u[:-2], -1]).all()
 
 
+@pytest.mark.slow
 def test_thrusts_loops_over_counting_and_zip_iterators(device):
     try:
         build.find_tools()

@@ -75,6 +75,7 @@ def test_a_narrow_strip_gets_no_threads_for_its_gaps(queue):
     assert max(np.prod(each.grid) for each in result.report.kernels) <= 2 * 16 + 2
 
 
+@pytest.mark.slow
 def test_a_plane_with_a_border_runs_in_cubs_sum(device):
     if not build.find_nvcc():
         pytest.skip("needs nvcc")

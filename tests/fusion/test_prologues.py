@@ -262,6 +262,7 @@ def test_verifying_lets_a_solver_pass(device, k, monkeypatch):
     assert len(fused(queue, solving(queue, k, 2), **arrays()).report.kernels) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_random_solvers_keep_their_bits(queue, k, seed):
     """Few scalars and arrays, so that the steps meet in every way."""

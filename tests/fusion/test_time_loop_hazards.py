@@ -211,6 +211,7 @@ def test_a_torus_that_is_smaller_than_the_halo(queue, w, h):
     assert decision(queue, lambda t, a, b: plane(queue, kernel, w, h, *in_turn(t, a, b)), grids("ab", h, w)) == [4, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])
 def test_tiles_that_stream_with_a_work_array_a_source_and_a_probe(queue, depth):
     """The last pass is shallower than its code, and stores the work array. Some tiles lie far from every edge."""

@@ -43,6 +43,7 @@ def test_a_placement_that_isl_cannot_simplify_is_no_internal_error(queue):
     check(queue, Program((Buffer("float32"),) * 4, steps))
 
 
+@pytest.mark.slow
 def test_a_conflict_on_which_lexmin_fails_still_gets_its_witness():
     shape, types, larger = (17, 64), ("float32", "float32"), "(u if u > v else v + s)"
     a, b, c, d = (View(number, shape) for number in range(4))

@@ -12,6 +12,7 @@ SEEDS = {name: range(first, 3 * len(NAMES), len(NAMES)) for first, name in enume
 device = gpu_fixture()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SEEDS)
 def test_fused_equals_unfused(device, name):
     fused = 0

@@ -10,6 +10,7 @@ from fuzz.time_loops import draw_loop
 from harness import GPUS, environment_with_kfuse
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", [(7, 8, 10), (18, 19, 23), (25, 26, 36)], ids=lambda seeds: f"from {seeds[0]}")
 @pytest.mark.parametrize("device", GPUS)
 def test_tiled_equals_unfused(device, seeds):
@@ -25,6 +26,7 @@ def test_tiled_equals_unfused(device, seeds):
     assert 2 * tiled > len(seeds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "streams"), [(137, 1), (148, 1), (156, 1), (173, 1), (160, 0), (192, 0)])
 @pytest.mark.parametrize("device", GPUS)
 def test_tiles_that_the_cost_model_would_not_pick(queue, seed, streams):

@@ -15,6 +15,7 @@ from fuzz.strategies import LANGUAGES
 from kfuse.fusion import legality
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     ("device", "count"), [("sim", 20), ("cpu", 6), pytest.param("cuda", 20, marks=pytest.mark.gpu)]
@@ -51,6 +52,7 @@ def launch(family, target, *sources, language="llvm", guard="if"):
     return Launch(kernel, (8, 4), target, sources, s=3, k=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "guard"), [(name, GUARDS[i % len(GUARDS)]) for i, name in enumerate(FAMILIES)])
 def test_a_kernel_means_the_same_in_each_language(family, guard):
     target, sources = View(2, (5, 37), 1, (-1, 2)), [View(0, (5, 37)), View(1, (5, 37), transposed=True)]

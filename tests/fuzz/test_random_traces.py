@@ -10,6 +10,7 @@ def test_the_oracle_agrees_with_the_driver_alone(device):
     assert ("trace", "updated graph") in check_run(device, Run(0, 10), ["--no-fusion"])[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 8])
 def test_traces_that_wait_for_plans(device, seed):
     assert "--wait" in (run := Run(seed, 12)).options

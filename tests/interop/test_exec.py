@@ -19,6 +19,8 @@ from harness import environment_with_kfuse
 from kfuse.interop.cudart import build
 from kfuse.interop.driver import start
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 FUSING = ["chain", "floats", "time loop", "transfers", "variables", "aliases", "streams", "threads", "devices"]
 FUSING += ["polling", "invalid launch", "fork", "another name", "graph", "allocating graph"]

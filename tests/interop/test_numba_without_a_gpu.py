@@ -216,6 +216,7 @@ def run_python(script, **settings):
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env=environment).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "name"), [("import kfuse", "sim"), ("", "cpu")])
 def test_a_script_runs_whichever_is_imported_first(first, name):
     u = np.arange(200.0) % 7

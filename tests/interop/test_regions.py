@@ -9,6 +9,8 @@ import pytest
 from harness import environment_with_kfuse
 from kfuse.interop.driver import start
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("programs")
 EXEC = [sys.executable, "-m", "kfuse", "exec"]
 ON_SIM = """if "kfuse_session" in __import__("sys")._xoptions:

@@ -19,6 +19,8 @@ from kfuse.interop.cudart.inputs import Input
 from kfuse.interop.cudart.target import Target
 from kfuse.interop.emulator import error_texts
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES, CALLS = ROOT / "examples" / "programs", Path(__file__).with_name("programs") / "calls.cu"
 CALLS_OUTPUT = "cudaErrorInvalidValue: invalid argument\nhost 1\ndevice 1\nhost 2\n"

@@ -58,6 +58,7 @@ def run(device, steps, wait, moment, error, queue=None):
     return returned, sum(ran), came
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::kfuse.errors.InternalErrorWarning")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])

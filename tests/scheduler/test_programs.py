@@ -46,6 +46,7 @@ def test_dropping_a_program_frees_its_plans_code_and_variables(queue):
     assert len(region.report.kernels) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "wait"), [(300, True), (2, False)], ids=["a loop", "a plan that was never fetched"])
 def test_a_queue_keeps_nothing_of_a_dropped_program(queue, count, wait):
     program, x = adding(4), queue.zeros(N, np.int32)
@@ -60,6 +61,7 @@ def test_a_queue_keeps_nothing_of_a_dropped_program(queue, count, wait):
     assert [trace() for trace in traces] == [None] * len(traces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replayed", [False, True])
 def test_pending_and_recorded_launches_outlive_their_program(queue, replayed):
     program, x = adding(5), queue.zeros(N, np.int32)

@@ -69,6 +69,7 @@ def irregular(queue, k, length, steps):
     return region.report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"])
 @pytest.mark.parametrize(("length", "steps"), [(300, 30), (4500, 3)])
 def test_a_step_of_any_length_is_planned_about_once(queue, k, planned, length, steps):
