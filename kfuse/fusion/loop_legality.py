@@ -23,7 +23,8 @@ def check_loop(loop: TimeLoop) -> Objection | None:
     if max(loop.extents) > _LONGEST_AXIS or not all(map(_is_one_to_one, loop.fields)):
         return Objection(Reason.NO_PLACEMENT, f"its arrays are no grids of elements of up to {_LARGEST_ELEMENT} bytes")
     for stage in loop.stages:
-        if objection := _check_stores(stage, loop) or _check_reads(stage, loop) or check_steering(stage):
+        objection = _check_stores(stage, loop) or _check_reads(stage, loop) or _check_masks(stage, loop)
+        if objection := objection or check_steering(stage):
             return objection
     return _check_conflicts(loop)
 
@@ -85,6 +86,19 @@ def _check_reads(stage: Stage, loop: TimeLoop) -> Objection | None:
             unseen = (each for each in writes if access.may_overlap(each) and not (is_own and each in sweep.writes))
             if not all(member.relation(access).is_disjoint(member.relation(each)) for each in unseen):
                 return Objection(Reason.NO_PLACEMENT, f"a thread of {member.name} updates several sites of {array}")
+    return None
+
+
+def _check_masks(stage: Stage, loop: TimeLoop) -> Objection | None:
+    """No launch races, but under a mask of nonsense a tile might store what another thread of it is still to read."""
+    for writer, reader in itertools.product(stage.sweeps, repeat=2):
+        for access, read in reader.reads.items():
+            if (masked := writer.masked.get(read.field)) is None:
+                continue
+            others = ((shift, sites) for shift, sites in read.shifts.items() if any(shift) or reader is not writer)
+            if not all(sites.apply(loop.shifted(shift)).is_disjoint(masked) for shift, sites in others):
+                name, array = stage.member.name, stage.member.array_of(access)
+                return Objection(Reason.CROSS_THREAD_READ, f"only data keeps the threads of {name} apart in {array}")
     return None
 
 

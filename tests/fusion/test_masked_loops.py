@@ -26,6 +26,13 @@ STEP(by_window) { XY; if (INSIDE && y > t % 3 * 5) b[AT] = CROSS(a); }
 STEP(only_at_first) { XY; if (INSIDE && t < 2 && mask[AT] & 1) b[AT] = CROSS(a); }
 STEP(by_the_mask_alone) { XY; if (x < w && y < h && mask[AT]) b[AT] = CROSS(a); }
 STEP(small) { XY; if (INSIDE) b[AT] = CROSS(a) >> 9 & 1; }
+STEP(in_turns) { XY; if (INSIDE && a[AT] == t % 2) b[AT] = CROSS(b); }
+STEP(by_parity) { XY; if (INSIDE && (x + y) % 2 == t % 2 && a[AT] & 1) b[AT] = CROSS(b); }
+STEP(two_sites) {
+    XY;
+    if (INSIDE && !a[AT]) b[AT] = 7;
+    if (INSIDE && a[AT + 1]) ((T*)mask)[AT + 1] += b[AT + 1];
+}
 KERNEL inlet(T* b, const T* mask, int n) { ID; if (i < n && mask[i] & 1) b[i] = mask[i]; }
 """
 
@@ -66,6 +73,18 @@ def test_a_field_that_is_masked_only_at_an_edge_comes_home_whole(queue, k):
     """Inner tiles overwrite it unread, and with many zeros."""
     script = swapping(queue, k["small"], lambda b, mask: each(queue, k["inlet"], W, b, mask))
     assert passes(queue, script, grids()) == [2] * 4
+
+
+@pytest.mark.parametrize(("name", "is_tiled"), [("by_parity", True), ("in_turns", False), ("two_sites", False)])
+def test_threads_that_update_in_place_must_be_apart_by_their_indices(queue, k, name, is_tiled):
+    def script(a, b, mask):
+        for t in range(STEPS):
+            plane(queue, k[name], W, H, a, b, mask, t % 2)
+
+    with forcing(Tiles(depth=1)), guessing():
+        report = fused(queue, script, **grids() | {"a": np.indices((H, W), np.uint32).sum(0, np.uint32) % 2}).report
+    assert bool(report.scratch_bytes) == is_tiled
+    assert is_tiled or f"not tiled: only data keeps the threads of {name} apart" in str(report)
 
 
 @pytest.mark.parametrize("device", ["sim"])

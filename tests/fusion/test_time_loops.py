@@ -40,6 +40,7 @@ KERNEL ghosted(const T* a, T* b, int w, int h) {
     int row = w + 2, at = (y + 1) * row + x + 1;
     if (x < w && y < h) b[at] = CROSS(a, at, row);
 }
+KERNEL coloured(T* a, int colour, int w, int h) { XY; if (INSIDE && (x + y) % 2 == colour) a[AT] += CROSS(a, AT, w); }
 KERNEL source(T* a, int at, int step) { a[at] += step * step; }
 KERNEL probe(const T* a, int at, T* log, int step) { log[step] = a[at]; }
 KERNEL line(const T* a, T* b, int n) { ID; if (i > 1 && i < n - 1) b[i] = a[i - 2] + 3 * a[i] + 5 * a[i + 1]; }
@@ -201,6 +202,15 @@ def test_an_odd_number_of_steps_ends_in_the_right_buffer(queue, k, steps):
     report = fused(queue, mixing(queue, k, steps), **grids("ab")).report
     assert sum(kernel.steps for kernel in report.kernels) == steps
     assert steps < 8 or steps_in_tiles(report) > 0.8 * steps
+
+
+@pytest.mark.parametrize("sweeps", [24, 25])
+def test_sweeps_whose_colour_is_an_argument(queue, k, sweeps):
+    def script(a):
+        for sweep in range(sweeps):
+            plane(queue, k["coloured"], W, H, a, sweep % 2)
+
+    assert steps_in_tiles(fused(queue, script, **grids("a")).report) == 24
 
 
 @numba_cuda.jit

@@ -154,10 +154,11 @@ def _run(queue, loop, kernels, fuse):
 
     def launch(steps):
         for step in range(steps):
-            for number, names in loop.steps[step]:
+            for place, (number, names) in enumerate(loop.steps[step]):
                 scalar = np.dtype(loop.dtype).type(step * step % 7)
                 given = [arrays[name] for name in names][: loop.kernels[number].arrays]
-                queue.launch(kernels[number], *_geometry(loop.kernels[number]), *given, table, scalar, np.int32(step))
+                counter = np.int32(place if loop.kernels[number].parity == "step" else step)
+                queue.launch(kernels[number], *_geometry(loop.kernels[number]), *given, table, scalar, counter)
 
     if loop.run == "region":
         with queue.fusion(fuse) as region:

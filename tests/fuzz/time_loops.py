@@ -34,7 +34,8 @@ class Kernel(NamedTuple):
     """The parameter, the offset, and the parameter and the shift of each tap."""
     edge: str = "fixed"
     order: str = "rows"
-    parity: int | None = None
+    parity: int | str | None = None
+    """With "step", it is given its colour in place of the step's number."""
     has_scalar: bool = False
     logs: bool = False
     """Whether it stores to its last array at the step's number instead."""
@@ -183,7 +184,10 @@ class _Draw:
 
     def _red_black(self):
         taps = ((0, self.here), *(tap for tap in self._taps(0) if sum(tap[1]) % 2), (0, (*self.here[1:], 1)))
-        colours = [self._stencil([(0, taps)], 1, parity=parity) for parity in range(2)]
+        if self.seed >= _FIRST_MASKED_SEED and self.seed % 2:
+            colours = [self._stencil([(0, taps)], 1, parity="step")] * 2
+        else:
+            colours = [self._stencil([(0, taps)], 1, parity=parity) for parity in range(2)]
         return lambda _: ([(kernel, ("a", *self._extra)) for kernel in colours], "a")
 
     def _work_array(self):

@@ -22,7 +22,7 @@ from kfuse.fusion.schedule.recurrences import loop_in_threads
 from kfuse.fusion.schedule.unit import Node, Remark, Unit
 from kfuse.fusion.schedule.work import WorkBudget, steps_to_compile_tile, steps_to_place_on_a_lattice
 from kfuse.fusion.search.fields import propose_fields
-from kfuse.fusion.search.periods import Repeat, find_repeats
+from kfuse.fusion.search.periods import Repeat, by_colours, find_repeats
 from kfuse.fusion.search.sweeps import propose_loop
 from kfuse.fusion.search.temporaries import with_temporaries
 from kfuse.fusion.target import Target
@@ -55,6 +55,8 @@ def tile_loops(unit: Unit) -> None:
         try:
             if not isinstance(outcome := loop_in_threads(repeat, unit), Node):
                 outcome = _tile(repeat, unit, work) or outcome
+            if isinstance(outcome, Objection) and (longer := by_colours(repeat, unit.launches)):
+                outcome = _tile(longer, unit, work) or outcome
         except OverBudgetError:
             outcome = PROOF_OVER_BUDGET
         if isinstance(outcome, Node):

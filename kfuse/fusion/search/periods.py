@@ -9,6 +9,7 @@ from kfuse.fusion.launch import Address, Buffer, Launch
 
 _LONGEST_PERIOD = 96
 _LEAST_STEPS = 4
+_MOST_COLOURS = 4
 
 
 class Repeat(NamedTuple):
@@ -47,6 +48,15 @@ def find_repeats(launches: Sequence[Launch], dying: Collection[Buffer]) -> Itera
             if repeat.steps_in_a_period * repeat.periods >= _LEAST_STEPS:
                 yield repeat
             parts += range(part.start, repeat.start), range(repeat.positions.stop, part.stop)
+
+
+def by_colours(repeat: Repeat, launches: Sequence[Launch]) -> Repeat | None:
+    """Return the repeat with a few periods as one, if its integers take turns, as the colour of a sweep does."""
+    integers = [[each for each in launches[k].inputs if isinstance(each, int)] for k in repeat.positions]
+    length = len(repeat.period)
+    counts = range(1, min(_MOST_COLOURS, repeat.periods // 2, _LONGEST_PERIOD // length) + 1)
+    colours = next((n for n in counts if integers[n * length :] == integers[: -n * length]), 1)
+    return _repeat(launches, repeat.start, colours * length, repeat.periods // colours) if colours > 1 else None
 
 
 def _repeat(launches: Sequence[Launch], start: int, length: int, periods: int) -> Repeat:
