@@ -33,6 +33,8 @@ STEP(two_sites) {
     if (INSIDE && !a[AT]) b[AT] = 7;
     if (INSIDE && a[AT + 1]) ((T*)mask)[AT + 1] += b[AT + 1];
 }
+STEP(by_rows) { XY; if (INSIDE && y < t) b[AT] = CROSS(a); }
+STEP(copy_rows) { XY; if (INSIDE && y < t) b[AT] = a[AT]; }
 KERNEL inlet(T* b, const T* mask, int n) { ID; if (i < n && mask[i] & 1) b[i] = mask[i]; }
 """
 
@@ -119,3 +121,18 @@ def test_a_new_array_does_not_get_the_spared_sites_of_the_one_before(queue, k):
 def test_a_mask_that_keeps_reads_within_their_array_is_obeyed(queue, k):
     host = grids() | {"mask": np.pad(np.ones((H - 2, W - 2), np.uint32), 1)}
     assert passes(queue, swapping(queue, k["by_the_mask_alone"]), host) == [1] * STEPS
+
+
+def test_replays_in_a_row_keep_within_arrays_that_are_shorter_than_their_grid(queue, k):
+    """The plan of one replay knows each step's rows, but that of several does not."""
+    results = []
+    for fuse in (False, True):
+        a, b, mask = map(queue.array, grids().values())
+        with guessing(), queue.record(fuse) as graph:
+            for rows in range(H - 8, H):
+                plane(queue, k["by_rows"], W, 2 * H, a, b, mask, rows)
+                plane(queue, k["copy_rows"], W, 2 * H, b, a, mask, rows)
+        with forcing(Tiles(depth=2)), guessing():
+            graph.replay(12)
+        results.append(a.numpy())
+    assert_array_equal(*results)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from kfuse.backends.device import Stream
 from kfuse.scheduler.graphs.schedules import Schedule
 from kfuse.scheduler.launch.pending import Pending
+from kfuse.scheduler.plans import overruns
 from kfuse.scheduler.plans.cache import wait_for
 from kfuse.scheduler.plans.keys import Fate, Part, parts_of
 from kfuse.scheduler.plans.planning import Planning
@@ -49,7 +50,7 @@ class Unroller:
         (plan,), failure = self._planning.receive(found)
         if failure:
             self._planning.warn_of(failure)
-        if plan is None or not plan.answer.plan.listings:
+        if plan is None or not plan.answer.plan.listings or not overruns.fits(part, plan):
             self._shortest = count + 1
             if plan and not self._known:
                 self._single.add_remarks(plan.answer.plan.remarks)
