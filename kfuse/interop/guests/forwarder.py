@@ -28,7 +28,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "kfuse_wants_blocks": (ctypes.c_bool,),
     "kfuse_use_of": (ctypes.c_int, _WORD, _WORD),
     "kfuse_read_back": (ctypes.c_int, ctypes.c_void_p, _WORD, _WORD, _WORD),
-    "kfuse_launch_packed": (ctypes.c_int, _TEXT),
 }
 
 IS_PRELOADED = "KFUSE_FORWARDER" in os.environ

@@ -1,9 +1,10 @@
-/* Between Python and the forwarder: methods for CuPy's `MemoryHook`, each of which passes two of its keywords on, and
- * what the forwarder calls in Python. */
+/* Between Python and the forwarder: methods for CuPy's `MemoryHook`, each of which passes two of its keywords on,
+ * what the forwarder calls in Python, and a quick way to launch. */
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "../../executor/executor.h"
 #include "../../executor/python.h"
 
 enum { FUNCTION, FIRST_NAME, SECOND_NAME, NONE };
@@ -92,4 +93,22 @@ const char *kfuse_find_line(void) {
     PyErr_Restore(kind, error, trace);
     PyGILState_Release(state);
     return path ? line : NULL;
+}
+
+/* ctypes would take longer over eleven arguments than the driver over the launch. The kernel's own follow these. */
+int kfuse_launch_packed(kfuse_launcher *launch, const char *packed) {
+    enum { BUFFER_POINTER = 1, BUFFER_SIZE };
+    struct {
+        void *function;
+        uint32_t grid[3], block[3], shared_bytes;
+        void *stream;
+        size_t size;
+    } its;
+    memcpy(&its, packed, sizeof its);
+    void *extra[] = {(void *)BUFFER_POINTER, (void *)(packed + sizeof its), (void *)BUFFER_SIZE, &its.size, NULL};
+    void *state = PyEval_SaveThread();
+    int status = launch(its.function, its.grid[0], its.grid[1], its.grid[2], its.block[0], its.block[1], its.block[2],
+                        its.shared_bytes, its.stream, NULL, its.size ? extra : NULL);
+    PyEval_RestoreThread(state);
+    return status;
 }

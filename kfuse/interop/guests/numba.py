@@ -4,11 +4,13 @@ Numba's launch takes longer than most kernels do, orders streams with events, an
 Where none of that can make a difference, this calls the driver without it. Any other launch is Numba's.
 """
 
+import ctypes
 import functools
 import importlib.metadata
 import struct
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kfuse.interop.guests import forwarder
@@ -69,14 +71,20 @@ def _intercept_launches(dispatchers: Any) -> None:
 
     @functools.wraps(launch)
     def call(self: Any, args: tuple[Any, ...], launch_config: Any) -> None:
-        is_fusing = is_launching and (forwarder.THREAD.regions or forwarder.IS_PRELOADED)
-        status = _try_to_launch(self, args, launch_config) if is_fusing else None
-        if status != 0:
-            launch(self, args, launch_config)  # which raises the error that its users know
-        if status and status != _NO_CONTEXT:
-            raise RuntimeError(f"an earlier launch has failed with CUDA's error {status}")
+        if is_launching and (forwarder.THREAD.regions or forwarder.IS_PRELOADED):
+            launch_directly(self, args, launch_config, launch)
+        else:
+            launch(self, args, launch_config)
 
     dispatchers.call = call
+
+
+def launch_directly(dispatcher: Any, args: tuple[Any, ...], configuration: Any, numbas: Callable[..., None]) -> None:
+    """Call the driver, or else `numbas` launch. Without the forwarder, an argument must be another library's array."""
+    if (status := _try_to_launch(dispatcher, args, configuration)) != 0:
+        numbas(dispatcher, args, configuration)  # which raises the error that its users know
+    if status and status != _NO_CONTEXT:
+        raise RuntimeError(f"an earlier launch has failed with CUDA's error {status}")
 
 
 def _try_to_launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int | None:
@@ -97,8 +105,9 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
         arguments = Arguments(stream, args)
         if (known := _find(dispatcher, args, arguments, configuration)) is None:
             return None
-        uses = [library.kfuse_use_of(known.handle, offset) for offset in known.table_offsets]
-        if uses and (_ANY in uses or not arguments.only_numba):  # another library may count on Numba's wait
+        if arguments.tables and not arguments.only_numba:  # another library may count on Numba's wait
+            return None
+        if _ANY in (uses := [library.kfuse_use_of(known.handle, offset) for offset in known.table_offsets]):
             return None
         arguments.upload_tables(known.kernel)
         packed = known.layout.pack(known.handle, configuration, stream, arguments.values)
@@ -107,14 +116,20 @@ def _launch(dispatcher: Any, args: tuple[Any, ...], configuration: Any) -> int |
     if _NOT_KNOWN_YET not in uses:
         if arguments.only_numba:
             library.kfuse_await_opening()
-        return int(library.kfuse_launch_packed(packed))
+        return _launcher()(packed)
     status = library.kfuse_read_back(None, 0, 0, arguments.stream)  # or the copy would wait for a plan
-    if status := status or library.kfuse_launch_packed(packed):
+    if status := status or _launcher()(packed):
         return int(status)
     status, is_changed = arguments.download_tables(library.kfuse_read_back)
     if is_changed:
         _KNOWN[dispatcher][arguments.form] = None
     return status
+
+
+@functools.cache
+def _launcher() -> Callable[[bytes], int]:
+    """The driver's name leads to the forwarder, if there is one."""
+    return functools.partial(forwarder.hooks().kfuse_launch_packed, ctypes.CDLL("libcuda.so.1").cuLaunchKernel)
 
 
 def _find(dispatcher: Any, args: tuple[Any, ...], arguments: Arguments, configuration: Any) -> _Known | None:

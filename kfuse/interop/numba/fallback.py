@@ -48,7 +48,7 @@ def launch(
 
 
 def run_for_a_foreign_array(scheduler: Scheduler, configuration: Any, args: tuple[Any, ...]) -> bool:
-    """Leave to Numba a launch that could not wait anyway, if all is on one stream. Return whether it has run.
+    """Run Numba's own kernel if it could not wait anyway, and all is on one stream. Return whether it has run.
 
     Taking in another library's arrays would cost several times Numba's own launch.
     """
@@ -64,7 +64,7 @@ def run_for_a_foreign_array(scheduler: Scheduler, configuration: Any, args: tupl
 
     def run(*_: object) -> None:
         with streams.unwatched():
-            private.launch(configuration, args)
+            private.launch_directly(configuration, args)
 
     supply_row_stack()
     shape, name = (configuration.griddim, configuration.blockdim), name_of(configuration.dispatcher)

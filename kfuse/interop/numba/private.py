@@ -13,6 +13,7 @@ from numba import cuda
 
 from kfuse.frontends.kernel import Dim3
 from kfuse.frontends.numba.internals import find, require_known_release
+from kfuse.interop.guests import numba as guest
 
 require_known_release()
 if cuda.config.ENABLE_CUDASIM:
@@ -118,12 +119,12 @@ def launch_on(stream: int, model: Any, args: tuple[Any, ...]) -> None:
     dispatcher = model.dispatcher
     made = configuration(dispatcher, model.griddim, model.blockdim, stream, model.sharedmem)
     made.pre_launch_callbacks = model.pre_launch_callbacks
-    launch(made, args)
+    _call(dispatcher, args, made)
 
 
-def launch(configuration: Any, args: tuple[Any, ...]) -> None:
-    """Have Numba launch, without offering the launch to a queue."""
-    _call(configuration.dispatcher, args, configuration)
+def launch_directly(configuration: Any, args: tuple[Any, ...]) -> None:
+    """Launch Numba's own kernel on another library's arrays, without offering the launch to a queue."""
+    guest.launch_directly(configuration.dispatcher, args, configuration, _call)
 
 
 def for_any_types(dispatcher: Any) -> Any:

@@ -101,19 +101,3 @@ int on_launch_ex(const call *called, int variant) {
     memcpy(given.block, its->block, sizeof given.block);
     return take(called, &given, its->stream, !its->attribute_count);
 }
-
-/* `cuLaunchKernel` for Python, which would take longer to pass its eleven arguments than the driver to launch. */
-EXPORTED int kfuse_launch_packed(const char *packed) {
-    struct {
-        word handle;
-        uint32_t grid[3], block[3], shared_bytes;
-        word stream, size;
-    } its;
-    memcpy(&its, packed, sizeof its);
-    word extra[] = {BUFFER_POINTER, (word)(packed + sizeof its), BUFFER_SIZE, (word)&its.size, 0};
-    call made = {INDEX_cuLaunchKernel,
-                 WORDS(its.handle, its.grid[0], its.grid[1], its.grid[2], its.block[0], its.block[1], its.block[2],
-                       its.shared_bytes, its.stream, 0, its.size ? extra : NULL, 0),
-                 {0}};
-    return on_launch(&made, false);
-}
