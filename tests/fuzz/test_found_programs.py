@@ -5,7 +5,7 @@ import pytest
 
 import kfuse
 from fuzz.features import has_fused
-from fuzz.programs import Buffer, Copy, Fill, Kernel, Launch, Program, View
+from fuzz.programs import Buffer, Copy, Fill, Kernel, Launch, Program, Read, View
 from fuzz.running import check
 from kfuse.fusion.isl import budgets, sets
 
@@ -93,3 +93,17 @@ def test_a_placement_that_isl_cannot_coalesce_is_no_internal_error(queue):
         Launch(Kernel("window", "numba", 1, *types, guard="stride", formula="u * v"), (96,), b, (a,), k=2),
     )
     assert has_fused(check(queue, Program((Buffer("float64"),) * 3, steps)))
+
+
+def test_a_placement_with_empty_pieces_does_not_crash_isl(queue):
+    types, (a, b, c) = ("int32", "int32"), (View(number, (515,)) for number in range(3))
+    periodic = Kernel("periodic", "numba", 1, *types, guard="stride", formula="u + s")
+    broadcast = Kernel("broadcast", "cuda", 1, *types, guard="none", index="int64", formula="u * v")
+    steps = (
+        Launch(periodic, (32,), c, (a,), s=2, k=1),
+        Launch(Kernel("tile", "llvm", 1, *types, guard="none", formula="u * s"), (32,), b, (a,), k=2),
+        Launch(periodic, (32,), c, (b,), s=2, k=1),
+        Launch(broadcast, (7,), b, (a, c), k=1),
+    )
+    dropped = Buffer("int32", start="empty", dropped=True)
+    assert has_fused(check(queue, Program((Buffer("int32"), dropped, dropped), (*steps, Read(b)))))

@@ -354,6 +354,9 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 
 def tidy(points: isl.Set) -> isl.Set:
     """Return the same set, without the divisions that it does not need."""
+    if points.n_basic_set() > 1 and points.involves_locals():  # isl can crash on coalescing pieces that are empty
+        pieces = (isl.Set.from_basic_set(each) for each in points.get_basic_sets() if not each.is_empty())
+        points = functools.reduce(isl.Set.union, pieces, isl.Set.empty(points.get_space()))
     points = points.coalesce()
     if not points.involves_locals():
         return points
