@@ -240,9 +240,10 @@ int dispatch(const call *called, lane *on, entry *each, bool is_complete, const 
     }
     const kernel *of = kernel_with_id(each->shape.kernel);
     has_run_opaque_work |= !is_complete || (of && of->reach & OPAQUE);
-    on->is_finite &= is_complete && (!of || (of->is_described && !(of->reach & OPAQUE)));
+    bool is_valid = is_complete && (!of || of->is_described); /* a description may require a block size */
+    on->is_finite &= is_valid && !(of && of->reach & OPAQUE);
     interrupt(on, NO_GAP, reach & OPAQUE ? "a launch that cannot fuse" : "a launch on memory that the host shares");
     if (is_complete) show_entry(on, each, false);
     else show_entry(on, &(entry){each->shape, 0, each->time}, false), on->gap = INTERRUPTED;
-    return with_deferred_error(pass_on_account(called, on, each, is_complete, reach));
+    return with_deferred_error(pass_on_account(called, on, each, is_valid, reach));
 }
