@@ -398,6 +398,16 @@ def test_replays_with_params_are_tiled(queue, k, kind, times):
     assert times < 8 or steps_in_tiles(report) >= times
 
 
+def test_replays_whose_probe_takes_the_steps_number_are_tiled(queue, k):
+    def record(a, work, log):
+        plane(queue, k["mix"], W, H, a, work, 1)
+        plane(queue, k["back"], W, H, a, work)
+        queue.launch(k["probe"], 1, 1, a, 42 * W + 68, log, Param("step", 0))
+
+    host = grids(["a", "work"]) | {"log": np.zeros((H, W), np.uint32)}
+    assert steps_in_tiles(replays(queue, record, host, 150, step=range(150))) == 144
+
+
 @pytest.mark.parametrize("steps", [2, 6])
 def test_a_refusal_says_why_replays_are_not_tiled(queue, k, steps):
     record = swapping(lambda _, a, b, other: plane(queue, k["where_odd"], W, H, a, b, other), steps)

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kfuse
+from harness import cuda
 from kfuse import Param, ReplayWarning
 from kfuse.executor import library
 
@@ -137,6 +138,23 @@ def test_an_index_is_rebound_and_many_values_share_a_plan(queue, program, launch
     assert counted("plan_hits") >= 90
     assert counted("compiles") <= 3
     assert_array_equal(log.numpy(), np.arange(2, 102))
+
+
+@pytest.mark.parametrize("late", [1, 5], ids=["one index changes", "another changes later"])
+def test_many_replays_with_new_indices_share_kernels(queue, late):
+    kernel = cuda("""KERNEL mix(unsigned* x, const unsigned* table, int row, int stride) {
+        x[threadIdx.x] = 3 * x[threadIdx.x] + table[row + stride * threadIdx.x];
+    }""")["mix"]
+    table, strides = np.arange(500, dtype=np.uint32) ** 2, [1] * 200 + [late] * 100
+    x, expected = queue.zeros(32, np.uint32), np.zeros(32, np.uint32)
+    with queue.record() as graph:
+        queue.launch(kernel, 1, 32, x, queue.array(table), Param("row", 0), Param("stride", 1))
+    with queue.fusion() as region:
+        graph.replay(300, row=range(300), stride=strides)
+    for row, stride in enumerate(strides):
+        expected = 3 * expected + table[row::stride][:32]
+    assert_array_equal(x.numpy(), expected)
+    assert (region.report.launches, len(region.report.kernels) < 200) == (300, True)
 
 
 def test_a_size_is_rebound_with_its_grid_and_arrays(queue, program, x, y):

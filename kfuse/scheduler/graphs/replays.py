@@ -1,10 +1,11 @@
 """Runs a recording: plans it for the values at hand, and keeps what the device needs to run it again."""
 
 import collections
+import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cachetools
@@ -47,7 +48,8 @@ class _Binding:
     overrun: Exception | None
     epoch: int = -1
     """The last time at which the allocations were found to be this queue's."""
-    unroller: Unroller | None = None
+    unrollers: dict[Schedule, Unroller] = field(default_factory=dict)
+    """By the schedule for one replay: its own, or a general one."""
 
     @functools.cached_property
     def tape(self) -> bytes:
@@ -103,23 +105,46 @@ class Replays:
         """Replay once with each of some values for the same `Param`s, all of which have been checked."""
         self._scheduler.flush("a replay")
         if not self._any_steers(names) and not self._bind({}).overrun:
-            self._run_unrolled(self._ready({}), times, map(self._tape_for, every))
-        for values in every:
+            times = self._run_unrolled(self._ready({}), times, map(self._tape_for, every))
+        may_unroll = self._any_steers(names) and self._patches.keys() >= set(names) and not self._planning.verifies
+        for done, values in enumerate(every, 1):
+            before = self._latest
             self.run(values, 1)
+            if may_unroll and before and before is self._latest and before.is_general and before in self._for_numbers:
+                self._run_with_indices(before, every, times - done)
+                may_unroll = False
         return self._scheduler.count_one()
+
+    def _run_with_indices(self, general: Schedule, every: Iterator[Mapping[str, Any]], times: int) -> None:
+        """Run as many of some replays in batches as can be, once their indices are known to keep changing."""
+        if self._bind({}).overrun:
+            return
+        binding = self._ready({})
+        for count, schedule in self._unroller(binding, general).batches(times):
+            batch, tape = list(itertools.islice(every, count)), b""
+            with contextlib.suppress(ValueError):  # a number may need another kernel
+                tape = b"".join([self._patch(binding.tape, values)[0] for values in batch])
+            if tape and schedule.matches(tape):
+                schedule.run(binding.pending.commands * count, tape)
+                self._report(schedule)
+            else:
+                for values in batch:
+                    self.run(values, 1)
 
     def _run_unrolled(self, binding: _Binding, times: int, tapes: Iterator[bytes]) -> int:
         """Run as many of some replays in tiles as can be, and return how many are left."""
         if binding.schedule.is_planned and binding.schedule.has_refusals and not self._planning.verifies:
-            if binding.unroller is None:
-                binding.unroller = Unroller(
-                    binding.pending, binding.schedule, self.recording.fate, self._planning, self._scheduler.stream
-                )
-            for count, schedule in binding.unroller.batches(times):
+            for count, schedule in self._unroller(binding, binding.schedule).batches(times):
                 schedule.run(binding.pending.commands * count, b"".join(itertools.islice(tapes, count)))
                 self._report(schedule)
                 times -= count
         return times
+
+    def _unroller(self, binding: _Binding, single: Schedule) -> Unroller:
+        if single not in binding.unrollers:
+            parts = binding.pending, single, self.recording.fate, self._planning, self._scheduler.stream
+            binding.unrollers[single] = Unroller(*parts, for_indices=single is not binding.schedule)
+        return binding.unrollers[single]
 
     def _tape_for(self, values: Mapping[str, Any]) -> bytes:
         patched = self._patched(values)
@@ -170,15 +195,10 @@ class Replays:
             if self._bind({}).overrun:
                 return None
             default = self._ready({})
-        data, indices = bytearray(default.tape), b""
         try:
-            for name, value in values.items():
-                for start, stop, convert, steers in self._patches[name]:
-                    data[start:stop] = number = convert(value)
-                    indices += number * steers
+            (tape, indices), schedule = self._patch(default.tape, values), default.schedule
         except ValueError:
             return None
-        tape, schedule = bytes(data), default.schedule
         if indices:
             for schedule in (default.schedule, *self._for_numbers):
                 if schedule.matches(tape):
@@ -189,6 +209,15 @@ class Replays:
                 return None
             COUNTERS.plan_hits += len(schedule.plans)
         return default, schedule, tape
+
+    def _patch(self, tape: bytes, numbers: Mapping[str, Any]) -> tuple[bytes, bytes]:
+        """Return a tape with other numbers, and the bytes of those that are indices."""
+        data, indices = bytearray(tape), b""
+        for name, value in numbers.items():
+            for start, stop, convert, steers in self._patches[name]:
+                data[start:stop] = number = convert(value)
+                indices += number * steers
+        return bytes(data), indices
 
     def _is_sampled(self, indices: bytes) -> bool:
         """Count a run of a general plan. Now and then the policy gets to see indices that have come back."""
