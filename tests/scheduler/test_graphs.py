@@ -3,6 +3,7 @@ import warnings
 
 import numpy as np
 import pytest
+from numba import cuda as numba_cuda
 from numpy.testing import assert_array_equal
 
 import kfuse
@@ -155,6 +156,20 @@ def test_many_replays_with_new_indices_share_kernels(queue, late):
         expected = 3 * expected + table[row::stride][:32]
     assert_array_equal(x.numpy(), expected)
     assert (region.report.launches, len(region.report.kernels) < 200) == (300, True)
+
+
+@pytest.mark.parametrize("times", [10, 150])
+def test_a_number_that_needs_another_numba_kernel_shares_no_plan_with_the_default(queue, times):
+    @numba_cuda.jit
+    def add(x, table, row, factor):
+        x[numba_cuda.threadIdx.x] += factor * table[row]
+
+    x, table = queue.zeros(32, np.float64), np.arange(times, dtype=np.float64)
+    with queue.record() as graph:
+        queue.launch(add, 1, 32, x, queue.array(table), Param("row", 0), Param("factor", 1.0))
+    for factor in (2, 0.5):
+        graph.replay(times, row=range(times), factor=factor)
+    assert_array_equal(x.numpy(), 2.5 * table.sum())
 
 
 def test_a_size_is_rebound_with_its_grid_and_arrays(queue, program, x, y):

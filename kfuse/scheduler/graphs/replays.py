@@ -59,6 +59,11 @@ class _Binding:
     def feeds_itself(self) -> bool:
         return feeds_itself(self.parts, self.schedule.plans)
 
+    def has_kernels_of(self, other: "_Binding | None") -> bool:
+        """A number of another type can make Numba launch another kernel."""
+        pairs = zip(self.pending.commands, other.pending.commands, strict=False) if other else None
+        return pairs is not None and all(own.config is theirs.config for own, theirs in pairs)
+
 
 class Replays:
     """The bindings and schedules of one recording. The caller holds the device's lock."""
@@ -238,7 +243,7 @@ class Replays:
         self._scheduler.adopt_unnamed(binding.pending.commands)
         binding.epoch = Allocation.epoch
         is_for_numbers = values and values.keys() <= self._patches.keys() and binding.schedule.is_planned
-        if is_for_numbers and binding.schedule not in self._for_numbers:
+        if is_for_numbers and binding.schedule not in self._for_numbers and binding.has_kernels_of(self._default):
             self._for_numbers.appendleft(binding.schedule)
         return binding
 
