@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 KEEPS_CHANGING = "which keeps changing"
 """Ends what a detail says of an integer argument that a plan takes as unknown."""
+BELONGS_TO = "it belongs to"
+"""Starts what a detail says of a kernel in a library that the user did not build."""
 
 
 class Reason(enum.Enum):

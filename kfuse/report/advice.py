@@ -2,7 +2,7 @@
 
 import re
 
-from kfuse.fusion.refusal import KEEPS_CHANGING, Reason
+from kfuse.fusion.refusal import BELONGS_TO, KEEPS_CHANGING, Reason
 from kfuse.report.summary import Summary
 from kfuse.report.wording import printable
 
@@ -23,7 +23,7 @@ _REMEDIES = {
     Reason.CHANGING: "launch with the same sizes in every step",
 }
 """The other reasons are kfuse's own, or mean that fusing would not pay."""
-_INCURABLE = " belongs to ", KEEPS_CHANGING  # another's library, and an index that is computed from arguments already
+_INCURABLE = BELONGS_TO, KEEPS_CHANGING  # another's library, and an index that is computed from arguments already
 
 
 def advice_for(summary: Summary) -> list[str]:

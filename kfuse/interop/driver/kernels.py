@@ -18,7 +18,7 @@ from kfuse.frontends.program import Program
 from kfuse.frontends.ptx import parse_ptx
 from kfuse.frontends.ptx.variables import holds_constant_addresses
 from kfuse.frontends.recipe import Recipe
-from kfuse.fusion.refusal import Objection, Reason
+from kfuse.fusion.refusal import BELONGS_TO, Objection, Reason
 from kfuse.interop.driver.device import RemoteDevice
 from kfuse.interop.driver.messages import Reach, words
 from kfuse.scheduler.launch.launcher import Launcher
@@ -72,7 +72,7 @@ class NativeKernel:
         if self.module.code_on(self._device.driver).ptx:
             return self._objection
         file = Path(self.module.origin).name
-        advice = f"it belongs to {file or 'a library that unpacks or compiles it at run time'}"
+        advice = f"{BELONGS_TO} {file or 'a library that unpacks or compiles it at run time'}"
         if file and ".so" not in file:
             advice = "build with nvcc -arch=sm_XX, and without -arch=native or -rdc"
         return Objection(Reason.NO_PTX, f"{self.name} has only machine code: {advice}")
