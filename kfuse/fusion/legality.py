@@ -131,7 +131,7 @@ def _cover_once(points: isl.Set, *graphs: isl.Map) -> bool:
     Gaps between rows make that hard. But relations that fill them, and are the same elsewhere, can stand in.
     """
     if sets.rank_of(points) == 1 and points.involves_locals():
-        solids = [graph.remove_divs().coalesce() for graph in graphs]
+        solids = [sets.coalesce(graph.remove_divs()) for graph in graphs]
         if all(solid.intersect_range(points).is_equal(graph) for solid, graph in zip(solids, graphs, strict=True)):
             left = _left_by(points.remove_divs(), solids)
             if left is not None and left.is_disjoint(points):

@@ -115,7 +115,7 @@ class Placement:
     @functools.cached_property
     def graph(self) -> isl.Map:
         """From cells to the points that they run. There must be a turn."""
-        return functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)).coalesce()
+        return sets.coalesce(functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)))
 
     def runs(self, wanted: isl.Map) -> bool:
         """Whether each cell runs the points that a relation gives it. Mostly one turn does, which is quick to show."""

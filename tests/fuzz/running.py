@@ -27,6 +27,8 @@ def check(queue, program):
         bits = f"u{expected.itemsize}"
         differs = (expected.view(bits) != actual.view(bits)) & ((expected == expected) | (actual == actual))
         assert not differs.any(), f"{what} changes with fusion, first at {np.argwhere(differs)[0]}"
+    faults = [each for report in reports for each in report.refusals if each.reason is kfuse.Reason.INTERNAL_ERROR]
+    assert not faults, faults[0].detail
     return reports
 
 

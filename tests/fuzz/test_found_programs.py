@@ -107,3 +107,28 @@ def test_a_placement_with_empty_pieces_does_not_crash_isl(queue):
     )
     dropped = Buffer("int32", start="empty", dropped=True)
     assert has_fused(check(queue, Program((Buffer("int32"), dropped, dropped), (*steps, Read(b)))))
+
+
+def test_rows_summed_after_a_transposed_map_do_not_crash_isl(queue):
+    shape, types = (2, 16), ("float64", "float64")
+    a, b, c, d = (View(number, shape) for number in range(4))
+    plane = Kernel("map", "numba", 2, *types, guard="stride")
+    steps = (
+        Launch(plane, (8, 4), d, (b, b), s=2, k=5),
+        Launch(plane, (3, 5), c, (a, d), s=3),
+        Launch(plane, (3, 5), View(3, shape, offset=1, transposed=True), (c, c), s=3, k=1),
+        Launch(Kernel("row_sum", "llvm", 2, *types), (64, 1), c, (d,), s=7),
+    )
+    assert has_fused(check(queue, Program((Buffer("float64"),) * 4, steps)))
+
+
+def test_coalescing_loses_nothing_with_the_empty_pieces_that_it_drops():
+    text = "{ [i, j] : 0 <= i < 40 and ((i + j) % 8 <= 1 and j % 8 <= 1 and 0 <= j < 40 or 100 <= j < 110) }"
+    with sets.LOCK:
+        points = isl.Set(text).fix_val(sets.SET, 0, sets.val(4))
+        assert any(piece.is_empty() for piece in points.get_basic_sets())
+        left = isl.Set("{ [4, j] : 100 <= j < 110 }")
+        column = sets.coordinate(2, 1)
+        assert sets.coalesce(points).is_equal(left)
+        assert sets.coalesce(isl.Map.from_domain(points)).is_equal(isl.Map.from_domain(left))
+        assert sets.coalesce(isl.PwAff.alloc(points, column.as_aff())).is_equal(column.intersect_domain(left))

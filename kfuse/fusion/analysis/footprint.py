@@ -146,7 +146,7 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
             peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
             if covered := flow.always_reaching(peers, labels, summary.fatal):
                 must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
-                widened[last] = replace(last, must=last.must.union(must.intersect(last.may)).coalesce())
+                widened[last] = replace(last, must=sets.coalesce(last.must.union(must.intersect(last.may))))
     return [widened.get(each, each) for each in accesses]
 
 

@@ -64,7 +64,7 @@ class Instance:
     def _threads(self, cells: isl.Set) -> isl.Set:
         threads = cells.preimage_pw_multi_aff(self.cell)
         with one_question() if threads.involves_locals() or self.region.involves_locals() else nullcontext():
-            return self.region if self.region.is_subset(threads) else threads.intersect(self.region).coalesce()
+            return self.region if self.region.is_subset(threads) else sets.coalesce(threads.intersect(self.region))
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,7 @@ def find_interior(uses: Sequence[Use], threads: isl.Set, busy: Sequence[tuple[in
         if not interior.is_subset(condition):
             kept = [each for each in samples if each.is_subset(condition)]
             if 2 * len(kept) >= _SAMPLES:
-                interior, samples, is_narrowed = interior.intersect(condition).coalesce(), kept, True
+                interior, samples, is_narrowed = sets.coalesce(interior.intersect(condition)), kept, True
     return sets.tidy(interior) if is_narrowed else sets.empty(len(busy))
 
 

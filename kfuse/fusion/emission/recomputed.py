@@ -63,7 +63,7 @@ def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
     for source in (source for copy in earlier for source in _matches(read, copy)):
         if not missing.is_disjoint(source.threads):
             sources.append(source)
-            if (missing := missing.subtract(source.threads).coalesce()).is_empty():
+            if (missing := sets.coalesce(missing.subtract(source.threads))).is_empty():
                 return sources
     raise AssertionError("legality let through a read of a copy that its cell does not compute")
 

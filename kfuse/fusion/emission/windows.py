@@ -146,7 +146,7 @@ def _plan_traffic(window: Window, dead: Collection[MemberAccess]) -> bool:
         needs_load = False
         for use in uses:
             if use.site.writes:
-                written = written.union(use.must).coalesce()
+                written = sets.coalesce(written.union(use.must))
             else:
                 needs_load = needs_load or not use.may.is_subset(written)
         if needs_load:

@@ -29,7 +29,7 @@ def united(relations: Sequence[isl.Map]) -> isl.Map:
     """Return the union of some relations, in few pieces."""
     if len(relations) > _FEW_PIECES:
         relations = [sets.keep_inputs(each, relations[0].dim(sets.IN)) for each in in_runs(relations)]
-    return functools.reduce(isl.Map.union, relations).coalesce()
+    return sets.coalesce(functools.reduce(isl.Map.union, relations))
 
 
 def _step_between(pair: Sequence[isl.Map]) -> list[int] | None:

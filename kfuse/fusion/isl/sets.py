@@ -14,6 +14,7 @@ IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.di
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Pieced = TypeVar("Pieced", isl.Set, isl.Map, isl.PwAff)
 Simplified = TypeVar("Simplified", isl.Set, isl.PwAff)
 
 LOCK = threading.RLock()
@@ -145,7 +146,7 @@ def between(function: isl.PwAff, low: int, high: int) -> isl.Set:
 
 
 def union(parts: Iterable[isl.Set], rank: int) -> isl.Set:
-    return functools.reduce(isl.Set.union, parts, empty(rank)).coalesce()
+    return coalesce(functools.reduce(isl.Set.union, parts, empty(rank)))
 
 
 def keep_dims(points: isl.Set, count: int) -> isl.Set:
@@ -352,16 +353,35 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 # Simplifying and solving
 
 
+def coalesce(of: Pieced) -> Pieced:
+    """Merge the pieces that make one. Use it for isl's own, which can crash on a piece with divisions and no point."""
+    return _without_empty_pieces(of).coalesce()
+
+
+def _without_empty_pieces(of: Pieced) -> Pieced:
+    if isinstance(of, isl.Map):
+        return _without_empty_pieces(of.wrap()).unwrap() if of.n_basic_map() > 1 else of
+    if isinstance(of, isl.Set):
+        if of.n_basic_set() == 1 or not _has_empty_piece(of):
+            return of
+        return functools.reduce(isl.Set.union, _pieces(of), isl.Set.empty(of.get_space()))
+    if not any(_has_empty_piece(domain) for domain, _ in of.get_pieces()):
+        return of
+    pieces = (isl.PwAff.alloc(_without_empty_pieces(on), form) for on, form in of.get_pieces() if not on.is_empty())
+    return functools.reduce(isl.PwAff.union_add, pieces, isl.PwAff.empty(of.get_space()))
+
+
+def _has_empty_piece(points: isl.Set) -> bool:
+    return points.involves_locals() and any(piece.is_empty() for piece in points.get_basic_sets())
+
+
 def tidy(points: isl.Set) -> isl.Set:
     """Return the same set, without the divisions that it does not need."""
-    if points.n_basic_set() > 1 and points.involves_locals():  # isl can crash on coalescing pieces that are empty
-        pieces = (isl.Set.from_basic_set(each) for each in points.get_basic_sets() if not each.is_empty())
-        points = functools.reduce(isl.Set.union, pieces, isl.Set.empty(points.get_space()))
-    points = points.coalesce()
+    points = coalesce(points)
     if not points.involves_locals():
         return points
     with one_question():
-        plain = points.remove_divs().coalesce()
+        plain = coalesce(points.remove_divs())
         return plain if plain.is_subset(points) else points
 
 
@@ -387,7 +407,7 @@ def simplify(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
 
 @remembered
 def _simplify_bent(function: isl.PwAff, domain: isl.Set) -> isl.PwAff:
-    function = gist(function, domain).coalesce()
+    function = coalesce(gist(function, domain))
     form = as_linear(function) or linear_hull(function.intersect_domain(domain).as_map())
     return form.function if form else function.floor()
 

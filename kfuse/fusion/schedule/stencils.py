@@ -156,5 +156,5 @@ def _can_forward(uses: tuple[tuple[Member, BufferAccess], ...]) -> bool:
             access.relation.is_subset(other.certain_relation) for other in later if other.writes
         ):
             return False
-        written = written.union(access.overwritten).coalesce()
+        written = sets.coalesce(written.union(access.overwritten))
     return True

@@ -143,7 +143,7 @@ def recompute(
         for turn in turns.values():
             graph = graph.subtract(turn.graph)
         if not graph.is_empty():
-            turns[len(turns)] = Turn.of(member, graph.coalesce())
+            turns[len(turns)] = Turn.of(member, sets.coalesce(graph))
     return Placement(member, tuple(turns.values()))
 
 

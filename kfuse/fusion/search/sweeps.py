@@ -51,7 +51,7 @@ def sites_of(member: Member, access: BufferAccess, fields: Fields) -> isl.Map:
 
 @sets.remembered
 def _solved(offsets: isl.Map, layout: isl.Map) -> isl.Map:
-    return offsets.apply_range(layout.reverse()).detect_equalities().coalesce()
+    return sets.coalesce(offsets.apply_range(layout.reverse()).detect_equalities())
 
 
 def _sweeps(member: Member, fields: Fields, sites: dict[BufferAccess, isl.Map], box: Box) -> Iterator[Sweep]:
@@ -61,7 +61,7 @@ def _sweeps(member: Member, fields: Fields, sites: dict[BufferAccess, isl.Map], 
     turns: list[tuple[isl.Map, list[BufferAccess]]] = []
     for write in (access for access in on_sites if access.writes):
         for index, (known, writes) in enumerate(turns):
-            if (both := known.union(sites[write]).coalesce()).is_bijective():
+            if (both := sets.coalesce(known.union(sites[write]))).is_bijective():
                 turns[index] = both, [*writes, write]
                 break
         else:
