@@ -21,12 +21,12 @@ class KernelTable(Mapping[str, Kernel]):
         self._names: dict[str, str] = {}
         """For each symbol, the shortest name that means no other."""
         signatures = {symbol: signature_of(symbol) for symbol in source.symbols}
-        for symbol, signature in signatures.items():
-            for key in {symbol, canonical(signature.name), canonical(str(signature)), canonical(demangle(symbol))}:
+        spellings = {symbol: (each.short_name, each.name, str(each)) for symbol, each in signatures.items()}
+        for symbol, names in spellings.items():
+            for key in {symbol, *map(canonical, (*names, demangle(symbol)))}:
                 self._symbols.setdefault(key, []).append(symbol)
-        for symbol, signature in signatures.items():
-            unique = (name for name in (signature.name, str(signature)) if self._symbols[canonical(name)] == [symbol])
-            self._names[symbol] = next(unique, symbol)
+        for symbol, names in spellings.items():
+            self._names[symbol] = next((each for each in names if self._symbols[canonical(each)] == [symbol]), symbol)
         self._symbols |= {canonical(name): [symbol] for name, symbol in instances.items() if symbol in signatures}
 
     def __getitem__(self, name: str) -> Kernel:

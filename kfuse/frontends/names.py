@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _OPENING, _CLOSING = "<([{", ">)]}"
+_PARAMETERS_OF_LAMBDAS = re.compile(r"\((?:[^()]|\([^()]*\))*\)(?: const)?(?=::\{lambda|#\d+\})")
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Signature:
 
     def __str__(self) -> str:
         return self.name if self.types is None else f"{self.name}({', '.join(self.types)})"
+
+    @property
+    def short_name(self) -> str:
+        """The name without the parameters of lambdas and of the functions around them: `each<step::lambda#2>`."""
+        return re.sub(r"\{(lambda#\d+)\}", r"\1", _PARAMETERS_OF_LAMBDAS.sub("", self.name))
 
 
 @functools.cache

@@ -35,6 +35,18 @@ def test_kernels_are_listed_by_their_names_in_the_source(named):
     assert set(named.kernels) == expected | {"hidden", "nothing"}
 
 
+def test_a_kernel_of_a_lambda_is_named_without_parameters_unless_they_tell_it_apart():
+    names = {
+        "_Z4eachIZ4stepRK4GridPFviEEUliE0_EvT_": "each<step::lambda#2>",
+        "_Z4eachIZNK6Solver3runEiEUliiE_EvT_": "each<Solver::run::lambda#1>",
+        "_Z4eachIZ4fillPfEUliE_EvT_": "each<fill(float*)::{lambda(int)#1}>",
+        "_Z4eachIZ4fillPiEUliE_EvT_": "each<fill(int*)::{lambda(int)#1}>",
+    }
+    program = Program.from_ptx(PTX_HEADER + "".join(f".entry {each}(.param .b8 f[1]) {{ ret; }}\n" for each in names))
+    assert {each.symbol: each.name for each in program.kernels.values()} == names
+    assert program["each<Solver::run(int) const::{lambda(int, int)#1}>"] is program["each<Solver::run::lambda#1>"]
+
+
 def test_a_kernel_shows_only_what_is_public(named):
     kernel = named["ns::scale<float>"]
     assert repr(kernel) == "<kfuse.Kernel ns::scale<float, 4u>(x, a)>"

@@ -117,7 +117,7 @@ class HostExecutable(Executable):
         except WorkerKilledError:
             raise
         except (CompileError, jit.LinkError) as error:
-            raise CompileError(f"{signature_of(name).name} cannot run without a GPU: {error}") from None
+            raise CompileError(f"{signature_of(name).short_name} cannot run without a GPU: {error}") from None
         self._shared, self.bounds = code.shared, code.bounds
         self._work = runtime.work_function()
         self._template = template = Launch(

@@ -50,7 +50,7 @@ class Lowered:
 def lower(original: Module, *, checked: bool) -> Lowered:
     """Return the host's version of a module. If `checked`, it checks its accesses and leaves thread order open."""
     module = original.reachable_from(original.entry.name)
-    check_frames(module, signature_of(module.entry.name).name)
+    check_frames(module, signature_of(module.entry.name).short_name)
     kernel = _isolate(module)
     shared = place_shared_variables(module)
     if missing := [variable.name for variable in module.variables.values() if variable.initializer is None]:

@@ -60,7 +60,7 @@ class NativeKernel:
     """A kernel in one context. `layout` has the driver's offset and size of each parameter, if it told them."""
 
     def __init__(self, symbol: str, module: Module, device: RemoteDevice, layout: bytes | None, usage: Resources):
-        self.symbol, self.name, self.module, self.usage = symbol, signature_of(symbol).name, module, usage
+        self.symbol, self.name, self.module, self.usage = symbol, signature_of(symbol).short_name, module, usage
         self._device, self._layout = device, None if layout is None else list(struct.iter_unpack("<2Q", layout))
         self.sightings, self.is_prepared = 0, False
         self.launcher: Launcher | None = None
