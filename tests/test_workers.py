@@ -105,6 +105,18 @@ def test_a_call_runs_elsewhere_and_its_error_comes_back():
         workers.call(int, "one")
 
 
+@pytest.mark.parametrize(("limit", "counts"), [(128 << 20, "1 2 1 2"), (1, "1 1 1 1")], ids=["grown", "born too large"])
+def test_a_worker_that_has_grown_too_large_is_replaced(stages, limit, counts):
+    code = f"""
+        {stages}
+        workers.pool.MOST_RESIDENT_BYTES = {limit}
+        print(workers.call(planner.count), workers.call(planner.count))
+        workers.call(planner.run, "import sys; sys.kept = b'x' * (128 << 20)")
+        print(workers.call(planner.count), workers.call(planner.count))
+    """
+    assert output_of(code)[0] == counts.split()
+
+
 def test_a_talkative_worker_does_not_block():
     assert workers.call(print, "noise" * 1_000_000) is None
 

@@ -12,6 +12,8 @@ from kfuse.workers.process import Deadline, Worker, WorkerDiedError, WorkerOverr
 
 MOST_IDLE = 4
 """How many idle workers each stage keeps."""
+MOST_RESIDENT_BYTES = 1 << 30
+"""A worker grows with each new job, since the compilers keep much of what they have made."""
 _CORES_FOR_A_SPARE = 4
 
 
@@ -63,9 +65,14 @@ class Pool:
             return self._idle.pop()
 
     def give_back(self, worker: Worker) -> None:
+        """Make a worker idle, or end it if it has grown too large. A new one's start is not held against it."""
+        is_overgrown = worker.calls > 1 and worker.resident_bytes() > MOST_RESIDENT_BYTES
         with self._changed:
-            bisect.insort(self._idle, worker, key=lambda each: each.calls)
-            self.trim()
+            if is_overgrown:
+                self.discard(worker)
+            else:
+                bisect.insort(self._idle, worker, key=lambda each: each.calls)
+                self.trim()
             self._changed.notify_all()
 
     def discard(self, worker: Worker) -> None:

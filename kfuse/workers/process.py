@@ -2,6 +2,7 @@
 
 import fcntl
 import math
+import mmap
 import os
 import pickle
 import select
@@ -113,6 +114,11 @@ class Worker:
         self.calls += 1
         outcome: Outcome = pickle.loads(reply)
         return outcome
+
+    def resident_bytes(self) -> int:
+        with suppress(OSError):  # it may have just ended
+            return int(Path(f"/proc/{self._process.pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+        return 0
 
     def kill(self) -> None:
         """End the process. Another thread may call this, to interrupt the one that waits in `run`."""
