@@ -27,9 +27,14 @@ def check(queue, program):
         bits = f"u{expected.itemsize}"
         differs = (expected.view(bits) != actual.view(bits)) & ((expected == expected) | (actual == actual))
         assert not differs.any(), f"{what} changes with fusion, first at {np.argwhere(differs)[0]}"
+    assert_no_internal_error(*reports)
+    return reports
+
+
+def assert_no_internal_error(*reports):
+    """A failure that the planner remembers warns only once, but is in every report."""
     faults = [each for report in reports for each in report.refusals if each.reason is kfuse.Reason.INTERNAL_ERROR]
     assert not faults, faults[0].detail
-    return reports
 
 
 @functools.lru_cache(256)

@@ -6,6 +6,7 @@ import numpy as np
 
 import kfuse
 from fuzz.idiom_parts import Struct
+from fuzz.running import assert_no_internal_error
 
 
 def check_idiom(queue, idiom):
@@ -14,6 +15,7 @@ def check_idiom(queue, idiom):
     (plain, _), (fused, report) = (_run(queue, idiom, program, fuse) for fuse in (False, True))
     for (run, name), data in plain.items():
         assert data == fused[run, name], f"{name} changes with fusion in the idiom of seed {idiom.seed}"
+    assert_no_internal_error(report)
     return report
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 import kfuse
+from fuzz.running import assert_no_internal_error
 from fuzz.time_loops import C_TYPES
 from kfuse.fusion.schedule import loops
 from kfuse.fusion.tile_cost import TileCost, shapes_for
@@ -56,6 +57,7 @@ def check_loop(queue, loop):
         (plain, _), (fused, report) = (_run(queue, loop, kernels, fuse) for fuse in (False, True))
     for name, data in plain.items():
         assert data.tobytes() == fused[name].tobytes(), f"{name} changes with fusion in the loop of seed {loop.seed}"
+    assert_no_internal_error(report)
     return report
 
 
