@@ -73,3 +73,29 @@ def test_a_wrong_solution_of_isls_is_not_used(monkeypatch, wrong):
     monkeypatch.setattr(isl.Map, "lexmin_pw_multi_aff", lambda _: isl.PwMultiAff(f"{{ [i] -> {wrong} }}"))
     with pytest.raises(OverBudgetError):
         sets.lexmin(relation)
+
+
+@pytest.mark.parametrize("kind", [isl.Set, isl.Map, isl.PwAff])
+def test_pieces_that_isl_merges_wrongly_are_not_used(monkeypatch, kind):
+    head = "[i]" if kind is isl.Set else "[i] -> [(1)]"
+    apart, whole = (kind(f"{{ {head} : {where} }}") for where in ("0 <= i < 4 or 5 <= i < 9", "0 <= i < 9"))
+    assert sets.coalesce(apart).is_equal(apart)
+    monkeypatch.setattr(kind, "coalesce", lambda _: whole)
+    with pytest.raises(OverBudgetError):
+        sets.coalesce(apart)
+
+
+def test_a_function_keeps_the_value_that_isl_would_change_in_place():
+    def column_where(condition):
+        points = isl.Set(f"{{ [i, j, k] : 0 <= i < 8 and 0 <= j < 12 and 0 <= k < 3 and ({condition}) }}")
+        return isl.PwAff.alloc(points.fix_val(sets.SET, 0, sets.val(4)), sets.coordinate(3, 1).as_aff())
+
+    first = column_where("(3j - 2i + k + 2) % 3 = 1 or floor((2 - j) / 8) <= j")
+    second = column_where(
+        "floor((j - 2i + 4) / 3) <= j and floor((2i - j + 1) / 4) <= j"
+        " and exists e: 4e <= 3i + 2j + k + 5 <= 4e + 1 and 0 <= e <= j"
+    )
+    total = first.union_add(second)
+    with suppress(OverBudgetError):
+        assert sets.value_at(sets.coalesce(total), (4, 10, 0)) == 20
+    assert sets.value_at(total, (4, 10, 0)) == 20

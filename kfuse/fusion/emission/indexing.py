@@ -23,7 +23,10 @@ _DIVISIONS = {_Op.pdiv_q: "udiv", _Op.pdiv_r: "urem", _Op.div: "sdiv", _Op.zdiv_
 
 
 class Evaluator:
-    """Evaluates at `coordinates`, which are known to lie in the bounded set `context`."""
+    """Evaluates at `coordinates`, which are known to lie in the bounded set `context`.
+
+    What isl is to build is coalesced first, since its builder would do that without a check.
+    """
 
     def __init__(self, builder: Builder, coordinates: Sequence[Value], context: isl.Set) -> None:
         self._builder, self.coordinates, self.context = builder, coordinates, context
@@ -35,7 +38,7 @@ class Evaluator:
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
             function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self.coordinates))
             with one_question():
-                expression = self._build.expr_from_pw_aff(function.project_domain_on_params())
+                expression = self._build.expr_from_pw_aff(sets.coalesce(function.project_domain_on_params()))
             return self._emit(expression)
         total = integer(I64, form.constant)
         for coordinate, coefficient in zip(self.coordinates, form.coefficients, strict=True):
@@ -51,7 +54,7 @@ class Evaluator:
         if len(box) == 1 and sets.box(box).is_subset(where):
             return self._in_range(*box[0])
         with one_question():
-            expression = self._build.expr_from_set(_as_parameters(sets.gist(where, self.context)))
+            expression = self._build.expr_from_set(sets.coalesce(_as_parameters(sets.gist(where, self.context))))
         return self._condition(expression)
 
     def _in_range(self, low: int, high: int) -> Value:

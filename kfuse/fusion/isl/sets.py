@@ -354,8 +354,22 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 
 
 def coalesce(of: Pieced) -> Pieced:
-    """Merge the pieces that make one. Use it for isl's own, which can crash on a piece with divisions and no point."""
-    return _without_empty_pieces(of).coalesce()
+    """Merge the pieces that make one.
+
+    Use it for isl's own, which can crash on a piece with divisions and no point, and can add a point without an error.
+    """
+    if (pieces := _piece_count(of := _without_empty_pieces(of))) < 2:
+        return of.coalesce()
+    merged = (of.neg().neg() if isinstance(of, isl.PwAff) else of).coalesce()  # a function is changed in place
+    if _piece_count(merged) < pieces and not merged.is_equal(of):
+        raise OverBudgetError
+    return merged
+
+
+def _piece_count(of: isl.Set | isl.Map | isl.PwAff) -> int:
+    if isinstance(of, isl.PwAff):
+        return sum(domain.n_basic_set() for domain, _ in of.get_pieces())
+    return of.n_basic_map() if isinstance(of, isl.Map) else of.n_basic_set()
 
 
 def _without_empty_pieces(of: Pieced) -> Pieced:
