@@ -104,6 +104,17 @@ def a_plan_that_two_regions_share_names_the_lines_of_each():
     assert {each.detail.count("regions.py:") for each in report.refusals} == {1}, report
 
 
+def a_refused_launch_has_its_error_and_is_not_reported():
+    fields(1)  # makes a context
+    _, module = cu.cuModuleLoadData(b".version 8.0\n.target sm_90\n.address_size 64\n.entry k() .reqntid 64 { ret; }")
+    _, kernel = cu.cuModuleGetFunction(module, b"k")
+    with kfuse.fuse() as region:
+        results = [cu.cuLaunchKernel(kernel, 1, 1, 1, block, 1, 1, 0, 0, 0, 0) for block in (64, 32, 64)]
+        results.append(cu.cuCtxSynchronize())
+    assert [error for (error,) in results if error] == [cu.CUresult.CUDA_ERROR_INVALID_VALUE], results
+    assert region.report.launches == 2, region.report
+
+
 def is_pool_heard():
     return "kfuse" in cp.cuda.memory_hook.get_memory_hooks()
 

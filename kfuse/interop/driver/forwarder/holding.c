@@ -30,12 +30,18 @@ void account_for(const lane *on, const shape *its, unsigned reach) {
 
 static const entry *first_of(const lane *on) { return (const entry *)(on->held.data + on->head); }
 
+/* The driver refuses a launch from a region's opening only now, if its kernel requires another block size. */
+static void run_late(const lane *on, const entry *each, unsigned reach) {
+    int result = run_as_written(each, on->target);
+    if (result) defer_error(result);
+    else if (each->shape.kernel != FREE) account_for(on, &each->shape, reach);
+}
+
 /* Let go of the first entries, and run those of them that a plan has not: all, or only the frees. */
 static void retire(lane *on, size_t count, bool have_run) {
     for (; count; count--, on->count--) {
         const entry *each = first_of(on);
-        if (!have_run || each->shape.kernel == FREE) defer_error(run_as_written(each, on->target));
-        if (!have_run && each->shape.kernel != FREE) account_for(on, &each->shape, 0);
+        if (!have_run || each->shape.kernel == FREE) run_late(on, each, 0);
         on->head += size_of(each);
     }
     if (!on->count) on->reach = 0, on->freed_bytes = 0;
@@ -216,7 +222,7 @@ void reconsider(lane *on) {
         if (!is_held) advance(on, true);
         show_entry(on, each, is_held);
         if (is_held) hold(on, each);
-        else if (!is_free) defer_error(run_as_written(each, on->target)), account_for(on, &each->shape, reach);
+        else if (!is_free) run_late(on, each, reach);
         on->is_finite &= !(reach & OPAQUE);
     }
     pop_context(is_pushed);
