@@ -17,6 +17,7 @@ from kfuse.fusion.analysis.divergence import exits_early
 from kfuse.fusion.analysis.obstacles import uses_an_atomics_result
 from kfuse.fusion.cell_space import CellSpace, Order
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.isl.runs import in_runs
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
@@ -131,7 +132,7 @@ def _cover_once(points: isl.Set, *graphs: isl.Map) -> bool:
     Gaps between rows make that hard. But relations that fill them, and are the same elsewhere, can stand in.
     """
     if sets.rank_of(points) == 1 and points.involves_locals():
-        solids = [sets.coalesce(graph.remove_divs()) for graph in graphs]
+        solids = [coalesce(graph.remove_divs()) for graph in graphs]
         if all(solid.intersect_range(points).is_equal(graph) for solid, graph in zip(solids, graphs, strict=True)):
             left = _left_by(points.remove_divs(), solids)
             if left is not None and left.is_disjoint(points):

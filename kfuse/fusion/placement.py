@@ -12,6 +12,7 @@ from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.cell_space import AFTER_LOOP, BEFORE_LOOP
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.isl.runs import united
 from kfuse.fusion.members import Member
 
@@ -115,7 +116,7 @@ class Placement:
     @functools.cached_property
     def graph(self) -> isl.Map:
         """From cells to the points that they run. There must be a turn."""
-        return sets.coalesce(functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)))
+        return coalesce(functools.reduce(isl.Map.union, (turn.graph for turn in self.turns)))
 
     def runs(self, wanted: isl.Map) -> bool:
         """Whether each cell runs the points that a relation gives it. Mostly one turn does, which is quick to show."""

@@ -6,6 +6,7 @@ import pytest
 
 from kfuse.fusion.isl import budgets, sets
 from kfuse.fusion.isl.budgets import OverBudgetError, budget, one_question
+from kfuse.fusion.isl.coalescing import coalesce
 
 HARD = "{ [x] : exists a, b, c, d: x = 1000003 a + 999983 b + 1000033 c + 999979 d and 0 <= a, b, c, d < 900 }"
 
@@ -79,23 +80,25 @@ def test_a_wrong_solution_of_isls_is_not_used(monkeypatch, wrong):
 def test_pieces_that_isl_merges_wrongly_are_not_used(monkeypatch, kind):
     head = "[i]" if kind is isl.Set else "[i] -> [(1)]"
     apart, whole = (kind(f"{{ {head} : {where} }}") for where in ("0 <= i < 4 or 5 <= i < 9", "0 <= i < 9"))
-    assert sets.coalesce(apart).is_equal(apart)
+    assert coalesce(apart).is_equal(apart)
     monkeypatch.setattr(kind, "coalesce", lambda _: whole)
     with pytest.raises(OverBudgetError):
-        sets.coalesce(apart)
+        coalesce(apart)
 
 
-def test_a_function_keeps_the_value_that_isl_would_change_in_place():
-    def column_where(condition):
+@pytest.mark.parametrize(("one", "other", "wanted"), [("j", "j", 20), ("(i + j) / 4", "1 / 2", 4)])
+def test_a_function_keeps_the_value_that_isl_would_change_in_place(one, other, wanted):
+    def value_where(value, condition):
         points = isl.Set(f"{{ [i, j, k] : 0 <= i < 8 and 0 <= j < 12 and 0 <= k < 3 and ({condition}) }}")
-        return isl.PwAff.alloc(points.fix_val(sets.SET, 0, sets.val(4)), sets.coordinate(3, 1).as_aff())
+        return isl.PwAff.alloc(points.fix_val(sets.SET, 0, sets.val(4)), isl.Aff(f"{{ [i, j, k] -> [({value})] }}"))
 
-    first = column_where("(3j - 2i + k + 2) % 3 = 1 or floor((2 - j) / 8) <= j")
-    second = column_where(
+    first = value_where(one, "(3j - 2i + k + 2) % 3 = 1 or floor((2 - j) / 8) <= j")
+    second = value_where(
+        other,
         "floor((j - 2i + 4) / 3) <= j and floor((2i - j + 1) / 4) <= j"
-        " and exists e: 4e <= 3i + 2j + k + 5 <= 4e + 1 and 0 <= e <= j"
+        " and exists e: 4e <= 3i + 2j + k + 5 <= 4e + 1 and 0 <= e <= j",
     )
     total = first.union_add(second)
     with suppress(OverBudgetError):
-        assert sets.value_at(sets.coalesce(total), (4, 10, 0)) == 20
-    assert sets.value_at(total, (4, 10, 0)) == 20
+        assert sets.value_at(coalesce(total), (4, 10, 0)) == wanted
+    assert sets.value_at(total, (4, 10, 0)) == wanted

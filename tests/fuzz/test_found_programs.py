@@ -8,6 +8,7 @@ from fuzz.features import has_fused
 from fuzz.programs import Buffer, Copy, Fill, Kernel, Launch, Program, Read, View
 from fuzz.running import check
 from kfuse.fusion.isl import budgets, sets
+from kfuse.fusion.isl.coalescing import coalesce
 
 
 def test_an_offset_that_is_whole_only_for_some_threads_is_no_base_for_others(queue):
@@ -129,6 +130,6 @@ def test_coalescing_loses_nothing_with_the_empty_pieces_that_it_drops():
         assert any(piece.is_empty() for piece in points.get_basic_sets())
         left = isl.Set("{ [4, j] : 100 <= j < 110 }")
         column = sets.coordinate(2, 1)
-        assert sets.coalesce(points).is_equal(left)
-        assert sets.coalesce(isl.Map.from_domain(points)).is_equal(isl.Map.from_domain(left))
-        assert sets.coalesce(isl.PwAff.alloc(points, column.as_aff())).is_equal(column.intersect_domain(left))
+        assert coalesce(points).is_equal(left)
+        assert coalesce(isl.Map.from_domain(points)).is_equal(isl.Map.from_domain(left))
+        assert coalesce(isl.PwAff.alloc(points, column.as_aff())).is_equal(column.intersect_domain(left))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.ir.values import signed as wrap_signed
 
 _MOST_PIECES = 16
@@ -48,7 +49,7 @@ class Truth(NamedTuple):
         return Truth(self.false, self.true)
 
     def both(self, other: "Truth") -> "Truth":
-        return Truth(self.true.intersect(other.true), sets.coalesce(self.false.union(other.false)))
+        return Truth(self.true.intersect(other.true), coalesce(self.false.union(other.false)))
 
     def either(self, other: "Truth") -> "Truth":
         return self.negated().both(other.negated()).negated()
@@ -133,7 +134,7 @@ class Arithmetic:
         if result.n_piece() > _MOST_PIECES:  # an index that is clamped at both ends often reaches only one
             result = result.intersect_domain(self.context)
         if result.n_piece() > 1:
-            result = sets.coalesce(result)
+            result = coalesce(result)
         return result if _is_tractable(result) else self.unknown
 
     def _apply(self, operation: str, left: isl.PwAff, right: isl.PwAff) -> isl.PwAff:

@@ -15,6 +15,7 @@ from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.integers import is_null, operation
 from kfuse.fusion.analysis.summary import Code
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Instruction
 from kfuse.ir.types import I1, Int, Pointer
@@ -84,7 +85,7 @@ class Evaluation:
         if len(set(branch.labels)) == 2 and branch.opcode == "br":
             truth = self.truth(branch.operands[0], label)
             for target, (holds, fails) in zip(branch.labels, (truth, truth.negated()), strict=True):
-                self._edges[label, target] = Reach(*map(sets.coalesce, (may.subtract(fails), must.intersect(holds))))
+                self._edges[label, target] = Reach(*map(coalesce, (may.subtract(fails), must.intersect(holds))))
         else:
             for target in branch.labels:
                 self._edges[label, target] = Reach(may, must if len(set(branch.labels)) == 1 else self._nothing)
@@ -116,13 +117,13 @@ class Evaluation:
         self._visit_region(loop)
 
         again = self._edges[loop.latches[0], loop.header]
-        may, must = (sets.coalesce(endless.subtract(self._after(endless.subtract(side), counter))) for side in again)
+        may, must = (coalesce(endless.subtract(self._after(endless.subtract(side), counter))) for side in again)
         if may.is_subset(must):
             self.countable.add(loop)
         bounds = Reach(may, must.intersect(entry.must))
 
         def cut(reach: Reach) -> Reach:
-            return Reach(*(sets.coalesce(side.intersect(bound)) for side, bound in zip(reach, bounds, strict=True)))
+            return Reach(*(coalesce(side.intersect(bound)) for side, bound in zip(reach, bounds, strict=True)))
 
         self.reach |= {label: cut(self.reach[label]) for label in loop.blocks}
         self._edges |= {edge: cut(reach) for edge, reach in self._edges.items() if edge[0] in loop.blocks}
@@ -258,7 +259,7 @@ class Evaluation:
             return self._unknown
         guess = start.add(sets.coordinate(self.rank, axis).scale_val(sets.val(step := max(steps, key=abs))))
         holds = self._assuming(phi, guess, following, loop.latches[0]).eq_set(sets.plus(guess, step))
-        return guess.intersect_domain(sets.coalesce(context.subtract(self._after(context.subtract(holds), axis))))
+        return guess.intersect_domain(coalesce(context.subtract(self._after(context.subtract(holds), axis))))
 
     def _assuming(self, phi: Instruction, assumed: isl.PwAff, value: Value, user: str) -> isl.PwAff:
         known = self._values, self._truths
@@ -278,7 +279,7 @@ class Evaluation:
             others = sets.union((where for other, where in arrivals.items() if other != source), self.rank)
             value = self._on_leaving(self.value(incoming[source], source), source, label)
             joined = joined.union_add(value.intersect_domain(taken.subtract(others)))
-        return sets.coalesce(joined)
+        return coalesce(joined)
 
     def _on_leaving(self, value: isl.PwAff, source: str, target: str) -> isl.PwAff:
         """Return a value of the last iteration of the loops that an edge leaves."""
@@ -312,7 +313,7 @@ def _logic(opcode: str, first: Truth, second: Truth, third: Truth | None = None)
     if_true, if_false = (second.negated(), second) if third is None else (second, third)
     return Truth(
         *(
-            sets.coalesce(first.true.intersect(one).union(first.false.intersect(other)).union(one.intersect(other)))
+            coalesce(first.true.intersect(one).union(first.false.intersect(other)).union(one.intersect(other)))
             for one, other in zip(if_true, if_false, strict=True)
         )
     )

@@ -13,6 +13,7 @@ from kfuse.fusion.analysis.grid import Grid
 from kfuse.fusion.analysis.summary import Code, Freedom, Site, Summary, summarize
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.ir.cfg import Loop
 from kfuse.ir.model import Module
 
@@ -146,7 +147,7 @@ def _join_alternatives(accesses: list[Access], summary: Summary, evaluation: Eva
             peers = (each for each in flow.dominators(home) if flow.loop_of(each) is flow.loop_of(home))
             if covered := flow.always_reaching(peers, labels, summary.fatal):
                 must = sets.keep_dims(evaluation.reach[covered[-1]].must, sets.rank_of(last.may))
-                widened[last] = replace(last, must=sets.coalesce(last.must.union(must.intersect(last.may))))
+                widened[last] = replace(last, must=coalesce(last.must.union(must.intersect(last.may))))
     return [widened.get(each, each) for each in accesses]
 
 

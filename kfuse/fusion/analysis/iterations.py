@@ -13,6 +13,7 @@ import islpy as isl
 from kfuse.fusion.analysis.copies import Copy, Region
 from kfuse.fusion.analysis.evaluation import Evaluation
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.isl.sets import Form
 from kfuse.ir.cfg import ControlFlow
 from kfuse.ir.values import Value
@@ -49,7 +50,7 @@ class Iterations:
         *outer, counter = (sets.coordinate(self.rank, axis) for axis in range(self.rank))
         numbers = isl.Map.from_domain(self._all).move_dims(sets.OUT, 0, sets.IN, last, 1)
         latest = sets.lexmin(numbers.neg()).get_at(0).neg().add_dims(sets.IN, 1)
-        first = sets.coalesce(sets.plus(latest, 1).union_max(sets.constant(self.rank, 0)))
+        first = coalesce(sets.plus(latest, 1).union_max(sets.constant(self.rank, 0)))
         for position, copy in enumerate(copies):
             may, must = (sets.keep_dims(side, self.rank) for side in self._evaluation.reach[copy.label])
             require(may.is_subset(must))

@@ -9,6 +9,7 @@ import islpy as isl
 from kfuse.fusion.emission.writer import KernelWriter
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import OverBudgetError, one_question
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.launch import Buffer
 from kfuse.ir.builder import Builder
 from kfuse.ir.types import I32, I64
@@ -38,7 +39,7 @@ class Evaluator:
                 function = function.set_dim_id(sets.IN, axis, _name(axis))
             function = function.move_dims(isl.dim_type.param, 0, sets.IN, 0, len(self.coordinates))
             with one_question():
-                expression = self._build.expr_from_pw_aff(sets.coalesce(function.project_domain_on_params()))
+                expression = self._build.expr_from_pw_aff(coalesce(function.project_domain_on_params()))
             return self._emit(expression)
         total = integer(I64, form.constant)
         for coordinate, coefficient in zip(self.coordinates, form.coefficients, strict=True):
@@ -54,7 +55,8 @@ class Evaluator:
         if len(box) == 1 and sets.box(box).is_subset(where):
             return self._in_range(*box[0])
         with one_question():
-            expression = self._build.expr_from_set(sets.coalesce(_as_parameters(sets.gist(where, self.context))))
+            condition = _as_parameters(sets.gist(where, self.context)).compute_divs()
+            expression = self._build.expr_from_set(coalesce(condition))
         return self._condition(expression)
 
     def _in_range(self, low: int, high: int) -> Value:

@@ -13,6 +13,7 @@ from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.analysis.summary import Site
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import one_question
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.placement import Placement, Turn, TurnAccess
 
 MemberAccess = tuple[int, BufferAccess]
@@ -64,7 +65,7 @@ class Instance:
     def _threads(self, cells: isl.Set) -> isl.Set:
         threads = cells.preimage_pw_multi_aff(self.cell)
         with one_question() if threads.involves_locals() or self.region.involves_locals() else nullcontext():
-            return self.region if self.region.is_subset(threads) else sets.coalesce(threads.intersect(self.region))
+            return self.region if self.region.is_subset(threads) else coalesce(threads.intersect(self.region))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ import islpy as isl
 
 from kfuse.fusion.emission.instances import Use
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 
 _SAMPLES = 24
 _PRIMES = (5, 2, 3, 7, 11, 13, 17, 19, 23)  # multiples of their roots spread evenly, and line up with no pattern
@@ -30,7 +31,7 @@ def find_interior(uses: Sequence[Use], threads: isl.Set, busy: Sequence[tuple[in
         if not interior.is_subset(condition):
             kept = [each for each in samples if each.is_subset(condition)]
             if 2 * len(kept) >= _SAMPLES:
-                interior, samples, is_narrowed = sets.coalesce(interior.intersect(condition)), kept, True
+                interior, samples, is_narrowed = coalesce(interior.intersect(condition)), kept, True
     return sets.tidy(interior) if is_narrowed else sets.empty(len(busy))
 
 

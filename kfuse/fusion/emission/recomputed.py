@@ -14,6 +14,7 @@ from kfuse.fusion import legality
 from kfuse.fusion.emission.instances import Instance, Use
 from kfuse.fusion.emission.windows import Window
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.launch import Buffer
 
 
@@ -63,7 +64,7 @@ def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
     for source in (source for copy in earlier for source in _matches(read, copy)):
         if not missing.is_disjoint(source.threads):
             sources.append(source)
-            if (missing := sets.coalesce(missing.subtract(source.threads))).is_empty():
+            if (missing := coalesce(missing.subtract(source.threads))).is_empty():
                 return sources
     raise AssertionError("legality let through a read of a copy that its cell does not compute")
 

@@ -9,6 +9,7 @@ import islpy as isl
 from kfuse.fusion.emission.instances import MemberAccess
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.launch import Buffer
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess
@@ -76,7 +77,7 @@ def _shapes(group: Group, uses: list[PlacedAccess], start: int) -> Iterator[Tile
     space = group.space
     texts = dict.fromkeys(use.cells for use in uses if use.cells)
     cells = functools.reduce(isl.Map.union, map(sets.parse_relation, texts))
-    possible_bytes = sets.coalesce(sets.keep_inputs(cells.reverse(), space.block_rank))
+    possible_bytes = coalesce(sets.keep_inputs(cells.reverse(), space.block_rank))
     unit = max(use.access.pattern.site.size for use in uses if use.access.pattern)
     unit = min(1 << (unit - 1).bit_length(), _ALIGNMENT)
     first = sets.floor_divide(sets.lexmin(possible_bytes).get_at(0), unit).scale_val(sets.val(unit))

@@ -21,6 +21,7 @@ import islpy as isl
 
 from kfuse.fusion.emission.instances import MemberAccess, Use
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.launch import Buffer
 
 
@@ -146,7 +147,7 @@ def _plan_traffic(window: Window, dead: Collection[MemberAccess]) -> bool:
         needs_load = False
         for use in uses:
             if use.site.writes:
-                written = sets.coalesce(written.union(use.must))
+                written = coalesce(written.union(use.must))
             else:
                 needs_load = needs_load or not use.may.is_subset(written)
         if needs_load:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import islpy as isl
 
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 
 _FEW_PIECES = 8
 
@@ -29,7 +30,7 @@ def united(relations: Sequence[isl.Map]) -> isl.Map:
     """Return the union of some relations, in few pieces."""
     if len(relations) > _FEW_PIECES:
         relations = [sets.keep_inputs(each, relations[0].dim(sets.IN)) for each in in_runs(relations)]
-    return sets.coalesce(functools.reduce(isl.Map.union, relations))
+    return coalesce(functools.reduce(isl.Map.union, relations))
 
 
 def _step_between(pair: Sequence[isl.Map]) -> list[int] | None:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import islpy as isl
 
 from kfuse.fusion.isl.budgets import OverBudgetError, has_budget_left, one_question
+from kfuse.fusion.isl.coalescing import coalesce
 
 IN, OUT, SET, DIV = isl.dim_type.in_, isl.dim_type.out, isl.dim_type.set, isl.dim_type.div
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Pieced = TypeVar("Pieced", isl.Set, isl.Map, isl.PwAff)
 Simplified = TypeVar("Simplified", isl.Set, isl.PwAff)
 
 LOCK = threading.RLock()
@@ -351,42 +351,6 @@ def divisors(of: isl.PwAff | isl.Set) -> set[int]:
 
 
 # Simplifying and solving
-
-
-def coalesce(of: Pieced) -> Pieced:
-    """Merge the pieces that make one.
-
-    Use it for isl's own, which can crash on a piece with divisions and no point, and can add a point without an error.
-    """
-    if (pieces := _piece_count(of := _without_empty_pieces(of))) < 2:
-        return of.coalesce()
-    merged = (of.neg().neg() if isinstance(of, isl.PwAff) else of).coalesce()  # a function is changed in place
-    if _piece_count(merged) < pieces and not merged.is_equal(of):
-        raise OverBudgetError
-    return merged
-
-
-def _piece_count(of: isl.Set | isl.Map | isl.PwAff) -> int:
-    if isinstance(of, isl.PwAff):
-        return sum(domain.n_basic_set() for domain, _ in of.get_pieces())
-    return of.n_basic_map() if isinstance(of, isl.Map) else of.n_basic_set()
-
-
-def _without_empty_pieces(of: Pieced) -> Pieced:
-    if isinstance(of, isl.Map):
-        return _without_empty_pieces(of.wrap()).unwrap() if of.n_basic_map() > 1 else of
-    if isinstance(of, isl.Set):
-        if of.n_basic_set() == 1 or not _has_empty_piece(of):
-            return of
-        return functools.reduce(isl.Set.union, _pieces(of), isl.Set.empty(of.get_space()))
-    if not any(_has_empty_piece(domain) for domain, _ in of.get_pieces()):
-        return of
-    pieces = (isl.PwAff.alloc(_without_empty_pieces(on), form) for on, form in of.get_pieces() if not on.is_empty())
-    return functools.reduce(isl.PwAff.union_add, pieces, isl.PwAff.empty(of.get_space()))
-
-
-def _has_empty_piece(points: isl.Set) -> bool:
-    return points.involves_locals() and any(piece.is_empty() for piece in points.get_basic_sets())
 
 
 def tidy(points: isl.Set) -> isl.Set:

@@ -8,6 +8,7 @@ from kfuse.fusion import cost, legality
 from kfuse.fusion.accesses import BufferAccess, accesses_of
 from kfuse.fusion.isl import sets
 from kfuse.fusion.isl.budgets import bounded
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.launch import Buffer, Launch
 from kfuse.fusion.members import Member, members_of
 from kfuse.fusion.numbering import NO_BUFFERS, Numbering, renumbered
@@ -156,5 +157,5 @@ def _can_forward(uses: tuple[tuple[Member, BufferAccess], ...]) -> bool:
             access.relation.is_subset(other.certain_relation) for other in later if other.writes
         ):
             return False
-        written = sets.coalesce(written.union(access.overwritten))
+        written = coalesce(written.union(access.overwritten))
     return True

@@ -8,6 +8,7 @@ import islpy as isl
 
 from kfuse.fusion.cell_space import CellSpace
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.isl.runs import united
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
@@ -62,7 +63,7 @@ def _blocks_beside(member: Member, placed: Sequence[Placement], space: CellSpace
         if not kin:
             continue
         owners = united([sets.parse_relation(each).reverse() for each in kin]).reverse()
-        owners = sets.coalesce(owners.project_out(sets.OUT, space.block_rank, space.rank - space.block_rank))
+        owners = coalesce(owners.project_out(sets.OUT, space.block_rank, space.rank - space.block_rank))
         blocks = member.relation(access).apply_range(owners)
         if member.is_block:  # a thread that skips the access goes with its block
             number = member.footprint.evaluation.grid.number("ctaid", member.rank).as_map()

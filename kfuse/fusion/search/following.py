@@ -7,6 +7,7 @@ import islpy as isl
 
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.isl.runs import in_runs
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import PlacedAccess, Placement, Turn, TurnAccess
@@ -143,7 +144,7 @@ def recompute(
         for turn in turns.values():
             graph = graph.subtract(turn.graph)
         if not graph.is_empty():
-            turns[len(turns)] = Turn.of(member, sets.coalesce(graph))
+            turns[len(turns)] = Turn.of(member, coalesce(graph))
     return Placement(member, tuple(turns.values()))
 
 

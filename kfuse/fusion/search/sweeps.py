@@ -7,6 +7,7 @@ import islpy as isl
 from kfuse.fusion.accesses import BufferAccess
 from kfuse.fusion.group import enclose
 from kfuse.fusion.isl import sets
+from kfuse.fusion.isl.coalescing import coalesce
 from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Turn
 from kfuse.fusion.refusal import Objection, Reason
@@ -51,7 +52,7 @@ def sites_of(member: Member, access: BufferAccess, fields: Fields) -> isl.Map:
 
 @sets.remembered
 def _solved(offsets: isl.Map, layout: isl.Map) -> isl.Map:
-    return sets.coalesce(offsets.apply_range(layout.reverse()).detect_equalities())
+    return coalesce(offsets.apply_range(layout.reverse()).detect_equalities())
 
 
 def _sweeps(member: Member, fields: Fields, sites: dict[BufferAccess, isl.Map], box: Box) -> Iterator[Sweep]:
@@ -61,7 +62,7 @@ def _sweeps(member: Member, fields: Fields, sites: dict[BufferAccess, isl.Map], 
     turns: list[tuple[isl.Map, list[BufferAccess]]] = []
     for write in (access for access in on_sites if access.writes):
         for index, (known, writes) in enumerate(turns):
-            if (both := sets.coalesce(known.union(sites[write]))).is_bijective():
+            if (both := coalesce(known.union(sites[write]))).is_bijective():
                 turns[index] = both, [*writes, write]
                 break
         else:
