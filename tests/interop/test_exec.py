@@ -235,6 +235,13 @@ def test_a_graph_runs_as_its_twin_until_it_is_updated(runner, graph, most, saved
     assert kernels[1] == kernels[0] + saved  # its last launch has all of its nodes
 
 
+def test_a_graph_that_is_updated_before_its_first_launch_is_reported(runner):
+    output, report = runner.with_report("graph updated first", "--wait")
+    assert output == runner.as_written("graph updated first")
+    assert [each["name"] for each in report["kernels"]].count("a CUDA graph") == 3
+    assert any("updated before its first launch" in each["detail"] for each in report["refusals"])
+
+
 @pytest.mark.parametrize("case", ["released_context", "lowered_limit", "unloaded_module"])
 def test_an_edited_instance_is_restored_in_time(device, case, tmp_path):
     program = kfuse.Program.from_cuda("""

@@ -152,8 +152,9 @@ class Accounts:
 
     def _objection_to(self, shape: Shape, reach: int) -> Objection | None:
         if shape.kernel == WHOLE_GRAPH:
-            why = "was instantiated with flags"
-            if error := shape.grid[0]:
+            error, is_updated, _ = shape.grid
+            why = "was updated before its first launch" if is_updated else "was instantiated with flags"
+            if error:
                 why = f"cannot be cloned (error {error}), as when it has conditional nodes"
             return Objection(Reason.FOREIGN_KERNEL, f"a CUDA graph {why}, so it has no fused twin")
         kernel = self._kernels.get(shape.kernel)

@@ -108,6 +108,19 @@ Sum run_graph(bool is_updated) {
     return take(result, stream);
 }
 
+Sum run_graph_updated_first() {
+    Stream stream;
+    int *x = fresh(stream), *y = fresh(stream);
+    cudaGraphExec_t steps;
+    cudaGraphExecUpdateResultInfo outcome;
+    CHECK(cudaGraphInstantiate(&steps, captured(x, y, stream, 1)));
+    for (int t = 0; t < 3; t++) {
+        CHECK(cudaGraphExecUpdate(steps, captured(x, y, stream, t), &outcome));
+        CHECK(cudaGraphLaunch(steps, stream));
+    }
+    return take(y, stream) + take(x, stream);
+}
+
 // CUDA cannot clone it. What is done to the graph later must not reach its instance, and what is done to that must.
 Sum run_allocating_graph(bool is_updated) {
     static Stream& stream = *new Stream;
@@ -467,6 +480,7 @@ std::map<std::string, Sum (*)()> SCENARIOS = {
      }},
     {"graph", [] { return run_graph(false); }},
     {"updated graph", [] { return run_graph(true); }},
+    {"graph updated first", run_graph_updated_first},
     {"allocating graph", [] { return run_allocating_graph(false); }},
     {"updated allocating graph", [] { return run_allocating_graph(true); }},
 };

@@ -26,6 +26,12 @@ static map by_handle, by_id;
 static graph *all;
 static atomic_uint launches_under_way;
 
+/* A graph whose nodes are never shown counts as one launch. Its grid says why. */
+static void account_as_a_whole(graph *of, int error_of_cloning, bool is_updated) {
+    shape whole = {WHOLE_GRAPH, {(uint32_t)error_of_cloning, is_updated}, {0}, 0};
+    account_for(&(lane){.context = of->context, .account = of->accounts}, &whole, 0);
+}
+
 static void show(graph *shown) {
     any_entry made;
     buffer chains = chains_of(shown->clone), entries = {0};
@@ -161,8 +167,7 @@ int on_instantiate(const call *called, int position) {
     if (error && (added.overlay = new_overlay(added.instance, called->at[1], &added.clone))) error = SUCCESS;
     if (added.context && (flags || error)) {
         added.clone = 0, added.verdict = DROP;
-        account_for(&(lane){.context = added.context, .account = added.accounts},
-                    &(shape){WHOLE_GRAPH, {(uint32_t)error}, {0}, 0}, 0);
+        account_as_a_whole(&added, error, false);
     }
     put(&by_id, added.id, 0, added.context ? all = duplicate(&added, sizeof added) : NULL);
     put(&by_handle, added.instance, 0, get(&by_id, added.id, 0));
@@ -232,6 +237,7 @@ int on_graph_launch(const call *called, int variant) {
 int on_graph_change(const call *called, int is_destroyed) {
     lock();
     graph *of = get(&by_handle, called->at[0], 0);
+    if (of && of->verdict == UNSEEN) account_as_a_whole(of, SUCCESS, true);
     if (of) drop_twin(of);
     if (of && is_destroyed) {
         graph **link = &all;
