@@ -15,6 +15,8 @@ import numpy as np
 import psutil
 from cuda.bindings import driver as cu
 
+from kfuse.interop.guests import forwarder
+
 SIZE = 24
 MID, EAST, WEST = (slice(1, -1),) * 2, (slice(1, -1), slice(2, None)), (slice(1, -1), slice(None, -2))
 
@@ -113,6 +115,24 @@ def a_refused_launch_has_its_error_and_is_not_reported():
         results.append(cu.cuCtxSynchronize())
     assert [error for (error,) in results if error] == [cu.CUresult.CUDA_ERROR_INVALID_VALUE], results
     assert region.report.launches == 2, region.report
+
+
+def a_queues_graph_is_not_reported_as_the_programs():
+    """The calls are those of a replay with new arguments, which sim's queues do not make through a driver."""
+    fields(1)
+    _, module = cu.cuModuleLoadData(b".version 8.0\n.target sm_90\n.address_size 64\n.entry k() { ret; }")
+    forwarder.library().kfuse_disown(int(module))
+    (_, kernel), (_, stream) = cu.cuModuleGetFunction(module, b"k"), cu.cuStreamCreate(1)
+    cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode(0))
+    cu.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, stream, 0, 0)
+    _, graph = cu.cuStreamEndCapture(stream)
+    _, instance = cu.cuGraphInstantiate(graph, 0)
+    with kfuse.fuse(False):
+        results = [cu.cuGraphLaunch(instance, stream)]
+    with kfuse.fuse() as region:
+        results += [cu.cuGraphExecUpdate(instance, graph), cu.cuGraphLaunch(instance, stream)]
+    assert not any(each[0] for each in results), results
+    assert region.report.launches == 0, region.report
 
 
 def is_pool_heard():

@@ -17,6 +17,7 @@ typedef struct graph {
     context *context;
     overlay *overlay; /* with one, the clone is its stand-in, and the twin is the instance */
     enum verdict verdict;
+    bool has_run;       /* as a queue's own graph has before any update */
     buffer accounts[2]; /* what the report is told of a launch of the original, and of the twin */
     lane *builders;     /* which own the twin's scratch */
     struct graph *next;
@@ -228,6 +229,7 @@ int on_graph_launch(const call *called, int variant) {
     interrupt_stream(on, INTERRUPTED, name_of(called));
     if (on) on->is_finite = false;
     else note_unseen_work(stream);
+    if (of) of->has_run = true;
     if (!of || (of->verdict == UNSEEN && settings & IDLE)) return with_deferred_error(pass_and_unlock(called));
     choice chosen = choose(of, update_twin(of, on));
     return with_deferred_error(launch_and_unlock(called, of, on, stream, chosen));
@@ -237,7 +239,7 @@ int on_graph_launch(const call *called, int variant) {
 int on_graph_change(const call *called, int is_destroyed) {
     lock();
     graph *of = get(&by_handle, called->at[0], 0);
-    if (of && of->verdict == UNSEEN) account_as_a_whole(of, SUCCESS, true);
+    if (of && of->verdict == UNSEEN && !of->has_run) account_as_a_whole(of, SUCCESS, true);
     if (of) drop_twin(of);
     if (of && is_destroyed) {
         graph **link = &all;
