@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kfuse.fusion import cost, legality
 from kfuse.fusion.analysis.launches import footprint_of
 from kfuse.fusion.analysis.summary import Freedom, summary_of
+from kfuse.fusion.cell_space import ROW
 from kfuse.fusion.group import Group
 from kfuse.fusion.isl.budgets import OverBudgetError, bounded, budget
 from kfuse.fusion.launch import Launch
@@ -17,7 +18,7 @@ from kfuse.fusion.placement import Placement
 from kfuse.fusion.refusal import Objection, Reason
 from kfuse.fusion.schedule.work import WorkBudget, launches_in, steps_to_place
 from kfuse.fusion.search.blocks import propose_on_blocks, space_of, whole_blocks
-from kfuse.fusion.search.corners import gather
+from kfuse.fusion.search.corners import gather, is_beyond_gathering, ties_cells
 from kfuse.fusion.search.rows import propose_on_row
 from kfuse.fusion.target import Target
 from kfuse.memos import memoized
@@ -64,6 +65,8 @@ def extend(group: Group, launch: Launch, index: int, target: Target, work: WorkB
 
 def extend_gathering(group: Group, launch: Launch, index: int, target: Target, work: WorkBudget) -> Group | Rejection:
     """As `extend`, but a few cells that conflict may become one."""
+    if _is_hopeless(group, launch):
+        return Rejection(Objection(Reason.NO_PLACEMENT, f"{launch.kernel.name} conflicts across too many threads"))
     grown = extend(group, launch, index, target, work)
     if isinstance(grown, Group) or grown.rival is None or group.space.threads:
         return grown
@@ -121,8 +124,23 @@ def first_legal(group: Group, proposals: Iterable[Placement | None], index: int)
         grown = replace(group, placements=(*group.placements[:index], placement, *group.placements[index:]))
         if (rejection := _check(grown, index)) is None:
             return grown
+        is_first_conflict = rejection.rival is not None and all(each.rival is None for each in rejections)
         rejections.append(rejection)
+        if is_first_conflict and _is_a_row(group) and ties_cells(placement.member, group.placements):
+            break  # the other proposals would fail too, and this one says why
     return _most_telling(rejections) if rejections else None
+
+
+def _is_a_row(group: Group) -> bool:
+    return group.space == ROW and not group.private
+
+
+@memoized(4096)
+@bounded(otherwise=False)
+def _is_hopeless(group: Group, launch: Launch) -> bool:
+    """Whether not even gathering can place a launch. That is far quicker to see than to try every proposal."""
+    views = members_of(launch)
+    return _is_a_row(group) and all(not each.is_block and is_beyond_gathering(each, group.placements) for each in views)
 
 
 @bounded(otherwise=None)

@@ -10,9 +10,40 @@ import islpy as isl
 
 from kfuse.fusion.cell_space import ROW
 from kfuse.fusion.isl import sets
+from kfuse.fusion.members import Member
 from kfuse.fusion.placement import Placement
+from kfuse.fusion.search.following import neighbours
 
 _MOST_CELLS = 8
+_SAMPLES = _MOST_CELLS // 2 + 1  # enough to exceed that, if each ties two cells
+
+
+def ties_cells(member: Member, placed: Sequence[Placement], more_than: int = 0) -> bool:
+    """Whether some of a map's points each conflict with several cells of a row, as a stencil's do.
+
+    A point runs in one cell, so no placement is then legal unless those cells are gathered. Only a few points are
+    tried, so False proves nothing.
+    """
+    conflicts = [
+        (member.relation(access), sets.parse_relation(other.cells))
+        for access, other in neighbours(member, placed)
+        if access.may_conflict(other.access) and other.cells
+    ]
+    tied: set[int] = set()
+    box = sets.bounds(member.points)
+    for k in range(1, _SAMPLES + 1):
+        point = sets.single(low + (high - low) * k // (_SAMPLES + 1) for low, high in box)
+        met = (sets.ascending(point.apply(to_bytes).apply(to_cells)) for to_bytes, to_cells in conflicts)
+        if len(cells := {cell for each in met for cell in itertools.islice(each, more_than + 2)}) > 1:
+            tied |= cells
+        if len(tied) > more_than:
+            return True
+    return False
+
+
+def is_beyond_gathering(member: Member, placed: Sequence[Placement]) -> bool:
+    """Whether `gather` would find too many cells, wherever the member is placed."""
+    return ties_cells(member, placed, more_than=_MOST_CELLS)
 
 
 def gather(placements: Sequence[Placement], new: Placement) -> list[Placement] | None:
