@@ -332,20 +332,17 @@ def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim, scena
             time.sleep(0.1)
 
 
-@pytest.mark.parametrize(("members_seconds", "outcome"), [(1, "kept 1 of 1"), (0, "dropped")])
-def test_a_trial_keeps_the_faster(on_sim, members_seconds, outcome):
+@pytest.mark.parametrize(("unfused", "holding", "is_kept"), [(1, 0.4, True), (0, 0, False), (1, 0.6, False)])
+def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
     on_sim.launcher = launcher_after(
         "import kfuse.interop.driver.trials as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
         "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
-        f"o._with_holding = lambda times, *_: [*([0.5] for _ in times[1:]), [{members_seconds}]]"
+        f"o.Trial.outcome = lambda self: o.Outcome([*([0.5] for _ in self._rivals[1:]), [{unfused}]], {holding})"
     )
     with on_sim.repeating("chain", "--json", on_sim.folder / "report.json") as running:
-        assert any(outcome in line for line in running.stderr)
+        assert any(("kept 1 of 1" if is_kept else "dropped") in line for line in running.stderr)
     report = on_sim.report()
-    assert (len(report["kernels"][-1]["members"]) > 1, "SLOWER" in reasons(report)) == (
-        members_seconds,
-        not members_seconds,
-    )
+    assert (len(report["kernels"][-1]["members"]) > 1, "SLOWER" in reasons(report)) == (is_kept, not is_kept)
 
 
 def test_a_trial_without_the_launches_as_written_is_concluded(on_sim):

@@ -46,13 +46,13 @@ class Entrant:
         offer = Offer(name, number, plan.key.length, last_kernel, self._all_orders(), *ways, rivals, self._waits, least)
         self.offer = self._contests.offers.add(offer, is_new=True)
 
-    def conclude(self, seconds: list[list[float]]) -> None:
+    def conclude(self, seconds: list[list[float]], holding: float) -> None:
         """The offer may be that of an earlier process, whose plan had other rivals."""
         contest, offers = self.contest, self._contests.offers
         assert self.offer is not None
         has_all_steps = {len(each) for each in seconds} == {len(self.plan.answer.plan.steps)}
         if has_all_steps and len(seconds) in (contest.fused_rivals, len(contest.rivals)):
-            contest.conclude(seconds)
+            contest.conclude(seconds, holding)
             for loaded, number in self._ways.items():  # the runs of the trial get their times
                 self._contests.ways[number][1].kernels = loaded.submission.kernels
             best = self._way(contest.best) if contest.gains or self._waits else 0
@@ -123,6 +123,6 @@ class Contests:
 
     def conclude(self) -> None:
         for entrant in list(self._open):
-            if entrant.offer and (seconds := self.offers.results.get(entrant.offer.name)):
+            if entrant.offer and (outcome := self.offers.results.get(entrant.offer.name)):
                 self._open.remove(entrant)
-                entrant.conclude(seconds)
+                entrant.conclude(*outcome)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kfuse.cache import Shelf
 from kfuse.interop.driver.messages import HAS_LAYOUT, WORD, Channel, News, Order, Timed, words
 from kfuse.interop.driver.settings import Settings
-from kfuse.interop.driver.trials import Trial
+from kfuse.interop.driver.trials import Outcome, Trial
 
 _MOST_REMEMBERED = 8
 RECALLING_SECONDS = 10  # the process before this one may have left its session behind, to finish a plan
@@ -59,8 +59,8 @@ class Offers:
     def __init__(self, channel: Channel, settings: Settings) -> None:
         self.channel, self._waits = channel, settings.waits
         self.by_name: dict[str, Offer] = {}
-        self.results: dict[str, list[list[float]]] = {}
-        """Of the trials that are over: each rival's time for each step."""
+        self.results: dict[str, Outcome] = {}
+        """Of the trials that are over."""
         self._lock, self._sent = threading.RLock(), set[bytes]()
         self.recalls = settings.fuses and not (settings.waits or settings.reports)
         """Whether offers come from the disk. A report needs the plans themselves."""
@@ -168,5 +168,5 @@ class Offers:
         if trial.turns:
             self._send_turns(self.by_name[name])
         else:
-            self.results[name] = trial.times()
+            self.results[name] = trial.outcome()
             self.replace(self.by_name[name]._replace(best=trial.winner(), rivals=()))

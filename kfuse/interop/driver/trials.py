@@ -7,13 +7,22 @@ if the plan beats the least time that it could take.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kfuse.scheduler.plans.noise import ROUNDS, fastest
 
 _LAUNCH_SECONDS = 2e-6
+_HOLDING_SECONDS = 0.5e-6  # of the host, to keep one launch and to match it
 _CLEAR_GAIN = 0.8
 _WORTH_SPARING_SECONDS = 2e-3
 _EXACT_SECONDS = 5e-3  # one run of this length is as good as three
+
+
+class Outcome(NamedTuple):
+    seconds: list[list[float]]
+    """Each rival's time for each step."""
+    holding: float
+    """What any plan costs beside that, however few of its steps are fused."""
 
 
 class Trial:
@@ -48,16 +57,25 @@ class Trial:
         self._awaited, self.is_first_look = len(self.turns), self._compares and len(self.turns) == 1
         return True
 
-    def times(self) -> list[list[float]]:
-        """Return each rival's time for each step. One that never ran counts as the first."""
+    def outcome(self) -> Outcome:
+        """A rival that never ran counts as the first."""
         runs = (self._runs[way] or self._runs[self._rivals[0]] for way in self._rivals)
-        times = [list(map(min, zip(*each, strict=True))) for each in runs]
-        return _with_holding(times, self._idle_seconds, self._launches) if self._compares else times
+        seconds = [list(map(min, zip(*each, strict=True))) for each in runs]
+        return Outcome(seconds, self._cost_of_holding(sum(seconds[-1])) if self._compares else 0)
 
     def winner(self) -> int:
         """Return the fastest way, or 0 for the launches as written."""
-        best = self._rivals[fastest(list(map(sum, self.times())))]
+        best = self._rivals[fastest(self._totals())]
         return 0 if self._compares and best == self._rivals[-1] else best
+
+    def _totals(self) -> list[float]:
+        (*others, last), holding = self.outcome()
+        return [*(sum(each) + holding for each in others), sum(last)]
+
+    def _cost_of_holding(self, unfused_seconds: float) -> float:
+        """As written, the GPU would also have worked while the host made the launches."""
+        overlap = min(self._idle_seconds, unfused_seconds - _LAUNCH_SECONDS * self._launches)
+        return max(overlap, 0) + _HOLDING_SECONDS * self._launches
 
     def _after_a_first_look(self) -> list[int]:
         if not self._runs[self._rivals[-1]]:
@@ -66,7 +84,7 @@ class Trial:
             self.usual, self._compares = self._rivals[0], False
             self._rivals.pop()
             return self._rivals * ROUNDS
-        first, *_, members = map(sum, self.times())
+        first, *_, members = self._totals()
         if members < _EXACT_SECONDS:
             self.usual = self._rivals[0] if first < _CLEAR_GAIN * members else self.usual
             return self._rivals * ROUNDS
@@ -74,10 +92,3 @@ class Trial:
             return self._rivals[:1] if len(self._runs[self._rivals[0]]) == 1 else []
         self.usual = self._rivals[0]
         return self._rivals[:-1] * ROUNDS
-
-
-def _with_holding(times: Sequence[list[float]], idle_seconds: float, launches: int) -> list[list[float]]:
-    """As written, the GPU would have worked while the host made the launches. Fused kernels lose that."""
-    *fused, members = times
-    lost = max(min(idle_seconds, sum(members) - _LAUNCH_SECONDS * launches), 0)
-    return [*([each * (1 + lost / (sum(spans) or 1)) for each in spans] for spans in fused), members]

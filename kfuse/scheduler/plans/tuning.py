@@ -24,6 +24,13 @@ class Verdict(NamedTuple):
     """Of its best rival."""
     unfused_seconds: float | None
 
+    @property
+    def gain(self) -> float:
+        return 0 if self.unfused_seconds is None or self.choice == MEMBERS else self.unfused_seconds - self.seconds
+
+    def dropped_for(self, holding: float) -> "Verdict":
+        return self if self.unfused_seconds is None else Verdict(MEMBERS, self.seconds + holding, self.unfused_seconds)
+
 
 _VERDICTS: Shelf[tuple[Verdict, ...]] = Shelf("verdict", Verdict)
 
@@ -82,9 +89,11 @@ class Contest:
             self._timed[choices] = LoadedPlan(self._loader, choices, step_by_step=True)
         return self._timed[choices]
 
-    def conclude(self, seconds: Sequence[Sequence[float]]) -> None:
-        """Take each rival's time for each step."""
+    def conclude(self, seconds: Sequence[Sequence[float]], holding: float = 0) -> None:
+        """Take each rival's time for each step, and what it costs to hold the launches if any step is fused."""
         verdicts = tuple(map(self._judge, zip(*seconds, strict=True), self._counts()))
+        if holding and sum(each.gain for each in verdicts) < holding:
+            verdicts = tuple(each.dropped_for(holding) for each in verdicts)
         self._settle(_VERDICTS.put(self._key, verdicts))
 
     def _counts(self) -> list[int]:
