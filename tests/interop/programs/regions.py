@@ -117,6 +117,29 @@ def a_refused_launch_has_its_error_and_is_not_reported():
     assert region.report.launches == 2, region.report
 
 
+def shared_memory_is_named_after_many_plain_launches():
+    source = kfuse.Program.from_cuda('extern "C" __global__ void put(int* x) { *x = 1; }')["put"].original_ptx
+    fields(1)
+    _, kernel = cu.cuModuleGetFunction(cu.cuModuleLoadData(source.encode())[1], b"put")
+    (_, private), (_, pinned) = cu.cuMemAlloc(4), cu.cuMemHostAlloc(4, 0)
+
+    def put(address):
+        cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, ((int(address),), (ctypes.c_void_p,)), 0)
+        cu.cuCtxSynchronize()
+
+    with kfuse.fuse(wait=True):
+        put(private)  # has it described
+    with kfuse.fuse(wait=False) as region:
+        for _ in range(1200):  # more than a burst
+            put(private)
+        while kfuse.Reason.FOREIGN_ARRAY not in (reasons := [each.reason for each in region.report.refusals]):
+            put(pinned)
+        for _ in range(1200):
+            put(pinned)
+    later = [each.reason for each in region.report.refusals][len(reasons) :]
+    assert later.count(kfuse.Reason.FOREIGN_ARRAY) == 1200, region.report
+
+
 def a_queues_graph_is_not_reported_as_the_programs():
     """The calls are those of a replay with new arguments, which sim's queues do not make through a driver."""
     fields(1)

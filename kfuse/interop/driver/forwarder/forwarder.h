@@ -206,6 +206,7 @@ typedef struct kernel {
     buffer parameters;
     size_t parameter_bytes;
     word most_threads, required_block[3], launches;
+    word plain_launches; /* in a row, whose memory gave the report no reason to name */
     unsigned reach;
     buffer pointers, variables;
     struct kernel *next;
@@ -357,6 +358,8 @@ extern double planning_seconds;
 void watch_for(word launches), watch_afresh(void);
 /* Unless a burst starts with its region, let a step pass first: its arrays are older than what the pool has told. */
 void put_off_burst(void);
+/* Whether a burst or a region's opening is under way. */
+bool is_watching(void);
 /* Whether there is a plan, or launches are being looked at to find one. */
 bool may_fuse_soon(void);
 /* Whether a launch can pass without the lock, since nothing could be held and nobody is watching. */

@@ -6,7 +6,7 @@
 #include "forwarder.h"
 
 enum { MOST_HELD = 4096, MOST_MISSES = 64, SHORTEST_PAUSE = 64, LONGEST_PAUSE = 16384 };
-enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256 };
+enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256, ENOUGH_PLAIN_LAUNCHES = 64 };
 
 double planning_seconds;
 
@@ -179,6 +179,17 @@ static timing *sample(lane *on, const entry *each) {
     return count > 1 && !(count & (count - 1)) ? start_timing(on->context, on->stream, TIMED_KERNEL, of->id, 0) : NULL;
 }
 
+/* Looking up addresses is the dearest part of noting a launch. So where only the report could use them, a kernel whose
+ * memory has long been no obstacle is checked only now and then. Otherwise its entry is taken to reach anywhere. */
+static unsigned reach_if_needed(const lane *on, const entry *each, bool is_wanted) {
+    kernel *of = kernel_with_id(each->shape.kernel);
+    bool is_reported = settings & REPORTS && of && (of->plain_launches < ENOUGH_PLAIN_LAUNCHES || is_watching());
+    if (!is_wanted && !is_reported && !(settings & SKIPS_SYNCS)) return VISIBLE | OPAQUE;
+    unsigned reach = reach_of(each, on->context, holds);
+    if (of && of->is_described) of->plain_launches = reach & (UNLISTED | WRITES_SHARED) ? 0 : of->plain_launches + 1;
+    return reach;
+}
+
 /* Unless a launch is known to be valid, only the driver's answer says whether it belongs in the report. */
 static int pass_on_account(const call *called, lane *on, const entry *each, bool is_valid, unsigned reach) {
     if (!(settings & REPORTS)) return pass_and_unlock(called);
@@ -235,8 +246,8 @@ int dispatch(const call *called, lane *on, entry *each, bool is_complete, const 
     each->time = stamp();
     if (line) tell(LINE, FIELDS(each->time), line, strlen(line));
     if (settings & OPENING && put_off(on, each, is_complete)) return unlock(), with_deferred_error(SUCCESS);
-    bool is_wanted = is_complete && wants(on, each), needs_reach = is_wanted || settings & (SKIPS_SYNCS | REPORTS);
-    unsigned reach = is_complete && needs_reach ? reach_of(each, on->context, holds) : VISIBLE | OPAQUE;
+    bool is_wanted = is_complete && wants(on, each);
+    unsigned reach = is_complete ? reach_if_needed(on, each, is_wanted) : VISIBLE | OPAQUE;
     note_work(on, reach);
     if (is_wanted && may_hold(reach) && bridge(on)) {
         show_entry(on, each, true);
