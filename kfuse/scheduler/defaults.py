@@ -29,7 +29,7 @@ def default_queue() -> Queue:
 class _ForwardedRegion(Region[Queue]):
     """A region of the default queue, and of what other libraries launch if the forwarder sees that."""
 
-    __slots__ = ("_forwarded", "_skips_syncs")
+    __slots__ = ("_forwarded", "_is_forwarded", "_skips_syncs")
 
     def __init__(self, queue: Queue, enabled: bool, wait: bool | None, skips_syncs: bool) -> None:
         super().__init__(queue, enabled, wait)
@@ -45,7 +45,8 @@ class _ForwardedRegion(Region[Queue]):
                 undo.callback(self._forwarded.close)
             else:
                 self.queue._warm_up()
-            self._open(is_forwarded=is_on_a_gpu and self._forwarded is not None)
+            self._is_forwarded = is_on_a_gpu and self._forwarded is not None
+            super().__enter__()
             undo.pop_all()
         return self
 

@@ -24,6 +24,8 @@ class Region(Generic[Q]):
 
     __slots__ = ("_entered", "_history", "queue")
 
+    _is_forwarded = False
+
     def __init__(self, queue: Q, enabled: bool, wait: bool | None = True) -> None:
         if wait not in (True, False, None):
             raise LaunchError(f"wait= takes True, False or None, and not {wait!r:.60}")
@@ -31,11 +33,9 @@ class Region(Generic[Q]):
         self._history.wait = None if wait is None else bool(wait)
 
     def __enter__(self) -> Self:
-        return self._open(is_forwarded=False)
-
-    def _open(self, *, is_forwarded: bool) -> Self:
-        self.queue._scheduler.open_region(self._history)
-        self._entered = enter(self.queue._scheduler, is_forwarded)
+        scheduler = self.queue._scheduler
+        scheduler.open_region(self._history)
+        self._entered = enter(scheduler, self._is_forwarded)
         return self
 
     def __exit__(self, *_: object) -> None:
