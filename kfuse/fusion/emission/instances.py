@@ -31,10 +31,10 @@ class Instance:
     region: isl.Set
 
     @functools.cached_property
-    def cell_forms(self) -> list[sets.Form] | None:
+    def cell_forms(self) -> tuple[sets.Form, ...] | None:
         """The cell's coordinates, if all are linear."""
         forms = [sets.as_linear(self.cell.get_at(axis)) for axis in range(self.cell.dim(sets.OUT))]
-        return list(filter(None, forms)) if all(forms) else None
+        return tuple(filter(None, forms)) if all(forms) else None
 
     def threads(self, cells: isl.Set) -> isl.Set:
         """Return the threads of the region that run these cells."""
@@ -109,7 +109,7 @@ class Use:
     @functools.cached_property
     def _composed(self) -> sets.Form | None:
         form, cell = self.source.form, self.instance.cell_forms
-        return form.of(cell) if form and cell else None
+        return sets.compose(form, cell) if form and cell else None
 
     @functools.cached_property
     def bytes(self) -> isl.Map:

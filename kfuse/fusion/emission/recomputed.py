@@ -29,6 +29,7 @@ class Source(NamedTuple):
 class _Copy(NamedTuple):
     """A register, and the writes of one instance that fill it."""
 
+    member: int
     window: Window
     writes: list[Use]
 
@@ -44,7 +45,7 @@ def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Sourc
             numbers = legality.copies_of(use.instance.turn.member, buffer)
             assert numbers is not None
             key = use.instance, numbers[use.access]
-            copy = copies[buffer].setdefault(key, _Copy(Window(buffer, use.offset, {}), []))
+            copy = copies[buffer].setdefault(key, _Copy(use.instance.index, Window(buffer, use.offset, {}), []))
             copy.writes.append(use)
             copy.window.positions[use] = 0
         elif len(sources := _sources(use, copies[buffer].values())) == 1:
@@ -56,10 +57,12 @@ def plan_copies(uses: Sequence[Use]) -> tuple[list[Window], dict[Use, list[Sourc
 
 def _sources(read: Use, copies: Reversible[_Copy]) -> list[Source]:
     """Return where a read's value is. Later members come first, and of those the copy with the read's own offset."""
-    earlier = [each for each in reversed(copies) if each.writes[0].instance.index < read.instance.index]
-    earlier.sort(key=lambda each: (-each.writes[0].instance.index, not read.form or each.window.form != read.form))
-    if earlier and read.form and (write := earlier[0].writes[0]).form == read.form and read.may.is_subset(write.must):
-        return [Source(read.may, earlier[0].window, 0)]  # as for most reads in the interior
+    reader, form = read.instance.index, read.form
+    earlier = [each for each in reversed(copies) if each.member < reader]
+    alike = next((each for each in earlier if each.window.form == form), None) if form else None
+    if alike and alike.member == earlier[0].member and read.may.is_subset(alike.writes[0].must):
+        return [Source(read.may, alike.window, 0)]  # as for most reads in the interior
+    earlier.sort(key=lambda each: (-each.member, not form or each.window.form != form))
     sources, missing = [], read.may
     for source in (source for copy in earlier for source in _matches(read, copy)):
         if not missing.is_disjoint(source.threads):

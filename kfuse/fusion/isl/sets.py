@@ -33,12 +33,14 @@ class Form(NamedTuple):
     def function(self) -> isl.PwAff:
         return _linear(self.coefficients, self.constant)
 
-    def of(self, arguments: "Sequence[Form]") -> "Form":
-        """Return the composition with other forms, which is much quicker than isl's."""
-        terms = list(zip(self.coefficients, arguments, strict=True))
-        axes = range(len(arguments[0].coefficients))
-        coefficients = tuple(sum(weight * form.coefficients[axis] for weight, form in terms) for axis in axes)
-        return Form(coefficients, self.constant + sum(weight * form.constant for weight, form in terms))
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def compose(outer: Form, arguments: tuple[Form, ...]) -> Form:
+    """Return a form of other forms. This is much quicker than isl's composition."""
+    terms = list(zip(outer.coefficients, arguments, strict=True))
+    axes = range(len(arguments[0].coefficients))
+    coefficients = tuple(sum(weight * form.coefficients[axis] for weight, form in terms) for axis in axes)
+    return Form(coefficients, outer.constant + sum(weight * form.constant for weight, form in terms))
 
 
 # Text, numbers and remembered questions
