@@ -71,8 +71,9 @@ def test_a_plan_must_gain_more_than_holding_has_cost():
     assert [finish([8e-4, 9e-4, 1e-3], idle)[0] for idle in (0, 5e-4)] == [FIRST, 0]
 
 
-def test_a_plan_must_save_more_than_the_host_spends_on_it():
-    assert [finish([fused, fused, 40e-6])[0] for fused in (30e-6, 38e-6)] == [FIRST, 0]
+@pytest.mark.parametrize("unfused", [40e-6, 0.01])
+def test_a_plan_must_save_more_than_the_host_spends_on_it(unfused):
+    assert [finish([unfused - saved] * 2 + [unfused])[0] for saved in (10e-6, 2e-6)] == [FIRST, 0]
 
 
 @pytest.mark.parametrize(

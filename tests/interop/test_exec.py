@@ -343,6 +343,8 @@ def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
         assert any(("kept 1 of 1" if is_kept else "dropped") in line for line in running.stderr)
     report = on_sim.report()
     assert (len(report["kernels"][-1]["members"]) > 1, "SLOWER" in reasons(report)) == (is_kept, not is_kept)
+    for detail in (each["detail"] for each in report["refusals"] if each["reason"] == "SLOWER"):
+        assert ("took 500000.0 us" in detail, "launches costs 600000.0 us" in detail) == (True, bool(holding))
 
 
 def test_a_trial_without_the_launches_as_written_is_concluded(on_sim):

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from kfuse.scheduler.plans.noise import ROUNDS, fastest
 
-_LAUNCH_SECONDS = 2e-6
-_HOLDING_SECONDS = 0.5e-6  # of the host, to keep one launch and to match it
+_LAUNCH_SECONDS, _HOLDING_SECONDS = 2.5e-6, 0.5e-6  # of the host: to make one launch, and to keep and match one
 _CLEAR_GAIN = 0.8
 _WORTH_SPARING_SECONDS = 2e-3
 _EXACT_SECONDS = 5e-3  # one run of this length is as good as three
@@ -65,8 +64,9 @@ class Trial:
 
     def winner(self) -> int:
         """Return the fastest way, or 0 for the launches as written."""
-        best = self._rivals[fastest(self._totals())]
-        return 0 if self._compares and best == self._rivals[-1] else best
+        totals = self._totals()
+        best = fastest(totals[: len(totals) - self._compares])
+        return 0 if self._compares and totals[best] > totals[-1] else self._rivals[best]
 
     def _totals(self) -> list[float]:
         (*others, last), holding = self.outcome()

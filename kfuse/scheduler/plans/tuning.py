@@ -23,13 +23,16 @@ class Verdict(NamedTuple):
     seconds: float
     """Of its best rival."""
     unfused_seconds: float | None
+    holding: float = 0
+    """What holding the plan's launches costs, if that is why the step runs as written."""
 
     @property
     def gain(self) -> float:
         return 0 if self.unfused_seconds is None or self.choice == MEMBERS else self.unfused_seconds - self.seconds
 
     def dropped_for(self, holding: float) -> "Verdict":
-        return self if self.unfused_seconds is None else Verdict(MEMBERS, self.seconds + holding, self.unfused_seconds)
+        is_fused = self.unfused_seconds is not None and self.choice != MEMBERS
+        return self._replace(choice=MEMBERS, holding=holding) if is_fused else self
 
 
 _VERDICTS: Shelf[tuple[Verdict, ...]] = Shelf("verdict", Verdict)
@@ -161,7 +164,7 @@ class Tuner:
 
 def _with_times(kernel: KernelReport, measured: dict[tuple[int, ...], Verdict], *, is_final: bool) -> KernelReport:
     """The passes of a loop share its time."""
-    for positions, (choice, seconds, unfused) in measured.items():
+    for positions, (choice, seconds, unfused, _) in measured.items():
         is_whole = kernel.members == positions and not (is_final and choice == MEMBERS)
         if is_whole or (kernel.steps > 1 and kernel.members[0] in positions):
             share = len(kernel.members) / len(positions)
@@ -171,4 +174,7 @@ def _with_times(kernel: KernelReport, measured: dict[tuple[int, ...], Verdict], 
 
 def _slower(positions: tuple[int, ...], verdict: Verdict) -> Refusal:
     times = f"{microseconds(verdict.seconds)}, against {microseconds(verdict.unfused_seconds or 0)}"
-    return Refusal(positions[0], positions[-1], Reason.SLOWER, f"as one kernel they took {times} as written")
+    detail = f"as one kernel they took {times} as written"
+    if verdict.holding:
+        detail += f", but holding all of the plan's launches costs {microseconds(verdict.holding)}"
+    return Refusal(positions[0], positions[-1], Reason.SLOWER, detail)
