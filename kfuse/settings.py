@@ -3,7 +3,7 @@
 import ctypes
 
 _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.PyDLL(None)))
-"""Each region reads a setting, and `os.environ` takes five times as long to find that one is missing."""
+"""Each region reads a setting, and `os.environ` takes several times as long to find that one is missing."""
 
 
 def is_on(name: str) -> bool:

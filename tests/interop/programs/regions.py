@@ -129,15 +129,12 @@ def shared_memory_is_named_after_many_plain_launches():
 
     with kfuse.fuse(wait=True):
         put(private)  # has it described
-    with kfuse.fuse(wait=False) as region:
-        for _ in range(1200):  # more than a burst
-            put(private)
-        while kfuse.Reason.FOREIGN_ARRAY not in (reasons := [each.reason for each in region.report.refusals]):
-            put(pinned)
-        for _ in range(1200):
-            put(pinned)
-    later = [each.reason for each in region.report.refusals][len(reasons) :]
-    assert later.count(kfuse.Reason.FOREIGN_ARRAY) == 1200, region.report
+    for settings in ({"wait": False}, {"enabled": False}):
+        with kfuse.fuse(**settings) as region:
+            for address in [private] * 100 + [pinned] * 100:
+                put(address)
+        named = [each.first for each in region.report.refusals if each.reason is kfuse.Reason.FOREIGN_ARRAY]
+        assert 100 <= named[0] <= 161 and named == list(range(named[0], 200)), named
 
 
 def a_queues_graph_is_not_reported_as_the_programs():

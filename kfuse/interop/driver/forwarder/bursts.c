@@ -15,8 +15,6 @@ bool is_passive(void) {
            !(settings & (WAITS | SKIPS_SYNCS | REPORTS));
 }
 
-bool is_watching(void) { return still_to_show || settings & OPENING; }
-
 bool may_fuse_soon(void) { return settings & FUSES && (interests || settings & (WAITS | OPENING)); }
 
 void note_interest(int change) {

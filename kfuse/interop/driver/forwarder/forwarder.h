@@ -358,8 +358,6 @@ extern double planning_seconds;
 void watch_for(word launches), watch_afresh(void);
 /* Unless a burst starts with its region, let a step pass first: its arrays are older than what the pool has told. */
 void put_off_burst(void);
-/* Whether a burst or a region's opening is under way. */
-bool is_watching(void);
 /* Whether there is a plan, or launches are being looked at to find one. */
 bool may_fuse_soon(void);
 /* Whether a launch can pass without the lock, since nothing could be held and nobody is watching. */

@@ -6,7 +6,8 @@
 #include "forwarder.h"
 
 enum { MOST_HELD = 4096, MOST_MISSES = 64, SHORTEST_PAUSE = 64, LONGEST_PAUSE = 16384 };
-enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256, ENOUGH_PLAIN_LAUNCHES = 64 };
+enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256 };
+enum { LAUNCHES_BETWEEN_CHECKS = 61 }; /* a prime, so that a loop's launches of one kernel all get their turn */
 
 double planning_seconds;
 
@@ -183,8 +184,8 @@ static timing *sample(lane *on, const entry *each) {
  * memory has long been no obstacle is checked only now and then. Otherwise its entry is taken to reach anywhere. */
 static unsigned reach_if_needed(const lane *on, const entry *each, bool is_wanted) {
     kernel *of = kernel_with_id(each->shape.kernel);
-    bool is_reported = settings & REPORTS && of && (of->plain_launches < ENOUGH_PLAIN_LAUNCHES || is_watching());
-    if (!is_wanted && !is_reported && !(settings & SKIPS_SYNCS)) return VISIBLE | OPAQUE;
+    bool is_due = !of || of->plain_launches < LAUNCHES_BETWEEN_CHECKS || !(of->launches % LAUNCHES_BETWEEN_CHECKS);
+    if (!is_wanted && !(settings & (SKIPS_SYNCS | OPENING)) && !(settings & REPORTS && is_due)) return VISIBLE | OPAQUE;
     unsigned reach = reach_of(each, on->context, holds);
     if (of && of->is_described) of->plain_launches = reach & (UNLISTED | WRITES_SHARED) ? 0 : of->plain_launches + 1;
     return reach;
