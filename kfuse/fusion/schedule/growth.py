@@ -117,7 +117,7 @@ def _views(launch: Launch, group: Group) -> Iterator[Member]:
 
 def first_legal(group: Group, proposals: Iterable[Placement | None], index: int) -> Group | Rejection | None:
     """Return the group with the first legal proposal as its member `index`, or None if there is no proposal."""
-    rejections = []
+    rejections: list[Rejection] = []
     for placement in itertools.islice(filter(None, proposals), _MOST_PROPOSALS):
         if placement.inside is not None and group.placements.index(placement.inside) < index:
             continue
