@@ -129,12 +129,15 @@ def shared_memory_is_named_after_many_plain_launches():
 
     with kfuse.fuse(wait=True):
         put(private)  # has it described
-    for settings in ({"wait": False}, {"enabled": False}):
+
+    def named(addresses, **settings):
         with kfuse.fuse(**settings) as region:
-            for address in [private] * 100 + [pinned] * 100:
+            for address in addresses:
                 put(address)
-        named = [each.first for each in region.report.refusals if each.reason is kfuse.Reason.FOREIGN_ARRAY]
-        assert 100 <= named[0] <= 161 and named == list(range(named[0], 200)), named
+        return [each.first for each in region.report.refusals if each.reason is kfuse.Reason.FOREIGN_ARRAY]
+
+    assert not named([private] * 1100, wait=False)
+    assert named(([private] * 499 + [pinned]) * 3, enabled=False) == [499, 999, 1499]
 
 
 def a_queues_graph_is_not_reported_as_the_programs():

@@ -206,7 +206,7 @@ typedef struct kernel {
     buffer parameters;
     size_t parameter_bytes;
     word most_threads, required_block[3], launches;
-    word plain_launches; /* in a row, whose memory gave the report no reason to name */
+    bool has_met_an_obstacle; /* shared or unlisted memory, which the report names */
     unsigned reach;
     buffer pointers, variables;
     struct kernel *next;
@@ -346,6 +346,8 @@ void wait_for_descriptions(const word *kernels, size_t count);
 void note_schedule(const word *fields, size_t size);
 /* Tell the report of work as written. */
 void account_for(const lane *, const shape *, unsigned reach);
+/* Have the memory of the next launches checked for it. */
+void check_afresh(void);
 /* Note that the report is told something. */
 void note_account(void);
 /* Return a number that stands for all that it has been told so far. */

@@ -7,11 +7,11 @@
 
 enum { MOST_HELD = 4096, MOST_MISSES = 64, SHORTEST_PAUSE = 64, LONGEST_PAUSE = 16384 };
 enum { PAUSES_IN_A_HABIT = 3, ARRIVALS_BETWEEN_TRIES = 256 };
-enum { LAUNCHES_BETWEEN_CHECKS = 61 }; /* a prime, so that a loop's launches of one kernel all get their turn */
+enum { CHECKED_IN_A_ROW = 1024, LAUNCHES_BETWEEN_CHECKS = 16384 };
 
 double planning_seconds;
 
-static word holds, accounts;
+static word holds, accounts, launches_since_a_check;
 static bool has_run_opaque_work;
 static buffer schedule;
 
@@ -180,14 +180,17 @@ static timing *sample(lane *on, const entry *each) {
     return count > 1 && !(count & (count - 1)) ? start_timing(on->context, on->stream, TIMED_KERNEL, of->id, 0) : NULL;
 }
 
-/* Looking up addresses is the dearest part of noting a launch. So where only the report could use them, a kernel whose
- * memory has long been no obstacle is checked only now and then. Otherwise its entry is taken to reach anywhere. */
+void check_afresh(void) { launches_since_a_check = 0; }
+
+/* Looking up addresses is the dearest part of noting a launch. So where only the report could use them, that is done
+ * now and then, and always for a kernel that it has found an obstacle for. Any other entry may reach anywhere. */
 static unsigned reach_if_needed(const lane *on, const entry *each, bool is_wanted) {
     kernel *of = kernel_with_id(each->shape.kernel);
-    bool is_due = !of || of->plain_launches < LAUNCHES_BETWEEN_CHECKS || !(of->launches % LAUNCHES_BETWEEN_CHECKS);
-    if (!is_wanted && !(settings & (SKIPS_SYNCS | OPENING)) && !(settings & REPORTS && is_due)) return VISIBLE | OPAQUE;
+    bool is_due = launches_since_a_check++ % LAUNCHES_BETWEEN_CHECKS < CHECKED_IN_A_ROW;
+    bool is_reported = settings & REPORTS && (is_due || !of || of->has_met_an_obstacle);
+    if (!is_wanted && !is_reported && !(settings & SKIPS_SYNCS)) return VISIBLE | OPAQUE;
     unsigned reach = reach_of(each, on->context, holds);
-    if (of && of->is_described) of->plain_launches = reach & (UNLISTED | WRITES_SHARED) ? 0 : of->plain_launches + 1;
+    if (of && of->is_described && reach & (UNLISTED | WRITES_SHARED)) of->has_met_an_obstacle = true;
     return reach;
 }
 

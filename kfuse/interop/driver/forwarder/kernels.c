@@ -95,6 +95,7 @@ void describe_kernel(const word *fields, size_t size) {
     }
     pop_context(is_pushed);
     described->is_described = true;
+    check_afresh();
 }
 
 int on_get_kernel(const call *called, int variant) {

@@ -76,7 +76,7 @@ EXPORTED word kfuse_switch(unsigned flags, bool is_an_end) {
     is_awaited |= is_an_end;
     interrupt_all(INTERRUPTED, is_an_end ? NULL : "an inner region");
     forget_blocks(0, UINT64_MAX);
-    switch_to(flags);
+    switch_to(flags), check_afresh();
     is_awaited = false, still_to_put_off = OPENING_LAUNCHES;
     if (flags && settings & FUSES && !(settings & WAITS)) watch_afresh(), wait_for_old_plans();
     consider_the_pool();
