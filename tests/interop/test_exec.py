@@ -332,7 +332,9 @@ def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim, scena
             time.sleep(0.1)
 
 
-@pytest.mark.parametrize(("unfused", "holding", "is_kept"), [(1, 0.4, True), (0, 0, False), (1, 0.6, False)])
+@pytest.mark.parametrize(
+    ("unfused", "holding", "is_kept"), [(1, 0.4, True), (0, 0, False), (0.499, 0.6, False), (1, 0.6, False)]
+)
 def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
     on_sim.launcher = launcher_after(
         "import kfuse.interop.driver.trials as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
@@ -344,7 +346,7 @@ def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
     report = on_sim.report()
     assert (len(report["kernels"][-1]["members"]) > 1, "SLOWER" in reasons(report)) == (is_kept, not is_kept)
     for detail in (each["detail"] for each in report["refusals"] if each["reason"] == "SLOWER"):
-        assert ("took 500000.0 us" in detail, "launches costs 600000.0 us" in detail) == (True, bool(holding))
+        assert ("took 500000.0 us" in detail, "launches costs 600000.0 us" in detail) == (True, unfused > 0.5)
 
 
 def test_a_trial_without_the_launches_as_written_is_concluded(on_sim):

@@ -104,6 +104,6 @@ class ReadyPlan:
             fused, unfused = sum(each.seconds for each in compared), sum(each.unfused_seconds or 0 for each in compared)
             kept = sum(each.choice != MEMBERS for each in compared)
             outcome = f"kept {kept} of {counted(len(compared), 'fused kernel')}" if kept else "dropped"
-            if holding := max(each.holding for each in compared):
+            if fused < unfused and (holding := max(each.holding for each in compared)):
                 outcome += f", since holding costs {microseconds(holding)}"
             self._log.close(f"{outcome}: {microseconds(fused)}, against {microseconds(unfused)} as written")

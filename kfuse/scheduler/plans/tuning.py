@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
     def dropped_for(self, holding: float) -> "Verdict":
         is_fused = self.unfused_seconds is not None and self.choice != MEMBERS
-        return self._replace(choice=MEMBERS, holding=holding) if is_fused else self
+        return self._replace(choice=MEMBERS, holding=holding if self.gain > 0 else 0) if is_fused else self
 
 
 _VERDICTS: Shelf[tuple[Verdict, ...]] = Shelf("verdict", Verdict)
