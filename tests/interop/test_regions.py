@@ -64,6 +64,7 @@ def test_a_region_by_any_route(route, tmp_path, case):
         "a_result_may_get_the_memory_that_its_kernel_reads",
         "a_read_among_the_first_launches_does_not_wait",
         "a_long_region_fuses_once_its_plan_is_there",
+        "what_lies_between_two_loops_fuses_too",
         "a_plan_that_two_regions_share_names_the_lines_of_each",
         "a_refused_launch_has_its_error_and_is_not_reported",
         "shared_memory_is_named_after_many_plain_launches",

@@ -68,6 +68,12 @@ class Piece(NamedTuple):
         return self.entries[0].seen.position
 
     @property
+    def is_in_a_loop(self) -> bool:
+        """Whether the same step follows it, or more of a long sequence without steps."""
+        key, stretch = self.part.key, self.part.stretch
+        return stretch.stop < stretch.horizon and (stretch.is_irregular or key.configs[key.length] is key.configs[0])
+
+    @property
     def launches(self) -> list[Seen]:
         return [held.seen for held in self.entries if not held.seen.is_a_free]
 

@@ -59,15 +59,15 @@ class Context:
         return list(itertools.chain(*zip((piece.length for piece in pieces), numbers, strict=True)))
 
     def study(self, run: list[Held], use: Use, *, has_start: bool, has_end: bool, at_first_sight: bool = False) -> None:
-        """Use the plans of the stretches of loops, and of the other pieces whose ends were seen."""
+        """Use the plans of the stretches of loops, and then of the other pieces whose ends are known."""
         launches = sum(not held.seen.is_a_free for held in run)
-        for piece in pieces_of(run) if launches > 1 else ():
-            key, (_, stop, horizon, is_irregular) = piece.part.key, piece.part.stretch
-            is_whole = has_end or horizon < launches
-            is_a_loop = is_whole and stop < horizon and (is_irregular or key.configs[key.length] is key.configs[0])
-            if not is_a_loop and not (has_start and is_whole):
+        pieces = pieces_of(run) if launches > 1 else []
+        for piece in sorted(pieces, key=lambda each: not each.is_in_a_loop):
+            key, (start, stop, horizon, is_irregular) = piece.part.key, piece.part.stretch
+            if not (has_end or horizon < launches) or not (has_start or start > 0 or piece.is_in_a_loop):
                 continue
-            is_eager = at_first_sight or (is_a_loop and not is_irregular)
+            is_between_loops = has_start and 0 < start < stop < launches  # and so probably in an outer one
+            is_eager = at_first_sight or ((piece.is_in_a_loop or is_between_loops) and not is_irregular)
             found = self._planning.find(key, EAGER_VARIANTS if is_eager else 0)
             if isinstance(found, ReadyPlan):
                 use(piece, found)

@@ -17,7 +17,7 @@ from kfuse.interop.driver.messages import HAS_LAYOUT, WORD, Channel, News, Order
 from kfuse.interop.driver.settings import Settings
 from kfuse.interop.driver.trials import Outcome, Trial
 
-_MOST_REMEMBERED = 8
+_MOST_REMEMBERED = 16
 RECALLING_SECONDS = 10  # the process before this one may have left its session behind, to finish a plan
 _TIMES = struct.Struct("<3Q")
 

@@ -93,6 +93,25 @@ def a_long_region_fuses_once_its_plan_is_there():
         pass
 
 
+def what_lies_between_two_loops_fuses_too():
+    def step(u, new):
+        heat(u, new, 100)  # so that one burst shows what follows only once
+        u[:] = (u + 1) / 3
+
+    def has_fused_division(report):
+        return any(len(each.members) > 1 and "cupy_divide" in each.member_names for each in report.kernels)
+
+    arrays, wanted, steps = fields(2), fields(2), 0
+    with kfuse.fuse(wait=False) as region:
+        while not has_fused_division(region.report):
+            step(*arrays)
+            steps += 1
+    with kfuse.fuse(False):
+        for _ in range(steps):
+            step(*wanted)
+    assert bits(*arrays) == bits(*wanted)
+
+
 def a_plan_that_two_regions_share_names_the_lines_of_each():
     def elsewhere(u, new):
         for _ in range(3):
