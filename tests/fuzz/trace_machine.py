@@ -8,6 +8,7 @@ import ctypes
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ KINDS = {
     "managed": "cuMemAllocManaged",
 }
 WAITS = ("stream", "context", "event", "stream query", "event query")
+IS_ON_A_GPU = Path("/dev/nvidiactl").exists()
 _NOT_READY, _BLOCK = 600, 128
 
 
@@ -216,8 +218,15 @@ class Machine:
     # Work
 
     def run(self, work, stream):
+        """Even without kfuse, an H100 can lose the order around transfers of pinned memory on the default streams."""
         self.expect([work], stream)
+        is_pinned = "pinned" in (work.y.memory.kind, work.x.memory.kind)
+        stands_alone = IS_ON_A_GPU and is_pinned and work.name in trace_kernels.TRANSFERS
+        if stands_alone:
+            self.driver.call("cuCtxSynchronize")
         self._send(work, stream)
+        if stands_alone:
+            self.driver.call("cuCtxSynchronize")
 
     def expect(self, works, stream):
         read = [each.x.memory for each in works if each.name != "fill"]

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from fuzz.trace_kernels import KERNELS, TRANSFERS
-from fuzz.trace_machine import LENGTH, Driver, Machine, View, Work
+from fuzz.trace_machine import IS_ON_A_GPU, LENGTH, Driver, Machine, View, Work
 
 SLOTS, SIZES, LINES_SHOWN = 4, (LENGTH // 2, LENGTH // 2 - 3, 100), 60
 STARTS = (0, 0, 0, 0, LENGTH // 2, 1)
@@ -159,7 +159,7 @@ def fork():
     NVIDIA's driver has one that crashes there, with or without kfuse.
     """
     if not (child := os.fork()):
-        (os._exit if Path("/dev/nvidiactl").exists() else ctypes.CDLL(None).exit)(0)
+        (os._exit if IS_ON_A_GPU else ctypes.CDLL(None).exit)(0)
     assert (status := os.waitpid(child, 0)[1]) == 0, f"a forked child ends with {os.waitstatus_to_exitcode(status)}"
 
 
