@@ -25,7 +25,6 @@ KINDS = {
     "managed": "cuMemAllocManaged",
 }
 WAITS = ("stream", "context", "event", "stream query", "event query")
-IS_ON_A_GPU = Path("/dev/nvidiactl").exists()
 _NOT_READY, _BLOCK = 600, 128
 
 
@@ -36,6 +35,7 @@ class Driver:
         self._library, self.thread, self.log = ctypes.CDLL("libcuda.so.1"), 0, []
         self._helper = ThreadPoolExecutor(1)
         self.call("cuInit", 0)
+        self.is_emulated = "libemulator" in Path("/proc/self/maps").read_text()
         context = self.make("cuDevicePrimaryCtxRetain", 0)
         for self.thread in (1, 0):
             self.call("cuCtxSetCurrent", context)
@@ -221,7 +221,7 @@ class Machine:
         """Even without kfuse, an H100 can lose the order around transfers of pinned memory on the default streams."""
         self.expect([work], stream)
         is_pinned = "pinned" in (work.y.memory.kind, work.x.memory.kind)
-        stands_alone = IS_ON_A_GPU and is_pinned and work.name in trace_kernels.TRANSFERS
+        stands_alone = is_pinned and work.name in trace_kernels.TRANSFERS and not self.driver.is_emulated
         if stands_alone:
             self.driver.call("cuCtxSynchronize")
         self._send(work, stream)

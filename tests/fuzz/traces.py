@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from fuzz.trace_kernels import KERNELS, TRANSFERS
-from fuzz.trace_machine import IS_ON_A_GPU, LENGTH, Driver, Machine, View, Work
+from fuzz.trace_machine import LENGTH, Driver, Machine, View, Work
 
 SLOTS, SIZES, LINES_SHOWN = 4, (LENGTH // 2, LENGTH // 2 - 3, 100), 60
 STARTS = (0, 0, 0, 0, LENGTH // 2, 1)
@@ -153,13 +153,13 @@ class Trace:
         self.views = [View(new, each.start) if each.memory is old else each for each in self.views]
 
 
-def fork():
+def fork(driver):
     """The child runs C's exit handlers, and must neither repeat nor lose what its parent holds.
 
     NVIDIA's driver has one that crashes there, with or without kfuse.
     """
     if not (child := os.fork()):
-        (os._exit if IS_ON_A_GPU else ctypes.CDLL(None).exit)(0)
+        (ctypes.CDLL(None).exit if driver.is_emulated else os._exit)(0)
     assert (status := os.waitpid(child, 0)[1]) == 0, f"a forked child ends with {os.waitstatus_to_exitcode(status)}"
 
 
@@ -174,7 +174,7 @@ def main():
     for number in range(count):
         driver.log.clear()
         try:
-            (trace := Trace(driver, steps, chance)).play(fork if is_harassed else lambda: None)
+            (trace := Trace(driver, steps, chance)).play(lambda: is_harassed and fork(driver))
         except AssertionError as error:
             calls = "\n".join(" ".join(map(str, each)) for each in driver.log[-LINES_SHOWN:])
             signal.setitimer(signal.ITIMER_REAL, 0)
