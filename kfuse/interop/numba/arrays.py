@@ -106,9 +106,9 @@ def _watch_of(allocation: Any) -> Watch:
 
 def _in_order(access: str, find_stream: Callable[..., int], original: Any, /, *given: Any, **keywords: Any) -> Any:
     """Run a call of Numba's after all that the queues have, and before what they get next."""
-    if streams.THREAD.is_unwatched:
+    if streams.THREAD.is_unwatched or streams.are_in_order(stream := find_stream(given, keywords)):
         return original(*given, **keywords)
-    streams.before(access, stream := find_stream(given, keywords))
+    streams.before(access, stream)
     try:
         return original(*given, **keywords)
     finally:

@@ -66,6 +66,14 @@ def unwatched() -> Iterator[None]:
         THREAD.is_unwatched = before
 
 
+def are_in_order(stream: int) -> bool:
+    """Whether every queue has submitted all that it has, to the default stream, and Numba is to use that too."""
+    for each in _all_schedulers():
+        if each.regions or each.has_pending or each.recorder or (each.stream.handle or 0) > LEGACY_DEFAULT_STREAM:
+            return False
+    return stream <= LEGACY_DEFAULT_STREAM
+
+
 def before(access: str, stream: int, device: Device | None = None) -> None:
     """Submit what is pending on a device, or on every GPU, and make the stream that Numba is about to use wait."""
     for state in gpu_states() if device is None else [state_of(device)]:
