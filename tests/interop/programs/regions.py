@@ -139,24 +139,21 @@ def a_refused_launch_has_its_error_and_is_not_reported():
 def shared_memory_is_named_after_many_plain_launches():
     source = kfuse.Program.from_cuda('extern "C" __global__ void put(int* x) { *x = 1; }')["put"].original_ptx
     fields(1)
-    _, kernel = cu.cuModuleGetFunction(cu.cuModuleLoadData(source.encode())[1], b"put")
+    first, second = (cu.cuModuleGetFunction(cu.cuModuleLoadData(source.encode())[1], b"put")[1] for _ in range(2))
     (_, private), (_, pinned) = cu.cuMemAlloc(4), cu.cuMemHostAlloc(4, 0)
 
-    def put(address):
-        cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, ((int(address),), (ctypes.c_void_p,)), 0)
-        cu.cuCtxSynchronize()
-
-    with kfuse.fuse(wait=True):
-        put(private)  # has it described
-
-    def named(addresses, **settings):
+    def named(kernel, addresses, **settings):
         with kfuse.fuse(**settings) as region:
             for address in addresses:
-                put(address)
+                cu.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, 0, ((int(address),), (ctypes.c_void_p,)), 0)
+                cu.cuCtxSynchronize()
         return [each.first for each in region.report.refusals if each.reason is kfuse.Reason.FOREIGN_ARRAY]
 
-    assert not named([private] * 1100, wait=False)
-    assert named(([private] * 499 + [pinned]) * 3, enabled=False) == [499, 999, 1499]
+    for kernel in (first, second):
+        assert not named(kernel, [private], wait=True)  # has it described
+    assert not named(first, [private] * 1100, wait=False)
+    assert named(first, ([private] * 499 + [pinned]) * 3, enabled=False) == [499, 999, 1499]
+    assert named(second, [private] * 2000 + [pinned] + [private] * 14_500 + [pinned], enabled=False) == [16_501]
 
 
 def a_queues_graph_is_not_reported_as_the_programs():
