@@ -24,6 +24,7 @@ from kfuse.planner import starting
 from kfuse.settings import is_on
 
 _NICENESS = 10
+_SWITCH_SECONDS = 1e-4  # after each system call, the channel's thread waits this long for one that loads or studies
 _SECONDS_ON_OLD_PLANS = 3
 _MOST_UNREAD = 200_000  # a program that keeps allocating would fill the memory with its news
 _AWAITED = News.QUESTION, News.BATCH, News.GRAPH, News.REPORT
@@ -69,6 +70,7 @@ class _Need:
 def _receive(connection: socket.socket, pid: int, settings: Settings, reporter: Reporter) -> None:
     if not settings.waits:
         os.nice(_NICENESS)  # the program comes first
+    sys.setswitchinterval(_SWITCH_SECONDS)
     sys.stderr = channel = Channel(connection, settings.has_terminal)
     is_new = _is_new(pid)
     offers, need = Offers(channel, settings), _Need(settings, is_new)
