@@ -53,13 +53,20 @@ def test_a_slow_first_run_does_not_drop_a_plan():
 
 
 def test_a_long_plan_that_wins_is_not_compared_again():
-    assert finish([0.02, 0.01, 0.15]) == (SECOND, [FIRST, MEMBERS, *[FIRST, SECOND] * 3])
+    assert finish([0.02, 0.01, 0.15]) == (SECOND, [FIRST, MEMBERS, FIRST, SECOND])
+    assert finish([0.002, 0.001, 0.15]) == (SECOND, [FIRST, MEMBERS, *[FIRST, SECOND] * 3])
 
 
 def test_a_plan_that_beats_the_bytes_of_its_launches_is_not_compared_with_them():
-    assert finish([0.02, 0.01, 0.15], least=0.04) == (SECOND, [FIRST, *[FIRST, SECOND] * 3])
+    assert finish([0.02, 0.01, 0.15], least=0.04) == (SECOND, [FIRST, FIRST, SECOND])
+    assert finish([0.002, 0.001, 0.15], least=0.04) == (SECOND, [FIRST, *[FIRST, SECOND] * 3])
     assert finish([0.2, 0.19, 0.15], least=0.04) == (0, [FIRST, MEMBERS, FIRST])
     assert MEMBERS in finish([0.02, 0.01, 0.15], idle=0.03, least=0.04)[1]
+
+
+def test_a_verdict_is_awaited_only_where_that_can_spare_a_long_run_and_never_for_long():
+    patience = [Trial([FIRST, MEMBERS], 10, compares=True, least=least).patience for least in (0, 1e-3, 0.01, 60)]
+    assert patience == [0, 0, 0.01, 0.02]
 
 
 def test_short_runs_are_all_repeated():

@@ -33,6 +33,14 @@ def say(self, entrant, submission):
         print("ran fused", file=sys.stderr, flush=True)
 a.Accounts.note_run = say
 """
+HOLDS_TRIALS = """
+import kfuse.interop.driver.device as d, kfuse.interop.driver.trials as t; init = d.RemoteDevice.__init__
+d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, "is_hardware", True)
+"""
+SPARES_THE_COMPARISON = """
+import kfuse.interop.driver.offers as o
+o.Trial = lambda *given, compares, least: t.Trial(*given, compares=compares, least=100)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -336,11 +344,8 @@ def test_the_next_run_gets_its_plans_before_the_compiler_is_loaded(on_sim, scena
     ("unfused", "holding", "is_kept"), [(1, 0.4, True), (0, 0, False), (0.499, 0.6, False), (1, 0.6, False)]
 )
 def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
-    on_sim.launcher = launcher_after(
-        "import kfuse.interop.driver.trials as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
-        "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
-        f"o.Trial.outcome = lambda self: o.Outcome([*([0.5] for _ in self._rivals[1:]), [{unfused}]], {holding})"
-    )
+    outcome = f"t.Outcome([*([0.5] for _ in self._rivals[1:]), [{unfused}]], {holding})"
+    on_sim.launcher = launcher_after(f"{HOLDS_TRIALS}t.Trial.outcome = lambda self: {outcome}")
     with on_sim.repeating("chain", "--json", on_sim.folder / "report.json") as running:
         assert any(("kept 1 of 1" if is_kept else "dropped") in line for line in running.stderr)
     report = on_sim.report()
@@ -350,15 +355,33 @@ def test_a_trial_keeps_the_faster(on_sim, unfused, holding, is_kept):
 
 
 def test_a_trial_without_the_launches_as_written_is_concluded(on_sim):
-    on_sim.launcher = launcher_after(
-        "import kfuse.interop.driver.offers as o, kfuse.interop.driver.device as d; init = d.RemoteDevice.__init__\n"
-        "d.RemoteDevice.__init__ = lambda self, *given: init(self, *given) or setattr(self, 'is_hardware', True)\n"
-        "trial = o.Trial; o.Trial = lambda *given, compares, least: trial(*given, compares=compares, least=100)"
-    )
+    on_sim.launcher = launcher_after(HOLDS_TRIALS + SPARES_THE_COMPARISON)
     with on_sim.repeating("chain", "--json", on_sim.folder / "report.json") as running:
         assert any("kept as 1 kernel" in line for line in running.stderr)
     last = on_sim.report()["kernels"][-1]
     assert (len(last["members"]) > 1, last["seconds"] > 0, last["unfused_seconds"]) == (True, True, None)
+
+
+def test_nothing_runs_as_written_while_the_verdict_that_would_spare_it_is_made(on_sim):
+    on_sim.launcher = launcher_after(f"""{HOLDS_TRIALS}{SPARES_THE_COMPARISON}
+import time, kfuse.interop.driver.accounts as a
+t._MOST_PATIENCE_SECONDS, judge = 100, t.Trial._after_a_first_look
+t.Trial._after_a_first_look = lambda self: time.sleep(1) or judge(self)
+a.Accounts.note_run = lambda self, _, way: print("kernels:", len(way.kernels), file=sys.stderr, flush=True)
+""")
+    with on_sim.repeating("chain", "--report") as running:
+        runs = (line for line in running.stderr if line.startswith("kernels:"))
+        assert [next(runs), next(runs)] == ["kernels: 1\n"] * 2
+
+
+def test_loading_a_fused_kernel_is_no_cost_of_holding(on_sim):
+    on_sim.launcher = launcher_after(f"""{HOLDS_TRIALS}
+import time, kfuse.interop.emulator.modules as m; text = m.Modules._text
+m.Modules._text = lambda self, name: time.sleep(3 * text(self, name).startswith("fused_")) or text(self, name)
+t.Trial.note = lambda self, way, idle, seconds: print("idle", idle, file=sys.stderr, flush=True)
+""")
+    with on_sim.repeating("chain") as running:
+        assert float(next(line for line in running.stderr if line.startswith("idle")).split()[1]) < 3
 
 
 def test_a_short_run_leaves_its_plan_for_the_next(on_sim):

@@ -157,7 +157,8 @@ class Offers:
     def _send_turns(self, offer: Offer) -> None:
         trial = self._trials[offer.rivals[0]][1] if offer.rivals else None
         usual, turns = (trial.usual, trial.turns) if trial else (offer.best, [])
-        head = offer.number, usual, offer.modest, offer.best, bool(trial and trial.is_first_look)
+        is_unproven, patience = (trial.is_first_look, round(1e6 * trial.patience)) if trial else (False, 0)
+        head = offer.number, usual, offer.modest, offer.best, is_unproven, patience
         self.channel.send(Order.TURNS, words(*head, *reversed(turns)))
 
     def _note_run(self, way: int, idle_seconds: float, seconds: list[float]) -> None:

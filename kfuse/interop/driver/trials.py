@@ -13,7 +13,7 @@ from kfuse.scheduler.plans.noise import ROUNDS, fastest
 
 _LAUNCH_SECONDS, _HOLDING_SECONDS = 2.5e-6, 0.5e-6  # of the host: to make one launch, and to keep and match one
 _CLEAR_GAIN = 0.8
-_WORTH_SPARING_SECONDS = 2e-3
+_WORTH_SPARING_SECONDS, _MOST_PATIENCE_SECONDS = 2e-3, 20e-3
 _EXACT_SECONDS = 5e-3  # one run of this length is as good as three
 
 
@@ -40,6 +40,11 @@ class Trial:
         first_look = [rivals[0]] if least > _WORTH_SPARING_SECONDS else [rivals[0], rivals[-1]]
         self.turns = first_look if compares else self._rivals * ROUNDS
         self._awaited, self.is_first_look = len(self.turns), compares
+
+    @property
+    def patience(self) -> float:
+        """How long the host may wait for the verdict on a first look, which can spare it a long run as written."""
+        return min(self._least, _MOST_PATIENCE_SECONDS) if self._least > _WORTH_SPARING_SECONDS else 0
 
     def note(self, way: int, idle_seconds: float, seconds: list[float]) -> bool:
         """Take a run's time for each step, and how long the GPU was idle while it was held.
@@ -83,7 +88,7 @@ class Trial:
                 return self._rivals[-1:]
             self.usual, self._compares = self._rivals[0], False
             self._rivals.pop()
-            return self._rivals * ROUNDS
+            return self._rivals * self._rounds()
         first, *_, members = self._totals()
         if members < _EXACT_SECONDS:
             self.usual = self._rivals[0] if first < _CLEAR_GAIN * members else self.usual
@@ -91,4 +96,7 @@ class Trial:
         if first >= _CLEAR_GAIN * members:
             return self._rivals[:1] if len(self._runs[self._rivals[0]]) == 1 else []
         self.usual = self._rivals[0]
-        return self._rivals[:-1] * ROUNDS
+        return self._rivals[:-1] * self._rounds()
+
+    def _rounds(self) -> int:
+        return ROUNDS if sum(self.outcome().seconds[0]) < _EXACT_SECONDS else 1

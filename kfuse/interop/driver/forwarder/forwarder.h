@@ -422,7 +422,7 @@ bool collect_timings(void);
 /* The same, but give up on those. */
 void end_timings(void);
 /* Keep the host from running far ahead of a plan's first times, with launches that then run as written. */
-void await_times(const lane *);
+void await_times(const lane *, word patience);
 bool has_timed_events(void);
 handler on_event_record, on_elapsed_time;
 

@@ -58,6 +58,7 @@ struct plan {
     const way *usual, *modest, *untried;
     buffer turns;
     bool is_unproven; /* it runs as written, but for its turns */
+    word patience;    /* microseconds that the verdict on those is worth waiting for */
 };
 
 static map functions, plans, ways;
@@ -120,8 +121,9 @@ void set_turns(const word *fields, size_t size) {
     plan *of = plan_with_id(fields[0]);
     set_usual(of, get(&ways, fields[1], 0));
     of->modest = get(&ways, fields[2], 0), of->untried = get(&ways, fields[3], 0);
-    trials -= of->turns.size > 0, of->turns.size = 0, of->is_unproven = fields[4];
-    append(&of->turns, fields + 5, size - 5 * sizeof *fields);
+    trials -= of->turns.size > 0, of->turns.size = 0;
+    of->is_unproven = fields[4], of->patience = fields[5];
+    append(&of->turns, fields + 6, size - 6 * sizeof *fields);
     trials += of->turns.size > 0;
 }
 
@@ -293,23 +295,28 @@ static bool settle(lane *on, const plan *of, const way *chosen, const char *tape
            has_scratch(on, scratch_bytes);
 }
 
+/* What holding has cost counts in a trial, if the GPU was idle meanwhile. */
+static word idle_microseconds(const lane *on) {
+    return on->held_since && !is_busy(on) ? (word)(1e6 * (now() - on->held_since)) : 0;
+}
+
 size_t run_plan(lane *on, plan *wanted) {
     static buffer tape, tenants;
-    if (wanted->is_unproven && !wanted->turns.size && !on->account) wanted->is_unproven = false, await_times(on);
+    if (wanted->is_unproven && !wanted->turns.size && !on->account)
+        wanted->is_unproven = false, await_times(on, wanted->patience);
     bool is_timed = !on->account && wanted->turns.size;
     if (!wanted->usual || !matches(wanted, on, &tape)) return 0;
     const way *chosen = next_way(on, wanted);
-    word id = chosen->id;
+    word id = chosen->id, idle = is_timed ? idle_microseconds(on) : 0; /* first, since loading waits for the GPU */
     if (!settle(on, wanted, chosen, tape.data, &tenants) &&
         !settle(on, wanted, chosen = wanted->modest, tape.data, &tenants))
         return 0;
     if (!is_loaded(chosen, false) && !may_wait_for_the_gpu(on)) return 0; /* as loading may */
     if (!is_loaded(chosen, true)) return set_usual(wanted, NULL), 0;
     timing *timed = NULL;
-    if (is_timed) { /* what holding has cost counts too, if the GPU was idle meanwhile */
+    if (is_timed) {
         trials -= !(wanted->turns.size -= sizeof id);
-        word microseconds = on->held_since && !is_busy(on) ? (word)(1e6 * (now() - on->held_since)) : 0;
-        timed = start_timing(on->context, on->target, TIMED_WAY, id, microseconds);
+        timed = start_timing(on->context, on->target, TIMED_WAY, id, idle);
     }
     size_t count = tenants.size / sizeof(tenant);
     move_out((tenant *)tenants.data, count, on->scratch);

@@ -63,15 +63,15 @@ bool collect_timings(void) {
 
 void end_timings(void) { conclude_in_order(false); }
 
-/* The GPU is idle while the session judges, so that gets only a share of the time that the GPU has taken. The wait has
- * an end, since a kernel may be waiting for the host. */
-void await_times(const lane *on) {
+/* The GPU is idle while the session judges, so that gets only a share of the time that the GPU has taken, and the
+ * `patience`. The wait has an end, since a kernel may be waiting for the host. */
+void await_times(const lane *on, word patience) {
     enum { MOST_SECONDS = 1, NAP_NANOSECONDS = 50000, SHARE = 8 };
-    if (has_several_threads || !is_busy(on)) return;
+    if (has_several_threads || !(patience || is_busy(on))) return;
     double begun = now();
     while (collect_timings())
         if (nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL) || now() > begun + MOST_SECONDS) return;
-    await_briefly(TURNS, (long)(1e6 * (now() - begun) / SHARE));
+    await_briefly(TURNS, (long)patience + (long)(1e6 * (now() - begun) / SHARE));
 }
 
 bool has_timed_events(void) { return planning_at_events.count; }
