@@ -1,6 +1,7 @@
 """The parts of a forwarder's session that need no program."""
 
 import functools
+import itertools
 import struct
 import subprocess
 from pathlib import Path
@@ -67,6 +68,18 @@ def test_a_plan_that_beats_the_bytes_of_its_launches_is_not_compared_with_them()
 def test_a_verdict_is_awaited_only_where_that_can_spare_a_long_run_and_never_for_long():
     patience = [Trial([FIRST, MEMBERS], 10, compares=True, least=least).patience for least in (0, 1e-3, 0.01, 60)]
     assert patience == [0, 0, 0.01, 0.02]
+
+
+@pytest.mark.parametrize("fused_rivals", [1, 2])
+def test_every_trial_ends_and_looks_first_only_until_its_plan_has_won(fused_rivals):
+    ways = range(1, fused_rivals + 2)
+    for *seconds, least in itertools.product([1e-4, 3e-3, 6e-3, 0.01, 0.15], repeat=len(ways) + 1):
+        trial = Trial(ways, 10, compares=True, least=least)
+        for _ in range(4):
+            assert not (trial.is_first_look and trial.usual == FIRST)
+            for way in trial.turns:
+                trial.note(way, 0, [seconds[way - 1]])
+        assert not trial.turns
 
 
 def test_short_runs_are_all_repeated():

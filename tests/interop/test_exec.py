@@ -374,14 +374,19 @@ a.Accounts.note_run = lambda self, _, way: print("kernels:", len(way.kernels), f
         assert [next(runs), next(runs)] == ["kernels: 1\n"] * 2
 
 
-def test_loading_a_fused_kernel_is_no_cost_of_holding(on_sim):
-    on_sim.launcher = launcher_after(f"""{HOLDS_TRIALS}
-import time, kfuse.interop.emulator.modules as m; text = m.Modules._text
+def test_the_cost_of_holding_is_without_the_waits_for_a_kernel_to_load_and_for_a_verdict(on_sim):
+    on_sim.launcher = launcher_after(f"""{HOLDS_TRIALS}{SPARES_THE_COMPARISON}
+import time, kfuse.interop.emulator.modules as m
+t._MOST_PATIENCE_SECONDS, text, note = 100, m.Modules._text, t.Trial.note
 m.Modules._text = lambda self, name: time.sleep(3 * text(self, name).startswith("fused_")) or text(self, name)
-t.Trial.note = lambda self, way, idle, seconds: print("idle", idle, file=sys.stderr, flush=True)
+def say(self, way, idle, seconds):
+    print("idle", idle, file=sys.stderr, flush=True)
+    return time.sleep(3 * self.is_first_look) or note(self, way, idle, seconds)
+t.Trial.note = say
 """)
     with on_sim.repeating("chain") as running:
-        assert float(next(line for line in running.stderr if line.startswith("idle")).split()[1]) < 3
+        idle = (float(line.split()[1]) for line in running.stderr if line.startswith("idle"))
+        assert [0 < next(idle) < 3 for _ in range(2)] == [True, True]
 
 
 def test_a_short_run_leaves_its_plan_for_the_next(on_sim):

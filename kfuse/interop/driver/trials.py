@@ -58,7 +58,7 @@ class Trial:
         if self._awaited:
             return False
         self.turns = self._after_a_first_look() if self.is_first_look else []
-        self._awaited, self.is_first_look = len(self.turns), self._compares and len(self.turns) == 1
+        self._awaited, self.is_first_look = len(self.turns), self.usual != self._rivals[0] and len(self.turns) == 1
         return True
 
     def outcome(self) -> Outcome:

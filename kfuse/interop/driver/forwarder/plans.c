@@ -116,15 +116,17 @@ static void set_usual(plan *of, const way *usual) {
     for (node *above = of->node->parent; above; above = above->parent) above->live_below += change;
 }
 
+static bool is_on_trial(const plan *of) { return of->turns.size || of->is_unproven; }
+
 /* Without a usual way, nothing is held for a plan. The turns come in reverse order. */
 void set_turns(const word *fields, size_t size) {
     plan *of = plan_with_id(fields[0]);
     set_usual(of, get(&ways, fields[1], 0));
     of->modest = get(&ways, fields[2], 0), of->untried = get(&ways, fields[3], 0);
-    trials -= of->turns.size > 0, of->turns.size = 0;
+    trials -= is_on_trial(of), of->turns.size = 0;
     of->is_unproven = fields[4], of->patience = fields[5];
     append(&of->turns, fields + 6, size - 6 * sizeof *fields);
-    trials += of->turns.size > 0;
+    trials += is_on_trial(of);
 }
 
 static allocation *allocation_of(const use *each, const char *tape) {
@@ -302,12 +304,13 @@ static word idle_microseconds(const lane *on) {
 
 size_t run_plan(lane *on, plan *wanted) {
     static buffer tape, tenants;
+    word idle = is_on_trial(wanted) && !on->account ? idle_microseconds(on) : 0; /* before any wait of our own */
     if (wanted->is_unproven && !wanted->turns.size && !on->account)
-        wanted->is_unproven = false, await_times(on, wanted->patience);
+        wanted->is_unproven = false, trials--, await_times(on, wanted->patience);
     bool is_timed = !on->account && wanted->turns.size;
     if (!wanted->usual || !matches(wanted, on, &tape)) return 0;
     const way *chosen = next_way(on, wanted);
-    word id = chosen->id, idle = is_timed ? idle_microseconds(on) : 0; /* first, since loading waits for the GPU */
+    word id = chosen->id;
     if (!settle(on, wanted, chosen, tape.data, &tenants) &&
         !settle(on, wanted, chosen = wanted->modest, tape.data, &tenants))
         return 0;
@@ -315,7 +318,7 @@ size_t run_plan(lane *on, plan *wanted) {
     if (!is_loaded(chosen, true)) return set_usual(wanted, NULL), 0;
     timing *timed = NULL;
     if (is_timed) {
-        trials -= !(wanted->turns.size -= sizeof id);
+        wanted->turns.size -= sizeof id, trials -= !is_on_trial(wanted);
         timed = start_timing(on->context, on->target, TIMED_WAY, id, idle);
     }
     size_t count = tenants.size / sizeof(tenant);

@@ -67,9 +67,11 @@ void end_timings(void) { conclude_in_order(false); }
  * `patience`. The wait has an end, since a kernel may be waiting for the host. */
 void await_times(const lane *on, word patience) {
     enum { MOST_SECONDS = 1, NAP_NANOSECONDS = 50000, SHARE = 8 };
-    if (has_several_threads || !(patience || is_busy(on))) return;
+    if (has_several_threads) return;
+    bool is_ahead = is_busy(on); /* or else any times that are still to come are another stream's */
+    if (!is_ahead && !patience) return;
     double begun = now();
-    while (collect_timings())
+    while (collect_timings() && is_ahead)
         if (nanosleep(&(struct timespec){0, NAP_NANOSECONDS}, NULL) || now() > begun + MOST_SECONDS) return;
     await_briefly(TURNS, (long)patience + (long)(1e6 * (now() - begun) / SHARE));
 }
