@@ -99,7 +99,7 @@ def what_lies_between_two_loops_fuses_too():
         u[:] = (u + 1) / 3
 
     def has_fused_division(report):
-        return any(len(each.members) > 1 and "cupy_divide" in each.member_names for each in report.kernels)
+        return any(len(each.members) > 1 and "divide" in " ".join(each.member_names) for each in report.kernels)
 
     arrays, wanted, steps = fields(2), fields(2), 0
     with kfuse.fuse(wait=False) as region:
