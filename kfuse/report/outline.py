@@ -1,19 +1,19 @@
 """Chooses what a page shows, so that its size is bounded however long the region is.
 
 Repeats are folded on three levels: submissions, the kernels of a submission, and the launches of a kernel. A fold is
-one node, which takes over the edges of the launches that it stands for.
+one node, which takes over the edges of the launches that it stands for. The passes of a time loop are one row.
 """
 
 import collections
 import enum
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kfuse.fusion.refusal import Reason, Refusal
 from kfuse.report.history import Tally
-from kfuse.report.records import KernelReport, Submission, Temporary
+from kfuse.report.records import KernelReport, Submission, Temporary, step_of
 from kfuse.report.repeats import Fold, fold_repeats
 from kfuse.report.wording import counted, ranges
 
@@ -49,6 +49,8 @@ class Edge(NamedTuple):
 class KernelRow(NamedTuple):
     nodes: list[Node]
     kernel: KernelReport
+    """That of a time loop is its first pass, with the launches and the steps of them all."""
+    passes: int
 
 
 class FoldRow(NamedTuple):
@@ -56,6 +58,7 @@ class FoldRow(NamedTuple):
 
     nodes: list[Node]
     fold: Fold
+    kernels: int
     has_other_grids: bool
     """Whether any has a grid that none of the kernels before it has."""
 
@@ -84,14 +87,18 @@ class Section(NamedTuple):
 
 
 def outline(tallies: dict[Submission, Tally]) -> list[Section]:
-    """Return a section for the first of each set of submissions that look alike, as long as there is room."""
+    """Return a section for the first of each set of submissions that look alike, as long as there is room.
+
+    What ran while its plan was made comes last, or it could leave the plan itself no room.
+    """
     alike: dict[object, list[Submission]] = collections.defaultdict(list)
     for each in tallies:
-        alike[each.kernels, each.dependencies, each.temporaries, each.refusals].append(each)
+        if each.kernels or each.refusals:  # an empty one only marks an early submission
+            alike[each.kernels, each.dependencies, each.temporaries, each.refusals].append(each)
     sections: list[Section] = []
     seen: set[object] = set()
     room = {False: _ROWS_FOR_THE_NEW, True: _ROWS_FOR_THE_FAMILIAR}
-    for first, *others in alike.values():
+    for first, *others in sorted(alike.values(), key=lambda each: _had_no_plan(each[0])):
         features = {each.member_names for each in first.kernels} | {each.reason for each in first.refusals}
         is_familiar = features <= seen
         if room[is_familiar] > 0:
@@ -106,11 +113,17 @@ def outline(tallies: dict[Submission, Tally]) -> list[Section]:
     return sections
 
 
+def _had_no_plan(submission: Submission) -> bool:
+    return {each.reason for each in submission.refusals} == {Reason.NO_PLAN}
+
+
 class _Outliner:
     """Finds the rows and edges of one submission."""
 
     def __init__(self, submission: Submission, start: int) -> None:
-        self._kernels = kernels = submission.kernels_from(start)
+        loops = list(_passes_of_each_loop(submission.kernels_from(start)))
+        self._kernels = kernels = list(map(_as_one, loops))
+        self._passes = list(map(len, loops))
         self._dependencies = submission.dependencies_from(start)
         self._kernel_of = {member: index for index, kernel in enumerate(kernels) for member in kernel.members}
         self._name_of = {
@@ -134,11 +147,12 @@ class _Outliner:
                 node = self._fold_node(piece, [kernel.members for kernel in self._kernels])
                 yield from _refusal_rows(self._new_refusals(piece))
                 grids = [kernel.grid for kernel in self._kernels[: piece.stop]]
-                yield FoldRow([node], piece, has_other_grids=set(grids) != set(grids[: piece.start]))
+                count = sum(self._passes[piece.start : piece.stop])
+                yield FoldRow([node], piece, count, has_other_grids=set(grids) != set(grids[: piece.start]))
             else:
                 yield from _refusal_rows(self._refusals[piece])
                 nodes = self._nodes(self._kernels[piece], most=min(_MOST_LAUNCHES, _MOST_NODES // len(pieces)))
-                yield KernelRow(list(nodes), self._kernels[piece])
+                yield KernelRow(list(nodes), self._kernels[piece], self._passes[piece])
 
     def edges(self, rows: list[Row]) -> list[Edge]:
         """A refused edge runs through its refusal's node, and takes the place of a dependency with the same ends."""
@@ -170,7 +184,9 @@ class _Outliner:
         return [refusal for index, refusal in firsts.values() if index >= fold.start]
 
     def _nodes(self, kernel: KernelReport, most: int) -> Iterator[Node]:
-        for piece in fold_repeats(kernel.member_names, min(_FEW_LAUNCHES, most), most):
+        step, launches = step_of(kernel), len(kernel.members)
+        later_steps = [Fold(len(step), launches, len(step))] if kernel.steps > 1 else []
+        for piece in [*fold_repeats(step, min(_FEW_LAUNCHES, most), most), *later_steps]:
             if isinstance(piece, Fold):
                 yield self._fold_node(piece, [[member] for member in kernel.members])
             else:
@@ -184,6 +200,19 @@ class _Outliner:
         label = f"like {ranges(step)}, {counted(fold.repeats, 'time')}" if step else f"{len(positions)} more"
         temporaries = [each for position in positions for each in self._temporaries[position]]
         return Node(Kind.FOLD, label, positions, temporaries)
+
+
+def _passes_of_each_loop(kernels: list[KernelReport]) -> Iterator[list[KernelReport]]:
+    """Any other kernel comes alone."""
+    for step, group in itertools.groupby(kernels, lambda each: each.steps > 1 and step_of(each)):
+        passes = list(group)
+        yield from [passes] if step else ([each] for each in passes)
+
+
+def _as_one(passes: list[KernelReport]) -> KernelReport:
+    members = tuple(itertools.chain.from_iterable(each.members for each in passes))
+    names = tuple(itertools.chain.from_iterable(each.member_names for each in passes))
+    return replace(passes[0], members=members, member_names=names, steps=sum(each.steps for each in passes))
 
 
 def _is_consequence(refusal: Refusal) -> bool:

@@ -7,12 +7,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element
 
+from kfuse.report.advice import advice_for
 from kfuse.report.drawing import draw_row, width_for
 from kfuse.report.layout import lay_out
 from kfuse.report.markup import Child, preformatted, tag, to_html
 from kfuse.report.outline import FoldRow, KernelRow, RefusalRow, Row, Section, outline
 from kfuse.report.records import KernelReport, Temporary
 from kfuse.report.summary import NOTHING_SUBMITTED, Summary
+from kfuse.report.table import time_lines
 from kfuse.report.wording import clipped, counted, extents, microseconds, plural, ranges, size
 
 _CODE_IN_A_FILE, _CODE_IN_A_NOTEBOOK = 8_000_000, 500_000  # characters of IR and PTX
@@ -62,6 +64,11 @@ def _header(summary: Summary) -> Iterator[Element]:
         yield tag("p.muted", f"{NOTHING_SUBMITTED[0].upper()}{NOTHING_SUBMITTED[1:]}. {why}")
         return
     yield tag("p.headline", f"{counted(summary.launches, 'launch')} → {counted(summary.kernels, 'kernel')}")
+    if times := time_lines(summary):
+        yield tag("div.lead", tag("p.name", "Time"), tag("ul", *(tag("li", each) for each in times)))
+    if advice := advice_for(summary):
+        items = (tag("li", clipped(each, _LONGEST_DETAIL)) for each in advice)
+        yield tag("div.lead", tag("p.name", "Advice"), tag("ul", *items))
     yield tag("ul.notes", *(tag("li", *note) for note in _notes(summary)))
 
 
@@ -74,6 +81,8 @@ def _notes(summary: Summary) -> Iterator[Sequence[Child]]:
         yield [tag("b.refused", counted(times, "refusal")), " for ", tag("code", reason.name)]
     for cause, times in summary.early_submissions.items():
         yield [tag("b", counted(times, "early submission")), f" forced by {cause}"]
+    if summary.scratch_bytes:
+        yield [tag("b", size(summary.scratch_bytes)), " borrowed by time loops for second copies"]
     if summary.reserved_bytes:
         yield [tag("b", size(summary.reserved_bytes)), " of local memory reserved by the driver"]
 
@@ -114,7 +123,13 @@ def _sections(sections: list[Section], room_for_code: int) -> Iterator[Element]:
 
 
 def _caption(section: Section) -> Iterator[Child]:
-    yield _launches(section.positions) if section.positions else f"Before launch {section.positions.start}"
+    start, first_row = section.positions.start, section.rows[0]
+    if section.positions:
+        yield _launches(section.positions)
+    elif isinstance(first_row, RefusalRow) and first_row.refusal.second < start:
+        yield "Among the launches that ran as written"
+    else:
+        yield f"Before launch {start}"
     if section.times > 1:
         yield from (", and the same ", tag("b", counted(section.times - 1, "more time")))
 
@@ -133,8 +148,11 @@ def _text(row: Row, longest_listing: int) -> Iterator[Element]:
 
 def _about_kernel(row: KernelRow, longest_listing: int) -> Iterator[Element]:
     kernel = row.kernel
-    yield tag("p.name", clipped(" + ".join(dict.fromkeys(kernel.member_names)), _LONGEST_NAME))
+    names = clipped(" + ".join(dict.fromkeys(kernel.member_names)), _LONGEST_NAME)
+    yield tag("p.name", f"A time loop: {kernel.steps} steps of {names}" if kernel.steps > 1 else names)
     fate = ", fused as " if len(kernel.members) > 1 else ", alone as "
+    if row.passes > 1:
+        fate = f" in {row.passes} passes, of which the first is "
     yield tag("p.muted", _launches(kernel.members), fate, tag("code", clipped(kernel.name, _LONGEST_NAME)))
     yield tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in _resources(kernel)))
     if temporaries := [each for node in row.nodes for each in node.temporaries]:
@@ -185,13 +203,13 @@ def _listing(title: str, field: str, code: str, longest: int) -> Element:
 def _about_fold(row: FoldRow) -> Iterator[Element]:
     (node,), fold = row.nodes, row.fold
     if not fold.period:
-        yield tag("p.name", f"{counted(fold.length, 'kernel')} not drawn, for lack of room")
+        yield tag("p.name", f"{counted(row.kernels, 'kernel')} not drawn, for lack of room")
     else:
         subject = "The kernel above is" if fold.period == 1 else f"The {fold.period} kernels above are"
         sizes = ", with other grids" if row.has_other_grids else ""
         yield tag("p.name", f"{subject} repeated {counted(fold.repeats, 'time')}{sizes}")
     eliminated = f", with {_total(node.temporaries)} eliminated" if node.temporaries else ""
-    yield tag("p.muted", f"{_launches(node.positions)} in {counted(fold.length, 'kernel')}{eliminated}")
+    yield tag("p.muted", f"{_launches(node.positions)} in {counted(row.kernels, 'kernel')}{eliminated}")
 
 
 def _about_refusal(row: RefusalRow) -> Iterator[Element]:

@@ -45,6 +45,11 @@ class KernelReport:
         )
 
 
+def step_of(kernel: KernelReport) -> tuple[str, ...]:
+    """Return the names of the members that make up one of its steps."""
+    return kernel.member_names[: len(kernel.members) // kernel.steps]
+
+
 @dataclass(frozen=True)
 class Temporary:
     """Bytes that never reached memory, named by the first launch that writes them and its kernel's parameter."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kfuse.fusion.refusal import Refusal
-from kfuse.report.records import KernelReport
+from kfuse.report.records import KernelReport, step_of
 from kfuse.report.summary import Summary
 from kfuse.report.wording import clipped, counted, extents, microseconds, printable, ranges, size
 
@@ -54,7 +54,7 @@ def _kernel_rows(summary: Summary) -> list[tuple[str, ...]]:
 
 
 def _members(kernel: KernelReport) -> str:
-    names = " + ".join(kernel.member_names[: len(kernel.members) // kernel.steps])
+    names = " + ".join(step_of(kernel))
     return f"{kernel.steps} steps of {names}" if kernel.steps > 1 else names
 
 

@@ -157,6 +157,12 @@ def test_rounds_with_plans_equal_the_first_without(runner, scenario):
     assert fused(runner.report())
 
 
+def test_the_page_of_a_program_has_its_time_loop(on_sim):
+    on_sim.output("time loop", "--wait", "--html", on_sim.folder / "report.html")
+    page = (on_sim.folder / "report.html").read_text(encoding="utf-8")
+    assert ("A time loop: " in page, "early submission" in page) == (True, True)
+
+
 def test_a_signals_handler_may_exit_while_a_plan_is_waited_for(on_sim):
     assert on_sim.output("exit in a handler", "--wait") == "ended\n"
 

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import random
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
@@ -156,6 +157,48 @@ def test_a_refusal_without_launches_is_shown():
     assert texts(find(page, "detail")) == ["it ran at once"]
 
 
+def test_a_refusal_of_earlier_launches_is_not_taken_for_the_next_ones():
+    remark = Submission(0, refusals=(Refusal(-2, -1, kfuse.Reason.SLOWER, "it was measured"),))
+    page = page_of(report_of(chain(["a", "b"]), remark))
+    assert texts(find(page, "caption")) == ["Launches 0-1", "Among the launches that ran as written"]
+
+
+def test_the_mark_of_an_early_submission_is_not_drawn():
+    assert len(find(page_of(report_of(chain(["ab"]), Submission(0))), "section")) == 1
+
+
+def test_what_ran_before_its_plan_leaves_that_room():
+    waiting = (chain([[f"k{k}"]], refusals=(Refusal(0, 0, kfuse.Reason.NO_PLAN, ""),)) for k in range(100))
+    assert texts(find(page_of(report_of(*waiting, chain(["ab"]))), "name"))[:2] == ["a + b", "k0"]
+
+
+def test_time_and_advice_come_first():
+    kernels = replace(kernel(["quick"]), seconds=1.0), replace(kernel(["slow"], 1), seconds=3.0)
+    report = report_of(Submission(2, kernels, refusals=(Refusal(1, 1, kfuse.Reason.NO_PTX, "slow has none"),)))
+    _, time, advice, *_ = find(page_of(report), "report")[0]
+    assert texts(time.iter("li")) == [
+        "75% of the GPU's time, about 3 s: slow",
+        "25% of the GPU's time, about 1 s: quick",
+    ]
+    assert texts(advice.iter("li")) == report.advice == ["keep the PTX when you build: slow has none"]
+
+
+def test_the_passes_of_a_tiled_loop_are_drawn_as_one():
+    loop = chain(["ababab", "ababab", "abab", "c"], scratch_bytes=1024)
+    loop.kernels = tuple(replace(each, steps=each.member_names.count("a") or 1) for each in loop.kernels)
+    page = page_of(report_of(loop))
+    assert texts(find(page, "name")) == ["A time loop: 8 steps of a + b", "c"]
+    assert (nodes(page), nodes(page, "fold")) == ([["0 a"], ["1 b"], ["16 c"]], [["2-15 like 0-1, 7 times"]])
+    assert "Launches 0-15 in 3 passes, of which the first is a" in texts(page.iter("p"))
+    assert "1.0 KiB borrowed by time loops for second copies" in texts(page.iter("li"))
+
+
+def test_a_fold_counts_each_pass_of_its_loops():
+    steps = chain(["aa", "aa", "b"] * 10)
+    steps.kernels = tuple(replace(each, steps=len(each.members)) for each in steps.kernels)
+    assert "Launches 5-49 in 27 kernels" in texts(page_of(report_of(steps)).iter("p"))
+
+
 def test_a_loop_is_drawn_once():
     step = chain(["ab", "c"])
     page = page_of(report_of(*[step] * 33_333, chain(["ab", "c"]), chain(["ab"])))
@@ -228,6 +271,7 @@ def random_submission(rng):
         KernelReport("k", tuple(sorted(itertools.islice(free, len(names)))), tuple(names), (1, 1, 1), (1, 1, 1), None)
         for names in groups
     ]
+    kernels = [replace(each, steps=rng.choice([1, 5])) if len(each.members) % 5 == 0 else each for each in kernels]
     order = [member for each in kernels for member in each.members]
     pairs = [pair for pair in itertools.combinations(order, 2) if rng.random() < 2 / launches]
     refusals = [Refusal(*rng.choices(order, k=2), rng.choice(list(kfuse.Reason)), "") for _ in groups]
