@@ -6,6 +6,7 @@ one node, which takes over the edges of the launches that it stands for. The pas
 
 import collections
 import enum
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,7 @@ _FEW_LAUNCHES, _MOST_LAUNCHES = 12, 24  # of a kernel
 _FEW_KERNELS, _MOST_KERNELS = 6, 24  # of a submission
 _MOST_NODES = 192  # of a submission, whose kernels share them evenly
 _MOST_REFUSALS = 3  # of a kernel
-_ROWS_FOR_THE_NEW, _ROWS_FOR_THE_FAMILIAR = 60, 16  # of a page; a section that has begun is finished
+_MOST_ROWS = {"new": 60, "familiar": 16, "without launches": 40}  # of a page; a section that has begun is finished
 
 
 class Kind(enum.Enum):
@@ -49,7 +50,7 @@ class Edge(NamedTuple):
 class KernelRow(NamedTuple):
     nodes: list[Node]
     kernel: KernelReport
-    """That of a time loop is its first pass, with the launches and the steps of them all."""
+    """That of a time loop is its first pass, with the launches, the steps and the times of them all."""
     passes: int
 
 
@@ -97,18 +98,17 @@ def outline(tallies: dict[Submission, Tally]) -> list[Section]:
             alike[each.kernels, each.dependencies, each.temporaries, each.refusals].append(each)
     sections: list[Section] = []
     seen: set[object] = set()
-    room = {False: _ROWS_FOR_THE_NEW, True: _ROWS_FOR_THE_FAMILIAR}
+    room = dict(_MOST_ROWS)
     for first, *others in sorted(alike.values(), key=lambda each: _had_no_plan(each[0])):
         features = {each.member_names for each in first.kernels} | {each.reason for each in first.refusals}
-        is_familiar = features <= seen
-        if room[is_familiar] > 0:
+        sort = "without launches" if not first.kernels else "familiar" if features <= seen else "new"
+        if room[sort] > 0:
             start, times = tallies[first].first_position, sum(tallies[each].times for each in (first, *others))
             outliner = _Outliner(first, start)
             rows = list(outliner.rows())
-            sections.append(
-                Section(range(start, start + first.launches), times, is_familiar, rows, outliner.edges(rows))
-            )
-            room[is_familiar] -= len(rows)
+            positions = range(start, start + first.launches)
+            sections.append(Section(positions, times, sort == "familiar", rows, outliner.edges(rows)))
+            room[sort] -= len(rows)
             seen |= features
     return sections
 
@@ -121,10 +121,10 @@ class _Outliner:
     """Finds the rows and edges of one submission."""
 
     def __init__(self, submission: Submission, start: int) -> None:
-        loops = list(_passes_of_each_loop(submission.kernels_from(start)))
-        self._kernels = kernels = list(map(_as_one, loops))
-        self._passes = list(map(len, loops))
         self._dependencies = submission.dependencies_from(start)
+        loops = _passes_of_each_loop(submission.kernels_from(start), self._dependencies)
+        self._kernels = kernels = [functools.reduce(_joined, passes) for passes in loops]
+        self._passes = list(map(len, loops))
         self._kernel_of = {member: index for index, kernel in enumerate(kernels) for member in kernel.members}
         self._name_of = {
             member: name for each in kernels for member, name in zip(each.members, each.member_names, strict=True)
@@ -202,17 +202,30 @@ class _Outliner:
         return Node(Kind.FOLD, label, positions, temporaries)
 
 
-def _passes_of_each_loop(kernels: list[KernelReport]) -> Iterator[list[KernelReport]]:
-    """Any other kernel comes alone."""
-    for step, group in itertools.groupby(kernels, lambda each: each.steps > 1 and step_of(each)):
-        passes = list(group)
-        yield from [passes] if step else ([each] for each in passes)
+def _passes_of_each_loop(kernels: list[KernelReport], dependencies: list[tuple[int, int]]) -> list[list[KernelReport]]:
+    """A pass depends on the one before it, unlike a loop of the same step on other arrays. Other kernels come alone."""
+    index_of = {member: index for index, kernel in enumerate(kernels) for member in kernel.members}
+    edges = {(index_of[before], index_of[after]) for before, after in dependencies}
+    loops: list[list[KernelReport]] = []
+    for index, kernel in enumerate(kernels):
+        before = kernels[index - 1]
+        if (index - 1, index) in edges and min(before.steps, kernel.steps) > 1 and step_of(before) == step_of(kernel):
+            loops[-1].append(kernel)
+        else:
+            loops.append([kernel])
+    return loops
 
 
-def _as_one(passes: list[KernelReport]) -> KernelReport:
-    members = tuple(itertools.chain.from_iterable(each.members for each in passes))
-    names = tuple(itertools.chain.from_iterable(each.member_names for each in passes))
-    return replace(passes[0], members=members, member_names=names, steps=sum(each.steps for each in passes))
+def _joined(first: KernelReport, second: KernelReport) -> KernelReport:
+    """The passes of a loop are timed together, or not at all."""
+    return replace(
+        first,
+        members=first.members + second.members,
+        member_names=first.member_names + second.member_names,
+        steps=first.steps + second.steps,
+        seconds=first.seconds and first.seconds + (second.seconds or 0),
+        unfused_seconds=first.unfused_seconds and first.unfused_seconds + (second.unfused_seconds or 0),
+    )
 
 
 def _is_consequence(refusal: Refusal) -> bool:

@@ -90,6 +90,9 @@ def _notes(summary: Summary) -> Iterator[Sequence[Child]]:
 def _footer(summary: Summary, sections: list[Section]) -> Iterator[Element]:
     if left_out := summary.launches - sum(len(section.positions) * section.times for section in sections):
         yield tag("p.caption", f"Not drawn, for lack of room: {counted(left_out, 'launch')}. report.to_dict() has all.")
+    refusals_alone = sum(times for each, (_, times) in summary.tallies.items() if each.refusals and not each.kernels)
+    if refusals_alone > sum(section.times for section in sections if not section.positions):
+        yield tag("p.caption", "Some refusals are not drawn, for lack of room. report.refusals has all.")
     key: list[Child] = []
     if any(not edge.is_refused for section in sections for edge in section.edges):
         key.append("A grey arrow leads to a launch that must follow, among those that were planned together. ")

@@ -183,20 +183,41 @@ def test_time_and_advice_come_first():
     assert texts(advice.iter("li")) == report.advice == ["keep the PTX when you build: slow has none"]
 
 
+def tiled(groups, **fields):
+    """Each step starts with `a` and takes a microsecond."""
+    made = chain(groups, **fields)
+    counts = (group.count("a") or 1 for group in groups)
+    made.kernels = tuple(replace(x, steps=n, seconds=n * 1e-6) for x, n in zip(made.kernels, counts, strict=True))
+    return made
+
+
 def test_the_passes_of_a_tiled_loop_are_drawn_as_one():
-    loop = chain(["ababab", "ababab", "abab", "c"], scratch_bytes=1024)
-    loop.kernels = tuple(replace(each, steps=each.member_names.count("a") or 1) for each in loop.kernels)
-    page = page_of(report_of(loop))
-    assert texts(find(page, "name")) == ["A time loop: 8 steps of a + b", "c"]
+    page = page_of(report_of(tiled(["ababab", "ababab", "abab", "c"], scratch_bytes=1024)))
+    assert "8.0 us" in texts(page.iter("dd"))
+    assert texts(find(page, "name")) == ["Time", "A time loop: 8 steps of a + b", "c"]
     assert (nodes(page), nodes(page, "fold")) == ([["0 a"], ["1 b"], ["16 c"]], [["2-15 like 0-1, 7 times"]])
     assert "Launches 0-15 in 3 passes, of which the first is a" in texts(page.iter("p"))
     assert "1.0 KiB borrowed by time loops for second copies" in texts(page.iter("li"))
 
 
 def test_a_fold_counts_each_pass_of_its_loops():
-    steps = chain(["aa", "aa", "b"] * 10)
-    steps.kernels = tuple(replace(each, steps=len(each.members)) for each in steps.kernels)
-    assert "Launches 5-49 in 27 kernels" in texts(page_of(report_of(steps)).iter("p"))
+    assert "Launches 5-49 in 27 kernels" in texts(page_of(report_of(tiled(["aa", "aa", "b"] * 10))).iter("p"))
+
+
+def test_loops_of_one_step_on_other_arrays_stay_apart():
+    loops = tiled(["aaa", "aaa", "aa", "aa"])
+    loops.dependencies = tuple(each for each in loops.dependencies if each != (5, 6))
+    page = page_of(report_of(loops))
+    assert texts(find(page, "name"))[1:] == ["A time loop: 6 steps of a", "A time loop: 4 steps of a"]
+
+
+@pytest.mark.parametrize("count", [30, 50])
+def test_refusals_without_launches_have_their_own_room(count):
+    remarks = (Submission(0, refusals=(Refusal(-2, -1, kfuse.Reason.SLOWER, f"{k}"),)) for k in range(count))
+    page = page_of(report_of(*(chain([[f"k{k}"]]) for k in range(60)), *remarks))
+    assert texts(find(page, "detail")) == list(map(str, range(min(count, 40))))
+    assert {each.tag for each in find(page, "section")} == {"div"}
+    assert texts(find(page, "caption"))[-1].startswith("Some refusals are not drawn") == (count > 40)
 
 
 def test_a_loop_is_drawn_once():
