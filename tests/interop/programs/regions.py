@@ -220,6 +220,14 @@ def a_region_that_waits_hears_the_pool_again():
     assert (len(report.kernels), len(report.temporaries)) == (1, 1), report
 
 
+def a_region_that_is_off_misses_no_plan():
+    arrays = fields(2)
+    with kfuse.fuse(False) as region:
+        heat(*arrays)
+    assert region.report.launches > 12
+    assert kfuse.Reason.NO_PLAN not in {each.reason for each in region.report.refusals}
+
+
 def each_region_reports_its_own():
     (x,) = fields(1)
     x = x * x
