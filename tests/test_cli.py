@@ -104,6 +104,8 @@ def test_inspect(tmp_path, capsys):
         (["demo", "--device", "tpu"], "there is no device 'tpu'"),
         (["demo", "--html", "absent/demo.html"], "its folder does not exist"),
         (["run", "broken.cu", "--html", "."], "it names a folder"),
+        (["exec", "--json", "/dev/stdout", "--", "./absent"], "name a file"),
+        (["exec", "--html", "/dev/fd/63", "--", "./absent"], "name a file"),
     ],
 )
 def test_an_error_is_one_message_and_a_status(arguments, message, tmp_path, capsys, monkeypatch):

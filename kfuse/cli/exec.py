@@ -3,16 +3,18 @@
 import argparse
 import errno
 import os
+import re
 import sys
 from pathlib import Path
 
 from kfuse.cli import options
-from kfuse.errors import DeviceError
+from kfuse.errors import DeviceError, Error
 from kfuse.interop.driver import start
 from kfuse.interop.driver.settings import Settings
 from kfuse.saving import check_destination
 
 _NOT_FOUND, _CANNOT_RUN = 127, 126  # as a shell has them
+_OWN_DESCRIPTOR = re.compile(r"/dev/(std(in|out|err)|tty)|/(dev|proc/self)/fd/.*")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -65,5 +67,7 @@ def _emulated_device(name: str) -> str | None:
 def _destination(path: str | None) -> Path | None:
     if path is None:
         return None
+    if _OWN_DESCRIPTOR.fullmatch(str(Path(path).absolute())):
+        raise Error(f"cannot save the report to {path!r}: another process writes it, so name a file or a FIFO")
     check_destination(path)
     return Path(path).absolute()

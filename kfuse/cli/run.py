@@ -76,12 +76,14 @@ def _hand_over(report: Report | None, arguments: argparse.Namespace) -> None:
     if report is None:
         print("kfuse: there is no report, since the program did not exit normally", file=sys.stderr)
         return
-    if arguments.report:
-        print(report._with_advice(), file=sys.stderr)
-    if arguments.html is not None:
-        report.save_html(arguments.html)
-    if arguments.json is not None:
-        save_json(report, arguments.json)
+    try:
+        if arguments.report:
+            print(report._with_advice(), file=sys.stderr)
+    finally:  # its reader may be gone, as `head` soon is
+        if arguments.html is not None:
+            report.save_html(arguments.html)
+        if arguments.json is not None:
+            save_json(report, arguments.json)
 
 
 def _wait(child: "subprocess.Popen[bytes]") -> int:

@@ -436,6 +436,14 @@ def test_the_command_passes_everything_through_and_text_stays_text(tmp_path):
     assert [each.name for each in headers.iterdir()] == ["far.h"]
 
 
+def test_the_page_is_saved_though_nobody_reads_the_report(tmp_path):
+    (tmp_path / "app.cu").write_text("int main() {}")
+    words = [sys.executable, "-m", "kfuse", "run", "--device=cpu", "--report", "--html=r", "app.cu"]
+    with subprocess.Popen(words, cwd=tmp_path, env=environment_with_kfuse(), stderr=subprocess.PIPE) as running:
+        running.stderr.close()
+    assert "0 launches" in (tmp_path / "r").read_text(encoding="utf-8")
+
+
 def test_the_command_ends_by_the_programs_signal(tmp_path):
     (tmp_path / "app.cu").write_text("#include <csignal>\nint main() { raise(SIGPIPE); }")
     done = command("app.cu", "--device", "cpu", cwd=tmp_path)
