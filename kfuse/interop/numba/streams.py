@@ -68,10 +68,10 @@ def unwatched() -> Iterator[None]:
 
 def are_in_order(stream: int) -> bool:
     """Whether every queue has submitted all that it has, to the default stream, and Numba is to use that too."""
-    for each in _all_schedulers():
-        if each.regions or each.has_pending or each.recorder or (each.stream.handle or 0) > LEGACY_DEFAULT_STREAM:
-            return False
-    return stream <= LEGACY_DEFAULT_STREAM
+    return stream <= LEGACY_DEFAULT_STREAM and not any(
+        each.regions or each.has_pending or each.recorder or (each.stream.handle or 0) > LEGACY_DEFAULT_STREAM
+        for each in _all_schedulers()
+    )
 
 
 def before(access: str, stream: int, device: Device | None = None) -> None:
