@@ -68,7 +68,7 @@ def test_a_region_by_any_route(route, tmp_path, case):
         "a_plan_that_two_regions_share_names_the_lines_of_each",
         "a_refused_launch_has_its_error_and_is_not_reported",
         "shared_memory_is_named_after_many_plain_launches",
-        "a_region_that_is_off_misses_no_plan",
+        "only_launches_with_fusion_on_miss_a_plan",
         "a_queues_graph_is_not_reported_as_the_programs",
         "the_pool_is_heard_only_while_that_is_of_use",
         "a_region_that_waits_hears_the_pool_again",

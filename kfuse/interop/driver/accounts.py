@@ -40,7 +40,9 @@ class Accounts:
         self._blames: dict[str, Submission] = {}
         """An early submission stands in the history as an empty one, so that it can be told where it was."""
         self.launches = 0
-        self._written: dict[tuple[Shape, int], Submission] = {}
+        self.wants_plans = False
+        """Whether fusion is on for the launches that are noted now."""
+        self._written: dict[tuple[Shape, int, bool], Submission] = {}
         self._seconds: dict[int, list[float]] = {}
         self._remarks: dict[object, tuple[int, tuple[Refusal, ...]]] = {}
         """The refusals that no submission has, each with the position of the launches that they were seen at."""
@@ -48,8 +50,9 @@ class Accounts:
         self._has_run: set[Entrant | None] = set()
 
     def note_written(self, shape: Shape, reach: int) -> None:
-        if (submission := self._written.get((shape, reach))) is None:
-            submission = self._written[shape, reach] = Submission(1)
+        launch = shape, reach, self.wants_plans
+        if (submission := self._written.get(launch)) is None:
+            submission = self._written[launch] = Submission(1)
         self.history.add(submission)
         self.launches += 1
 
@@ -104,9 +107,10 @@ class Accounts:
         for submission, (_, times) in tallies.items():
             if cause := self._causes.get(submission):
                 history.blame(cause, times)
-        for (shape, reach), submission in self._written.items():
+        for (shape, reach, wanted_a_plan), submission in self._written.items():
             if submission in tallies:
-                submission.kernels, submission.refusals = (self._as_written(shape),), self._refusals_of(shape, reach)
+                submission.kernels = (self._as_written(shape),)
+                submission.refusals = self._refusals_of(shape, reach, wanted_a_plan)
         launches = sum(submission.launches * times for submission, (_, times) in tallies.items())
         for remark in self._remarks_on(origin, launches):
             history.add(remark)
@@ -146,8 +150,8 @@ class Accounts:
         samples = sorted(self._seconds.get(shape.kernel, ()))
         return replace(report, seconds=samples[len(samples) // 2]) if samples else report
 
-    def _refusals_of(self, shape: Shape, reach: int) -> tuple[Refusal, ...]:
-        objection = self._objection_to(shape, reach)
+    def _refusals_of(self, shape: Shape, reach: int, wanted_a_plan: bool) -> tuple[Refusal, ...]:
+        objection = self._objection_to(shape, reach) or (self._no_plan if wanted_a_plan else None)
         return (at_lines(Refusal(0, 0, *objection), [self._lines.of_any(shape)]),) if objection else ()
 
     def _objection_to(self, shape: Shape, reach: int) -> Objection | None:
@@ -164,4 +168,4 @@ class Accounts:
             return Objection(Reason.UNKNOWN_POINTER, f"{kernel.name} takes an address that is in no known allocation")
         if kernel and reach & Reach.WRITES_SHARED and not reach & Reach.OPAQUE:
             return Objection(Reason.FOREIGN_ARRAY, f"{kernel.name} may write memory that the host or a process shares")
-        return None if self.history.why_unfused else self._no_plan
+        return None

@@ -6,7 +6,6 @@ import pickle
 import threading
 import warnings
 
-from kfuse.fusion.refusal import Reason
 from kfuse.interop.driver.settings import Flag
 from kfuse.interop.guests import forwarder, lines
 from kfuse.report.history import History
@@ -64,9 +63,6 @@ class ForwardedRegion:
                 _warn("kfuse's planning process has ended, so other libraries' launches run unfused and unreported")
                 return None
             history, failure = pickle.loads(answers[0])
-            if not self._flags & Flag.FUSES:  # the session cannot tell that no plan was wanted
-                for submission in history.tallies():
-                    submission.refusals = tuple(x for x in submission.refusals if x.reason is not Reason.NO_PLAN)
             self._known = last, history
             if failure:
                 raise failure

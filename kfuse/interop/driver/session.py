@@ -154,6 +154,9 @@ class Session:
 
     # What has run
 
+    def on_switched(self, fuses: int, _nothing: bytes) -> None:
+        self._accounts.wants_plans = bool(fuses)
+
     def on_written(self, _context: int, reach: int, shape: bytes) -> None:
         self._accounts.note_written(Shape.decode(shape), reach)
 

@@ -220,12 +220,20 @@ def a_region_that_waits_hears_the_pool_again():
     assert (len(report.kernels), len(report.temporaries)) == (1, 1), report
 
 
-def a_region_that_is_off_misses_no_plan():
-    arrays = fields(2)
-    with kfuse.fuse(False) as region:
-        heat(*arrays)
-    assert region.report.launches > 12
-    assert kfuse.Reason.NO_PLAN not in {each.reason for each in region.report.refusals}
+def only_launches_with_fusion_on_miss_a_plan():
+    def missed(region):
+        return [each.first for each in region.report.refusals if each.reason is kfuse.Reason.NO_PLAN]
+
+    (x,) = fields(1)
+    with kfuse.fuse(False) as outer:
+        x = x * x
+        with kfuse.fuse(wait=False) as middle:
+            with kfuse.fuse(False) as inner:
+                x = x * x
+            x = x * x
+        x = x * x
+    assert [region.report.launches for region in (outer, middle, inner)] == [4, 2, 1]
+    assert [missed(region) for region in (outer, middle, inner)] == [[2], [1], []]
 
 
 def each_region_reports_its_own():

@@ -19,6 +19,7 @@ enum news {
     QUESTION,
     BATCH,
     GRAPH,
+    SWITCHED,
     WRITTEN,
     RAN,
     BLAMED,

@@ -15,7 +15,12 @@ static word holds, accounts, launches_since_a_check;
 static bool has_run_opaque_work;
 static buffer schedule;
 
-void note_account(void) { accounts++, need_session(); }
+/* Whether fusion is on goes apart from the accounts, since a graph's are composed once for all its launches. */
+void note_account(void) {
+    static word fuses;
+    accounts++, need_session();
+    if (fuses != (settings & FUSES)) tell(SWITCHED, FIELDS(fuses = settings & FUSES), NULL, 0);
+}
 
 word mark_accounts(void) {
     static word marked;
