@@ -90,7 +90,7 @@ class Section(NamedTuple):
 def outline(tallies: dict[Submission, Tally]) -> list[Section]:
     """Return a section for the first of each set of submissions that look alike, as long as there is room.
 
-    What ran while its plan was made comes last, or it could leave the plan itself no room.
+    What ran while its plan was made, or with fusion off, comes last, or it could leave the plans no room.
     """
     alike: dict[object, list[Submission]] = collections.defaultdict(list)
     for each in tallies:
@@ -114,7 +114,7 @@ def outline(tallies: dict[Submission, Tally]) -> list[Section]:
 
 
 def _had_no_plan(submission: Submission) -> bool:
-    return {each.reason for each in submission.refusals} == {Reason.NO_PLAN}
+    return submission.launches == 1 and all(each.reason is Reason.NO_PLAN for each in submission.refusals)
 
 
 class _Outliner:

@@ -167,8 +167,9 @@ def test_the_mark_of_an_early_submission_is_not_drawn():
     assert len(find(page_of(report_of(chain(["ab"]), Submission(0))), "section")) == 1
 
 
-def test_what_ran_before_its_plan_leaves_that_room():
-    waiting = (chain([[f"k{k}"]], refusals=(Refusal(0, 0, kfuse.Reason.NO_PLAN, ""),)) for k in range(100))
+@pytest.mark.parametrize("refusals", [(Refusal(0, 0, kfuse.Reason.NO_PLAN, ""),), ()], ids=["too early", "off"])
+def test_what_ran_without_a_plan_leaves_the_plans_room(refusals):
+    waiting = (chain([[f"k{k}"]], refusals=refusals) for k in range(100))
     assert texts(find(page_of(report_of(*waiting, chain(["ab"]))), "name"))[:2] == ["a + b", "k0"]
 
 
