@@ -83,18 +83,27 @@ class Liveness:
 
 
 def reads_from_before(batch: Batch) -> list[BufferAccess]:
-    """Return the reads that may see what a buffer held before the batch."""
+    """Return the reads that may see what a buffer held before the batch.
+
+    Once isl has given up on a read, all later ones of its buffer count too. They would mostly be as hard.
+    """
+    too_hard: set[Buffer | None] = set()
     writes: dict[Buffer | None, list[BufferAccess]] = collections.defaultdict(list)
     reads: dict[BufferAccess, None] = {}
     for accesses in map(accesses_of, dict.fromkeys(batch.launches)):  # a repeat reads nothing that its first did not
-        reads |= {each: None for each in accesses if each.reads and not _is_covered(each, writes[each.buffer])}
+        for read in (each for each in accesses if each.reads):
+            is_covered = None if read.buffer in too_hard else _is_covered(read, writes[read.buffer])
+            if is_covered is None:
+                too_hard.add(read.buffer)
+            if not is_covered:
+                reads[read] = None
         for access in accesses:
             if access.writes:
                 writes[access.buffer].append(access)
     return list(reads)
 
 
-@bounded(otherwise=False)
+@bounded(otherwise=None)
 def _is_covered(read: BufferAccess, earlier: list[BufferAccess]) -> bool:
     if read.offset is None or not earlier:
         return False

@@ -6,8 +6,9 @@ from fusion.batches import launch_of, plan_of
 from harness import cuda, each, floats, fused, groups, reasons
 from kfuse import Reason, memos
 from kfuse.fusion.accesses import BufferAccess, accesses_of
+from kfuse.fusion.isl.budgets import OverBudgetError
 from kfuse.fusion.launch import Address, Batch, Buffer, Launch
-from kfuse.fusion.liveness import Liveness
+from kfuse.fusion.liveness import Liveness, reads_from_before
 from kfuse.fusion.schedule import candidates, growth, work
 
 SOURCE = """
@@ -95,3 +96,20 @@ def test_the_columns_of_a_kept_array_are_not_followed_through_each_other(monkeyp
     assert Liveness(Batch(columns + columns[:1])).is_dead(0, first, ())
     monkeypatch.setattr(BufferAccess, "overwritten", None)
     assert not any(liveness.is_dead(x, *accesses_of(launch), ()) for x, launch in enumerate(columns))
+
+
+def test_a_buffer_whose_read_is_too_hard_to_follow_is_given_up_alone(monkeypatch, k):
+    hard, overwritten, asked = Buffer(1), BufferAccess.overwritten, []
+
+    def giving_up(write):
+        if write.buffer == hard:
+            asked.append(write)
+            raise OverBudgetError
+        return overwritten.__get__(write)
+
+    pairs = [(0, 1), (0, 2), *((source, target) for target in range(3, 6) for source in (1, 2))]
+    batch = Batch(tuple(launch_of(k["twice"], 4096 - step, buffers=pair) for step, pair in enumerate(pairs)))
+    assert [read.buffer for read in reads_from_before(batch)] == [Buffer(0)] * 2
+    monkeypatch.setattr(BufferAccess, "overwritten", property(giving_up))
+    assert [read.buffer for read in reads_from_before(batch)] == [Buffer(0)] * 2 + [hard] * 3
+    assert len(asked) == 1
