@@ -188,6 +188,23 @@ def test_without_the_forwarder_the_first_region_warns(attached, tmp_path, first,
     assert "kfuse exec" in errors
 
 
+@pytest.mark.parametrize(
+    "first",
+    ["import ctypes; ctypes.CDLL('libcuda.so.1')", "import os; del os.environ['LD_LIBRARY_PATH']"],
+    ids=["the driver came first", "no driver is found"],
+)
+def test_a_missing_forwarder_is_not_looked_for_again(tmp_path, first):
+    """Each region and each Numba launch asks for it, and a look costs as much as the launch."""
+    script = f"""if True:
+    {first}
+    import sys, kfuse
+    with kfuse.fuse(): pass
+    sys.addaudithook(lambda event, arguments: event == "ctypes.dlopen" and print(arguments))
+    with kfuse.fuse(): print("inside")
+    """
+    assert run("attached to sim", tmp_path, "-c", script, KFUSE_DEVICE="cpu").stdout == "inside\n"
+
+
 def test_importing_starts_nothing_and_a_queue_needs_no_session(attached, tmp_path):
     script = """if True:
     import os, psutil, sys

@@ -38,7 +38,6 @@ WHILE_FUSING: list[Callable[[], AbstractContextManager[object]]] = []
 PROBLEMS: list[str] = []
 """Why a library's launches will not fuse. The next region warns of each."""
 _FOR_GOOD = contextlib.ExitStack()
-_found: list[Any] = []
 
 
 class _Thread(threading.local):
@@ -48,15 +47,16 @@ class _Thread(threading.local):
 THREAD = _Thread()
 
 
+@functools.cache
 def library() -> Any:
-    """Return the forwarder, or None if this process has none."""
-    if not _found and (IS_PRELOADED or MAY_ATTACH):
+    """Return the forwarder, or None if this process has none. Only `attach` changes that, and launches keep asking."""
+    if IS_PRELOADED or MAY_ATTACH:
         with contextlib.suppress(OSError, AttributeError):
             loaded = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
             for name, (result, *parameters) in _FUNCTIONS.items():
                 getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, parameters
-            _found.append(loaded)
-    return _found[0] if _found else None
+            return loaded
+    return None
 
 
 @functools.cache
