@@ -50,7 +50,7 @@ def attach() -> str:
     if not sys.executable or not (driver := find_driver()):
         return "kfuse has not found the CUDA driver"
     _kept.extend(ctypes.CDLL(str(each)) for each in (FORWARDER, _ALIAS))
-    forwarder.library.cache_clear()
+    forwarder.find_library()
     paths = json.dumps([path for path in sys.path if isinstance(path, str) and Path(path).is_absolute()])
     words = [sys.executable, "-P", "-X", "kfuse_session", "-c", _SESSION, paths]
     command, path = (ctypes.c_char_p * (len(words) + 1))(*map(os.fsencode, words)), os.fsencode(driver)

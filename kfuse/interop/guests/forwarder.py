@@ -38,6 +38,7 @@ WHILE_FUSING: list[Callable[[], AbstractContextManager[object]]] = []
 PROBLEMS: list[str] = []
 """Why a library's launches will not fuse. The next region warns of each."""
 _FOR_GOOD = contextlib.ExitStack()
+_found: list[Any] = []
 
 
 class _Thread(threading.local):
@@ -47,16 +48,22 @@ class _Thread(threading.local):
 THREAD = _Thread()
 
 
-@functools.cache
 def library() -> Any:
-    """Return the forwarder, or None if this process has none. Only `attach` changes that, and launches keep asking."""
+    """Return the forwarder, or None if this process has none."""
+    return _found[0] if _found else None
+
+
+def find_library() -> None:
+    """It is either preloaded or attached, so it is looked for only at import and by `attach`."""
     if IS_PRELOADED or MAY_ATTACH:
         with contextlib.suppress(OSError, AttributeError):
             loaded = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
             for name, (result, *parameters) in _FUNCTIONS.items():
                 getattr(loaded, name).restype, getattr(loaded, name).argtypes = result, parameters
-            return loaded
-    return None
+            _found.append(loaded)
+
+
+find_library()
 
 
 @functools.cache
